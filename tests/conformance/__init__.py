@@ -1,0 +1,1 @@
+"""Compares a device with PyTorch's CPU over OpInfo, PyTorch's own catalogue of ops."""

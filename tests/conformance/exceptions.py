@@ -1,0 +1,30 @@
+"""The entries that are known to fail, each with its reason. They still count as not right."""
+
+import dataclasses
+
+from conformance.results import DTYPES, Outcome
+
+
+@dataclasses.dataclass(frozen=True)
+class Known:
+    reason: str
+    dtypes: tuple[str, ...] = DTYPES
+    # A listed entry that fails in another way is a new failure.
+    outcome: Outcome = Outcome.RAISES
+
+
+_SPARSE = Known("XLA has no sparse layouts, so they are refused.")
+
+EXCEPTIONS = {
+    "sparse.mm.reduce": _SPARSE,
+    "sparse.sampled_addmm": _SPARSE,
+    "to_sparse": _SPARSE,
+}
+
+
+def reason_for(result):
+    """Why this failure is accepted; None if it is not."""
+    known = EXCEPTIONS.get(result.name)
+    if known and result.dtype in known.dtypes and result.outcome is known.outcome:
+        return known.reason
+    return None
