@@ -1,5 +1,7 @@
 """The devices that can be put to the test."""
 
+import torch
+
 
 class Cpu:
     """The reference against itself, which tests the harness."""
@@ -26,6 +28,8 @@ class Xla:
 
         self._sync = torch_xla.sync
         self._metrics = metrics
+        # A runtime that cannot start should stop the run, not fail every entry.
+        torch.ones(1, device=self.name).item()
 
     def start_counting(self):
         self._metrics.clear_all()

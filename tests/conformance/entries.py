@@ -71,7 +71,7 @@ def _case(entry, dtype_name, limit):
         entry.op,
         [_sample(entry, sample) for sample in _spread(inputs, limit)],
         _tolerance(entry, dtype),
-        uninitialised=entry.has_nondeterministic_output,
+        uninitialised="empty" in entry.name.split("_"),
     )
 
 
