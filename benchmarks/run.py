@@ -1,0 +1,83 @@
+"""Time the same training steps on Podling, torch-xla and PyTorch's CPU, interleaved in one run.
+
+Host time is zero_grad, forward, backward and optimizer.step with the device idle, before the sync;
+on the CPU that is the whole step. Step time is taken over many synced steps, until the device has
+finished. Time to first step runs from building the model to reading the first loss, after the
+imports. Peak memory is the worker's largest resident size.
+
+The run fails if the first step's loss or gradients differ between backends, if ten float64 steps
+give other losses on Podling than on the CPU, or if Podling falls back to the CPU.
+A missed speed target is only reported, because times depend on the machine.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+
+import findings
+from measure import WorkerError, measure
+
+BACKENDS = ("podling", "torch-xla", "cpu")
+# Not taken from workloads.py, so that this process needs neither torch nor the examples.
+WORKLOADS = ("transformer", "mlp", "resnet")
+
+
+def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--peer-python", metavar="PATH", help="the Python of an environment with torch-xla 2.9")
+    add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    add("--backends", nargs="+", choices=BACKENDS, help="all; torch-xla only with --peer-python")
+    add("--rounds", type=int, default=5, metavar="N", help="timed rounds per backend (5)")
+    add("--starts", type=int, default=1, metavar="N", help="fresh processes per first step (1)")
+    options = parser.parse_args(arguments)
+    if options.backends is None:
+        options.backends = [b for b in BACKENDS if b != "torch-xla" or options.peer_python]
+    if "torch-xla" in options.backends and not shutil.which(options.peer_python or ""):
+        parser.error("torch-xla needs --peer-python with the path of a Python interpreter")
+    if min(options.rounds, options.starts) < 1:
+        parser.error("--rounds and --starts must be at least 1")
+    return options
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse_arguments(arguments)
+    pythons = {
+        backend: options.peer_python if backend == "torch-xla" else sys.executable
+        for backend in BACKENDS
+        if backend in options.backends
+    }
+    results = {}
+    load, _, _ = os.getloadavg()
+    for workload in options.workloads:
+        print(f"Measuring {workload}...", file=sys.stderr)
+        try:
+            results[workload] = measure(workload, pythons, options.rounds, options.starts)
+        except WorkerError as error:
+            print(error, file=sys.stderr)
+            return 1
+
+    for backend, measurement in results[options.workloads[0]].items():
+        print(f"{backend}: {measurement.version}")
+    cores = len(os.sched_getaffinity(0))
+    print(f"Cores: {cores}; load average before the run: {load:.1f}")
+    print(f"Medians; rounds: {options.rounds}, starts: {options.starts}")
+    print(f"\n{findings.table(results)}\n")
+    print("\n".join(findings.targets(results.get("transformer", {}))))
+    failed = False
+    for workload, measured in results.items():
+        for caveat in findings.caveats(measured):
+            print(f"Note, {workload}: {caveat}")
+        for problem in findings.problems(measured):
+            print(f"FAILED {workload}: {problem}")
+            failed = True
+    if not failed and len(pythons) > 1:
+        print("The backends agree on losses and gradients.")
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
