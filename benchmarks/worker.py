@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
 from workloads import WORKLOADS, Workload
 
 WARM_UP_STEPS = 3

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from resnet import resnet20
 from torch import nn
+
+from resnet import resnet20
 
 CLASSES = 10
 

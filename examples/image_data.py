@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from idx import read_idx
 from PIL import Image, ImageOps
+
+from idx import read_idx
 from sampling import hold_out
 
 IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}

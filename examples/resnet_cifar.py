@@ -10,13 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+from torch import nn
+
 import arguments
 import reporting
 import sampling
-import torch
 from image_data import Samples, load_images
 from resnet import resnet20
-from torch import nn
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 

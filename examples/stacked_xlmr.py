@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+import transformers
+from torch import nn
+
 import arguments
 import reporting
 import sampling
 import text_data
-import torch
-import transformers
-from torch import nn
 
 
 class StackedEncoders(nn.Module):

@@ -2,10 +2,11 @@ import dataclasses
 import math
 import sys
 
-import findings
 import pytest
-import run
 import torch
+
+import findings
+import run
 from measure import Measurement, WorkerError, worker
 from workloads import WORKLOADS
 

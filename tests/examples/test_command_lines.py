@@ -1,4 +1,5 @@
 import pytest
+
 import resnet_cifar
 import stacked_xlmr
 

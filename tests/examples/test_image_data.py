@@ -3,8 +3,9 @@ import struct
 
 import numpy as np
 import pytest
-from image_data import load_images
 from PIL import Image
+
+from image_data import load_images
 
 
 def idx_bytes(values):

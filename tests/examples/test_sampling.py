@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from sampling import accuracy, hold_out, training_batches
 
 

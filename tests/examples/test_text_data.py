@@ -1,4 +1,5 @@
 import pytest
+
 from text_data import movie_reviews, read_texts
 
 CSV = 'text,label\n"Très bien, merci",good\n"a ""bad""\nday; 悪い",bad\nNA,good\n'
