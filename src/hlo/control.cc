@@ -1,0 +1,26 @@
+#include <algorithm>
+
+#include "hlo/ops.h"
+
+namespace podling::hlo {
+
+Values while_loop(const Values& initial, const std::function<Value(const Values&)>& condition,
+                  const std::function<Values(const Values&)>& body) {
+  std::vector<Type> types;
+  for (const Value& value : initial) types.push_back(value.type);
+  const auto test = [&](const Values& state) { return Values{condition(state)}; };
+  const auto advance = [&](const Values& state) {
+    Values next = body(state);
+    require(std::ranges::equal(next, types, {}, &Value::type), "a loop changes its state's types");
+    return next;
+  };
+  return Builder::current().emit("stablehlo.while", initial, types, {},
+                                 {{types, test}, {types, advance}});
+}
+
+void assert_all(const Value& condition, Complaint complaint) {
+  if (condition.numel() == 0) return;
+  Builder::current().check(min(condition, all_dims(condition)), std::move(complaint));
+}
+
+}  // namespace podling::hlo

@@ -1,0 +1,163 @@
+#include "hlo/ops.h"
+
+namespace podling::hlo {
+namespace {
+
+using Accepts = bool (*)(DType);
+bool is_any(DType /*dtype*/) { return true; }
+bool is_number(DType dtype) { return dtype != kBool; }
+bool is_ordered(DType dtype) { return !is_complex(dtype); }
+bool is_real_number(DType dtype) { return is_integer(dtype) || is_float(dtype); }
+bool is_bits(DType dtype) { return !is_inexact(dtype); }
+
+Values aligned(const Operand& a, const Operand& b) {
+  const std::optional<Value>& typed = a.value() ? a.value() : b.value();
+  if (!typed) fail("two plain numbers have no dtype");
+  const Value x = a.as(typed->dtype());
+  const Value y = b.as(typed->dtype());
+  const Ints shape = broadcast_shapes(x.shape(), y.shape());
+  return {broadcast(x, shape), broadcast(y, shape)};
+}
+
+Value apply(std::string_view op, const Values& operands, Accepts accepts) {
+  require(accepts(operands[0].dtype()), "{} does not take {}", op, name(operands[0].dtype()));
+  return emit(op, operands, operands[0].type);
+}
+
+Value compare(std::string_view direction, const Operand& a, const Operand& b, Accepts accepts) {
+  const Values operands = aligned(a, b);
+  require(accepts(operands[0].dtype()), "complex numbers have no order");
+  return emit("stablehlo.compare", operands, {kBool, operands[0].shape()},
+              format("comparison_direction = #stablehlo<comparison_direction {}>", direction));
+}
+
+Value to_real(std::string_view op, const Value& x) {
+  return emit(op, {x}, {real_dtype(x.dtype()), x.shape()});
+}
+
+}  // namespace
+
+Value convert(const Value& x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  if (is_complex(x.dtype()) && !is_complex(dtype)) {
+    return dtype == kBool ? x != 0 : convert(real(x), dtype);
+  }
+  if (is_complex(dtype) && !is_complex(x.dtype())) return complex(convert(x, real_dtype(dtype)), 0);
+  // XLA saturates where PyTorch wraps: -1.0 must become 255 in uint8.
+  if (is_float(x.dtype()) && is_integer(dtype) && byte_size(dtype) < 4) {
+    return convert(convert(x, kI32), dtype);
+  }
+  Value result = emit("stablehlo.convert", {x}, {dtype, x.shape()});
+  if (dtype == kF32 && (x.dtype() == kBF16 || x.dtype() == kF16)) {
+    Builder::current().note_widening(result, x);
+  }
+  return result;
+}
+
+Value bitcast(const Value& x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  if (x.dtype() == kBool) return bitcast(convert(x, kU8), dtype);
+  if (dtype == kBool) return convert(bitcast(x, kU8), kBool);
+  require(!is_complex(x.dtype()) && !is_complex(dtype), "bitcast does not take complex numbers");
+  const int64_t from = byte_size(x.dtype());
+  const int64_t to = byte_size(dtype);
+  Ints shape = x.shape();
+  if (from > to) shape.push_back(from / to);
+  if (from < to) {
+    require(x.rank() > 0 && x.size(-1) == to / from, "bitcast: the last size must be {}",
+            to / from);
+    shape.pop_back();
+  }
+  return emit("stablehlo.bitcast_convert", {x}, {dtype, shape});
+}
+
+#define PODLING_BINARY(function, op, accepts) \
+  Value function(const Operand& a, const Operand& b) { return apply(op, aligned(a, b), accepts); }
+PODLING_BINARY(operator-, "stablehlo.subtract", is_number)
+PODLING_BINARY(operator/, "stablehlo.divide", is_number)
+PODLING_BINARY(operator%, "stablehlo.remainder", is_real_number)
+PODLING_BINARY(operator&, "stablehlo.and", is_bits)
+PODLING_BINARY(operator|, "stablehlo.or", is_bits)
+PODLING_BINARY(operator^, "stablehlo.xor", is_bits)
+PODLING_BINARY(operator<<, "stablehlo.shift_left", is_integer)
+PODLING_BINARY(maximum, "stablehlo.maximum", is_ordered)
+PODLING_BINARY(minimum, "stablehlo.minimum", is_ordered)
+PODLING_BINARY(pow, "stablehlo.power", is_number)
+PODLING_BINARY(atan2, "stablehlo.atan2", is_float)
+PODLING_BINARY(next_after, "chlo.next_after", is_float)
+PODLING_BINARY(polygamma, "chlo.polygamma", is_float)
+PODLING_BINARY(zeta, "chlo.zeta", is_float)
+
+Value operator+(const Operand& a, const Operand& b) {
+  const Values operands = aligned(a, b);
+  return apply(operands[0].dtype() == kBool ? "stablehlo.or" : "stablehlo.add", operands, is_any);
+}
+
+Value operator*(const Operand& a, const Operand& b) {
+  const Values operands = aligned(a, b);
+  const bool logical = operands[0].dtype() == kBool;
+  return apply(logical ? "stablehlo.and" : "stablehlo.multiply", operands, is_any);
+}
+
+Value operator>>(const Operand& a, const Operand& b) {
+  const Values operands = aligned(a, b);
+  return apply(is_unsigned(operands[0].dtype()) ? "stablehlo.shift_right_logical"
+                                                : "stablehlo.shift_right_arithmetic",
+               operands, is_integer);
+}
+
+Value operator==(const Operand& a, const Operand& b) { return compare("EQ", a, b, is_any); }
+Value operator!=(const Operand& a, const Operand& b) { return compare("NE", a, b, is_any); }
+Value operator<(const Operand& a, const Operand& b) { return compare("LT", a, b, is_ordered); }
+Value operator<=(const Operand& a, const Operand& b) { return compare("LE", a, b, is_ordered); }
+Value operator>(const Operand& a, const Operand& b) { return compare("GT", a, b, is_ordered); }
+Value operator>=(const Operand& a, const Operand& b) { return compare("GE", a, b, is_ordered); }
+
+Value operator-(const Value& x) { return apply("stablehlo.negate", {x}, is_number); }
+Value operator~(const Value& x) { return apply("stablehlo.not", {x}, is_bits); }
+
+Value complex(const Operand& real, const Operand& imag) {
+  const Values parts = aligned(real, imag);
+  const DType dtype = parts[0].dtype();
+  require(dtype == kF32 || dtype == kF64, "there is no complex {}", name(dtype));
+  return emit("stablehlo.complex", parts, {dtype == kF32 ? kC64 : kC128, parts[0].shape()});
+}
+
+Value select(const Value& condition, const Operand& if_true, const Operand& if_false) {
+  require(condition.dtype() == kBool, "select takes a boolean condition");
+  const Values sides = aligned(if_true, if_false);
+  const Ints shape = broadcast_shapes(condition.shape(), sides[0].shape());
+  return emit("stablehlo.select",
+              {broadcast(condition, shape), broadcast(sides[0], shape), broadcast(sides[1], shape)},
+              {sides[0].dtype(), shape});
+}
+
+Value clamp(const Value& x, const Operand& low, const Operand& high) {
+  return minimum(maximum(x, low), high);
+}
+
+Value abs(const Value& x) {
+  return x.dtype() == kBool || is_unsigned(x.dtype()) ? x : to_real("stablehlo.abs", x);
+}
+
+Value real(const Value& x) { return is_complex(x.dtype()) ? to_real("stablehlo.real", x) : x; }
+
+Value imag(const Value& x) {
+  return is_complex(x.dtype()) ? to_real("stablehlo.imag", x) : full_like(x, 0);
+}
+
+Value conj(const Value& x) { return is_complex(x.dtype()) ? complex(real(x), -imag(x)) : x; }
+
+Value is_nan(const Value& x) { return compare("NE", x, x, is_any); }
+
+Value is_finite(const Value& x) {
+  if (is_complex(x.dtype())) return is_finite(real(x)) & is_finite(imag(x));
+  if (!is_float(x.dtype())) return full(x.shape(), true, kBool);
+  return emit("stablehlo.is_finite", {x}, {kBool, x.shape()});
+}
+
+#define PODLING_DEFINE(function, op) \
+  Value function(const Value& x) { return apply(op, {x}, is_inexact); }
+PODLING_FLOAT_FUNCTIONS(PODLING_DEFINE)
+
+}  // namespace podling::hlo

@@ -1,0 +1,81 @@
+#include <array>
+
+#include "hlo/ops.h"
+
+namespace podling::hlo {
+namespace {
+
+Value emit_product(std::string_view op, const Value& a, const Value& b, const Ints& shape,
+                   const std::string& attributes, Precision precision) {
+  require(a.dtype() == b.dtype() && a.dtype() != kBool, "cannot multiply {} by {}", name(a.dtype()),
+          name(b.dtype()));
+  if (a.numel() == 0 || b.numel() == 0) return full(shape, 0, a.dtype());
+  const Builder& builder = Builder::current();
+  Values operands = {builder.before_widening(a), builder.before_widening(b)};
+  if (operands[0].dtype() != operands[1].dtype()) operands = {a, b};
+
+  constexpr std::array<std::string_view, 3> kNames = {"DEFAULT", "HIGH", "HIGHEST"};
+  const Value result =
+      emit(op, operands, {math_dtype(a.dtype()), shape},
+           format("{0}, precision_config = [#stablehlo<precision {1}>, #stablehlo<precision {1}>]",
+                  attributes, kNames[static_cast<size_t>(precision)]));
+  return convert(result, a.dtype());
+}
+
+Ints spatial(const Ints& dims) { return {dims.begin() + 2, dims.end()}; }
+
+// "[b, f, 0, 1]".
+std::string print_layout(const Ints& dims, const char* first, const char* second) {
+  std::string text;
+  for (const int64_t role : inverse_permutation(dims)) {
+    if (!text.empty()) text += ", ";
+    text += role < 2 ? std::array{first, second}[role] : std::to_string(role - 2);
+  }
+  return "[" + text + "]";
+}
+
+}  // namespace
+
+Value dot(const Value& a, const Value& b, const DotDims& dims, Precision precision) {
+  const Ints shared_a = concat(dims.batch_a, dims.contract_a);
+  const Ints shared_b = concat(dims.batch_b, dims.contract_b);
+  require(pick(a.shape(), shared_a) == pick(b.shape(), shared_b), "cannot multiply {} by {}",
+          to_string(a.shape()), to_string(b.shape()));
+  const Ints shape = concat(pick(a.shape(), concat(dims.batch_a, other_dims(a.rank(), shared_a))),
+                            pick(b.shape(), other_dims(b.rank(), shared_b)));
+  const std::string attributes = format(
+      "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = {}, "
+      "rhs_batching_dimensions = {}, lhs_contracting_dimensions = {}, "
+      "rhs_contracting_dimensions = {}>",
+      to_string(dims.batch_a), to_string(dims.batch_b), to_string(dims.contract_a),
+      to_string(dims.contract_b));
+  return emit_product("stablehlo.dot_general", a, b, shape, attributes, precision);
+}
+
+Value convolution(const Value& x, const Value& kernel, Window window, const ConvolutionDims& dims,
+                  Precision precision) {
+  require(x.rank() > 2 && x.rank() == kernel.rank() && x.rank() == std::ssize(dims.input),
+          "cannot convolve {} with {}", to_string(x.shape()), to_string(kernel.shape()));
+  const Ints input = pick(x.shape(), dims.input);
+  const Ints filter = pick(kernel.shape(), dims.kernel);
+  require(dims.feature_groups > 0 && dims.batch_groups > 0 &&
+              input[1] == filter[1] * dims.feature_groups && input[0] % dims.batch_groups == 0 &&
+              filter[0] % (dims.feature_groups * dims.batch_groups) == 0,
+          "the channels of {} and {} do not match", to_string(input), to_string(filter));
+  window.sizes = spatial(filter);
+  const Window w = window.completed();
+  const Ints output =
+      concat({input[0] / dims.batch_groups, filter[0]}, w.positions(spatial(input)));
+  const std::string attributes = format(
+      "dimension_numbers = #stablehlo.conv<{}x{}->{}>, window_strides = {}, {}, "
+      "lhs_dilation = {}, rhs_dilation = {}, feature_group_count = {} : i64, "
+      "batch_group_count = {} : i64",
+      print_layout(dims.input, "b", "f"), print_layout(dims.kernel, "o", "i"),
+      print_layout(dims.output, "b", "f"), array_attribute(w.strides), w.padding_attribute(),
+      array_attribute(w.base_dilation), array_attribute(w.dilation), dims.feature_groups,
+      dims.batch_groups);
+  return emit_product("stablehlo.convolution", x, kernel,
+                      pick(output, inverse_permutation(dims.output)), attributes, precision);
+}
+
+}  // namespace podling::hlo

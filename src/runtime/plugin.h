@@ -1,0 +1,34 @@
+// A loaded PJRT plugin, and calls into it that throw instead of returning errors.
+#pragma once
+
+#include <pjrt_c_api.h>
+
+#include <optional>
+#include <string>
+
+namespace podling::runtime {
+
+// Calls PJRT_<function> with the given designated fields and returns its argument struct.
+#define PJRT_CALL(plugin, function, ...) \
+  (plugin).call(                         \
+      (plugin).api->PJRT_##function,     \
+      PJRT_##function##_Args{.struct_size = PJRT_##function##_Args_STRUCT_SIZE, __VA_ARGS__})
+
+struct Plugin {
+  // A plugin is never unloaded: its threads outlive any client.
+  static Plugin load(const std::string& path);
+
+  template <typename Args>
+  Args call(PJRT_Error* (*function)(Args*), Args arguments) const {
+    check(function(&arguments));
+    return arguments;
+  }
+
+  // Both release the error.
+  void check(PJRT_Error* error) const;
+  std::optional<std::string> message(PJRT_Error* error) const;
+
+  const PJRT_Api* api = nullptr;
+};
+
+}  // namespace podling::runtime

@@ -1,0 +1,27 @@
+// What belongs to the process as a whole: its environment and whether it was forked.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace podling::runtime {
+
+// Every environment variable that Podling reads or sets, in C++ or in Python.
+// docs/configuration.md describes each.
+inline constexpr std::array kVariables = {
+    "CPU_NUM_DEVICES",  "PJRT_DEVICE",        "PJRT_LIBRARY_PATH", "TF_CPP_MIN_LOG_LEVEL",
+    "TPU_LIBRARY_PATH", "TPU_SKIP_MDS_QUERY", "XLA_DOWNCAST_BF16", "XLA_USE_BF16",
+};
+
+// The value of a variable listed above; an empty one counts as unset.
+std::optional<std::string> variable(std::string_view name);
+// False if the variable is unset, "0" or "false".
+bool flag(std::string_view name);
+
+// XLA's threads do not survive fork(), so a child must not touch a client that its parent started.
+void note_client_started();
+bool forked_from_client();
+
+}  // namespace podling::runtime
