@@ -1,0 +1,58 @@
+#include "graph/engine.h"
+
+#include "runtime/process.h"
+
+namespace podling::graph {
+namespace {
+
+// Never destroyed: tensors outlive static destructors, and programs may still be running.
+struct Engine {
+  std::function<ClientMaker()> choose;
+  std::mutex mutex;
+  std::atomic<bool> started = false;
+  std::unique_ptr<runtime::Client> client;
+  std::vector<std::unique_ptr<Device>> devices;
+};
+Engine& engine = immortal<Engine>();
+
+void start() {
+  hlo::require(!runtime::forked_from_client(),
+               "this process was forked after its parent had used an xla device, and XLA's threads "
+               "do not survive that. Keep xla tensors in the parent, or start processes with the "
+               "'spawn' method.");
+  if (engine.started.load(std::memory_order_acquire)) return;
+  const ClientMaker make = engine.choose();
+  const std::scoped_lock lock(engine.mutex);
+  if (engine.started) return;
+  engine.client = make();
+  for (int index = 0; index < std::ssize(engine.client->local_devices()); ++index) {
+    engine.devices.push_back(std::make_unique<Device>(*engine.client, index));
+  }
+  engine.started = true;
+}
+
+}  // namespace
+
+void set_client_chooser(std::function<ClientMaker()> choose) { engine.choose = std::move(choose); }
+
+runtime::Client& client() {
+  start();
+  return *engine.client;
+}
+
+Device& device(int index) {
+  start();
+  if (index < 0 || index >= std::ssize(engine.devices)) {
+    hlo::fail("the device xla:{} is out of range: this process has {} xla device(s).{}", index,
+              engine.devices.size(),
+              engine.client->platform() == "cpu" ? " Set CPU_NUM_DEVICES for more." : "");
+  }
+  return *engine.devices[index];
+}
+
+std::span<const std::unique_ptr<Device>> started_devices() {
+  if (!engine.started || runtime::forked_from_client()) return {};
+  return engine.devices;
+}
+
+}  // namespace podling::graph

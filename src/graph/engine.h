@@ -1,0 +1,20 @@
+// The process's client and its devices. Nothing starts until something needs a device.
+#pragma once
+
+#include "graph/device.h"
+
+namespace podling::graph {
+
+using ClientMaker = std::function<std::unique_ptr<runtime::Client>()>;
+
+// `choose` runs, with no lock held, when a client is first needed, and again after a failed start.
+// What it returns runs under the lock that lets only one thread start the client.
+void set_client_chooser(std::function<ClientMaker()> choose);
+
+runtime::Client& client();
+// Raises unless 0 <= index < the number of local devices.
+Device& device(int index);
+// Empty until the client has started.
+std::span<const std::unique_ptr<Device>> started_devices();
+
+}  // namespace podling::graph

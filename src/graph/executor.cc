@@ -1,0 +1,204 @@
+#include "graph/executor.h"
+
+#include <algorithm>
+#include <future>
+
+#include "graph/metrics.h"
+
+namespace podling::graph {
+namespace {
+
+// One running and one queued behind it keep a device busy; more only hold memory.
+constexpr uint64_t kStepsInFlight = 2;
+constexpr size_t kMostScalars = 512;
+constexpr int kMostSalvageAttempts = 32;
+
+FailurePtr failure_of(const std::string& reason) {
+  return std::make_shared<Failure>(
+      "an XLA program failed, and the tensors that it computes have no value: " + reason);
+}
+
+std::vector<std::weak_ptr<Data>> outputs_of(const Step& step) {
+  std::vector<std::weak_ptr<Data>> outputs;
+  outputs.reserve(step.outputs.size());
+  for (const Step::Output& output : step.outputs) outputs.emplace_back(output.data);
+  return outputs;
+}
+
+int64_t donatable_bytes(const Step& step) {
+  int64_t bytes = 0;
+  for (const Step::Input& input : step.inputs) {
+    if (input.donatable) bytes += input.data->type.bytes();
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Executor::Executor(runtime::Client& client, int device)
+    : client_(client), device_(device), scalars_(kMostScalars), worker_([this] { work(); }) {}
+
+Executor::~Executor() {
+  progress_.wait(progress_.last_step());
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  queued_.notify_one();
+  worker_.join();
+}
+
+uint64_t Executor::submit(Step step) {
+  const uint64_t id = progress_.begin_step();
+  for (const Step::Output& output : step.outputs) output.data->step = id;
+  ProgramPtr program = programs_.find(step);
+  const uint64_t wait_for = program ? id - std::min(id, kStepsInFlight) : id;
+  if (program) count("CachedCompile");
+  {
+    const std::scoped_lock lock(mutex_);
+    jobs_.push_back({id, std::move(step), std::move(program)});
+  }
+  queued_.notify_one();
+  return wait_for;
+}
+
+void Executor::work() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    queued_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
+    if (jobs_.empty()) return;
+    const Job job = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+    run(job);
+  }
+}
+
+void Executor::run(const Job& job) {
+  // The step is finished once this function and the program have both let go of this.
+  const std::shared_ptr<void> finish(nullptr,
+                                     [this, id = job.id](void*) { progress_.finish_step(id); });
+  FailurePtr failure;
+  if (!job.program) {
+    failure = attempt(job, {});
+  } else {
+    try {
+      launch(job, job.program, /*donate=*/true,
+             [this, finish, outputs = outputs_of(job.step)](const auto& error) {
+               if (error) give_up(outputs, failure_of(*error));
+             });
+    } catch (const std::exception& error) {
+      failure = failure_of(error.what());
+    }
+  }
+  if (failure) salvage(job, failure);
+}
+
+// Compiles and runs to the end. Most programs that fail do so the first time, and knowing it here,
+// with the inputs intact, is what lets salvage() save unrelated tensors.
+FailurePtr Executor::attempt(const Job& job, const std::vector<bool>& only) {
+  try {
+    const ProgramPtr program = compile(job.step, client_, device_, only);
+    if (!program->executable) return nullptr;
+    const auto outcome = std::make_shared<std::promise<std::optional<std::string>>>();
+    launch(job, program, /*donate=*/only.empty() && donatable_bytes(job.step) > kSpareBytes,
+           [outcome](const auto& error) { outcome->set_value(error); });
+    if (const auto error = outcome->get_future().get()) return failure_of(*error);
+    if (only.empty()) programs_.insert(job.step, program);
+    return nullptr;
+  } catch (const std::exception& error) {
+    return failure_of(error.what());
+  }
+}
+
+// Bisects the unconnected parts of a failed step, so that only those at fault lose their results.
+void Executor::salvage(const Job& job, const FailurePtr& failure) {
+  const std::vector<size_t> component = job.step.components();
+  std::vector<size_t> component_of_slot;
+  std::set<size_t> wanted;
+  job.step.for_each_op([&](size_t index, const hlo::Fragment& op, auto /*operands*/, Ref first) {
+    component_of_slot.resize(first + op.results.size(), component[index]);
+    if (!op.checks.empty()) wanted.insert(component[index]);
+  });
+  for (const Step::Output& output : job.step.outputs) wanted.insert(component_of_slot[output.slot]);
+
+  int attempts = 0;
+  const std::function<void(std::span<const size_t>)> split = [&](std::span<const size_t> parts) {
+    if (parts.size() <= 1 || attempts >= kMostSalvageAttempts) {
+      std::vector<std::weak_ptr<Data>> lost;
+      for (const Step::Output& output : job.step.outputs) {
+        if (std::ranges::binary_search(parts, component_of_slot[output.slot])) {
+          lost.emplace_back(output.data);
+        }
+      }
+      give_up(lost, failure);
+      return;
+    }
+    for (const auto half : {parts.first(parts.size() / 2), parts.subspan(parts.size() / 2)}) {
+      std::vector<bool> only;
+      for (const size_t part : component) only.push_back(std::ranges::binary_search(half, part));
+      ++attempts;
+      if (attempt(job, only)) split(half);
+    }
+  };
+  split(std::vector(wanted.begin(), wanted.end()));
+}
+
+void Executor::give_up(const std::vector<std::weak_ptr<Data>>& outputs, const FailurePtr& failure) {
+  for (const auto& output : outputs) {
+    if (const DataPtr data = output.lock()) data->fail(failure);
+  }
+  progress_.add_failure(failure);
+}
+
+void Executor::launch(const Job& job, const ProgramPtr& program, bool donate,
+                      runtime::OnDone done) {
+  std::vector<runtime::BufferPtr> buffers;
+  std::vector<runtime::Buffer*> arguments;
+  std::vector<int64_t> keep;
+  for (size_t i = 0; i < program->inputs.size(); ++i) {
+    const Step::Input& input = job.step.inputs[program->inputs[i]];
+    arguments.push_back(buffers.emplace_back(buffer_of(input)).get());
+    if (program->aliased[i] && !(donate && input.donatable))
+      keep.push_back(static_cast<int64_t>(i));
+  }
+  std::vector<runtime::BufferPtr> results = client_.execute(
+      *program->executable, arguments, keep,
+      [done = std::move(done), stopwatch = Stopwatch()](std::optional<std::string> error) {
+        stopwatch.sample("ExecuteTime");
+        done(std::move(error));
+      });
+
+  // Both lists ascend by slot, and either may have entries that the other lacks.
+  auto output = job.step.outputs.begin();
+  for (size_t i = 0; i < program->results.size(); ++i) {
+    const Ref slot = program->results[i].slot;
+    while (output != job.step.outputs.end() && output->slot < slot) ++output;
+    if (output != job.step.outputs.end() && output->slot == slot) {
+      output->data->fill(std::move(results[i]));
+    }
+  }
+  if (!program->complaints.empty()) progress_.add_status(job.id, results.back(), program);
+}
+
+runtime::BufferPtr Executor::buffer_of(const Step::Input& input) {
+  if (!input.data) {
+    const Scalar& scalar = input.scalar;
+    const std::array key = {static_cast<uint64_t>(scalar.dtype), scalar.bits[0], scalar.bits[1]};
+    runtime::BufferPtr buffer = scalars_.find(key);
+    if (!buffer) {
+      buffer = client_.upload(scalar.to_array(), device_);
+      scalars_.insert(key, buffer);
+    }
+    return buffer;
+  }
+  if (const FailurePtr failure = input.data->failure()) throw hlo::Error(failure->message);
+  if (runtime::BufferPtr buffer = input.data->buffer()) return buffer;
+  const Stopwatch stopwatch;
+  runtime::BufferPtr buffer = client_.upload(input.data->host(), device_);
+  stopwatch.sample("TransferToDeviceTime");
+  input.data->fill(buffer);
+  return buffer;
+}
+
+}  // namespace podling::graph

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <thread>
+
+#include "graph/progress.h"
+
+namespace podling::graph {
+
+// Compiles and launches one device's steps, in order, on a thread of its own. The recording thread
+// thus pays for neither, and can be interrupted while XLA compiles.
+class Executor {
+ public:
+  Executor(runtime::Client& client, int device);
+  ~Executor();
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+
+  // Queues a step. Returns the step that the caller should wait for before it records more: this
+  // one if it must be compiled, else the one that keeps the number in flight bounded.
+  uint64_t submit(Step step);
+
+  Progress& progress() { return progress_; }
+
+ private:
+  struct Job {
+    uint64_t id;
+    Step step;
+    ProgramPtr program;  // null if it must be compiled
+  };
+
+  void work();
+  void run(const Job& job);
+  FailurePtr attempt(const Job& job, const std::vector<bool>& only);
+  void salvage(const Job& job, const FailurePtr& failure);
+  void give_up(const std::vector<std::weak_ptr<Data>>& outputs, const FailurePtr& failure);
+  void launch(const Job& job, const ProgramPtr& program, bool donate, runtime::OnDone done);
+  runtime::BufferPtr buffer_of(const Step::Input& input);
+
+  runtime::Client& client_;
+  int device_;
+  Progress progress_;
+  ProgramCache programs_;
+  Cache<std::array<uint64_t, 3>, runtime::BufferPtr> scalars_;
+
+  std::mutex mutex_;
+  std::condition_variable queued_;
+  std::deque<Job> jobs_;
+  bool stopping_ = false;
+  std::thread worker_;
+};
+
+}  // namespace podling::graph

@@ -1,0 +1,63 @@
+#include "graph/metrics.h"
+
+#include <mutex>
+
+#include "graph/cache.h"
+
+namespace podling::graph {
+namespace {
+
+constexpr size_t kKeptSamples = 1024;
+
+struct Store {
+  std::mutex mutex;
+  std::map<std::string, int64_t, std::less<>> counters;
+  std::map<std::string, Metric, std::less<>> metrics;
+};
+
+template <typename Use>
+auto with_store(Use use) {
+  static Store& store = immortal<Store>();
+  const std::scoped_lock lock(store.mutex);
+  return use(store);
+}
+
+}  // namespace
+
+void count(std::string_view counter) {
+  with_store([&](Store& store) { ++store.counters[std::string(counter)]; });
+}
+
+void sample(std::string_view metric, double value) {
+  const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
+  with_store([&](Store& store) {
+    Metric& entry = store.metrics[std::string(metric)];
+    ++entry.count;
+    entry.sum += value;
+    if (entry.samples.size() == kKeptSamples) entry.samples.pop_front();
+    entry.samples.emplace_back(now.count(), value);
+  });
+}
+
+std::map<std::string, int64_t, std::less<>> counters() {
+  return with_store([](Store& store) { return store.counters; });
+}
+
+std::map<std::string, Metric, std::less<>> metrics() {
+  return with_store([](Store& store) { return store.metrics; });
+}
+
+void clear_counters() {
+  with_store([](Store& store) { store.counters.clear(); });
+}
+
+void clear_metrics() {
+  with_store([](Store& store) { store.metrics.clear(); });
+}
+
+void Stopwatch::sample(std::string_view metric) const {
+  const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start_;
+  graph::sample(metric, time.count());
+}
+
+}  // namespace podling::graph

@@ -1,0 +1,170 @@
+#include "graph/tape.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "graph/cache.h"
+#include "hlo/ops.h"
+
+namespace podling::graph {
+namespace {
+
+// A tape is cut early if its second half is this many rounds of one loop. Deep models repeat too,
+// and must stay in one program, hence the high count.
+constexpr size_t kLoopRounds = 64;
+constexpr size_t kFirstPeriodSearch = 512;
+constexpr size_t kMostOps = 1 << 15;
+// Inputs that only the tape still holds, such as past batches.
+constexpr int64_t kMostAbandonedBytes = int64_t{1} << 30;
+constexpr size_t kReviewInterval = 64;
+
+std::atomic<uint64_t> next_epoch = 1;
+
+bool is_held(const ValuePtr& value) { return value.use_count() > 1; }
+
+}  // namespace
+
+Tape::Tape()
+    : epoch_(next_epoch++),
+      next_review_(kReviewInterval),
+      next_period_search_(kFirstPeriodSearch) {}
+
+Ref Tape::use(const ValuePtr& value) {
+  if (value->epoch == epoch_) return value->ref;
+  hlo::require(value->data != nullptr, "a tensor is pending on another tape");
+  if (const FailurePtr failure = value->data->failure()) failure->raise();
+  value->epoch = epoch_;
+  value->ref = ~static_cast<Ref>(step_.inputs.size());
+  step_.inputs.push_back({.data = value->data});
+  input_values_.push_back(value);
+  return value->ref;
+}
+
+Ref Tape::input(const Scalar& scalar) {
+  step_.inputs.push_back({.scalar = scalar});
+  input_values_.emplace_back();
+  return ~static_cast<Ref>(step_.inputs.size() - 1);
+}
+
+std::array<Ref, 3> Tape::random_state(uint64_t seed, uint64_t offset) {
+  const uint64_t key = seed ^ ((offset >> 32) * 0x9E3779B97F4A7C15);
+  const auto counter = static_cast<uint32_t>(offset);
+  if (last_draw_ && last_draw_->key == key && last_draw_->counter + 1 == counter) {
+    static const OpPtr& increment =
+        immortal<OpPtr>(make_op({{hlo::kU32, {}}}, [](const hlo::Values& x) { return x[0] + 1; }));
+    last_draw_->counter = counter;
+    last_draw_->refs[2] = append(increment, std::span(last_draw_->refs).last(1));
+    return last_draw_->refs;
+  }
+  const auto word = [&](uint64_t bits) { return input({hlo::kU32, {bits & UINT32_MAX}}); };
+  return last_draw_.emplace(Draw{key, counter, {word(key), word(key >> 32), word(counter)}}).refs;
+}
+
+Ref Tape::append(const OpPtr& op, std::span<const Ref> operands) {
+  const auto first = static_cast<Ref>(slot_types_.size());
+  step_.ops.push_back(op);
+  step_.code.push_back(op->id);
+  step_.code.insert(step_.code.end(), operands.begin(), operands.end());
+  step_.has_checks |= !op->fragment.checks.empty();
+  for (const hlo::Type& type : op->fragment.results) {
+    slot_types_.push_back(&type);
+    slot_values_.emplace_back();
+  }
+  return first;
+}
+
+ValuePtr Tape::hold(Ref ref) {
+  if (ref < 0) return input_values_[~ref];
+  ValuePtr& value = slot_values_[ref];
+  if (!value) value = std::make_shared<Value>(Value{slot_types_[ref]->dtype, nullptr, epoch_, ref});
+  return value;
+}
+
+void Tape::replace(Value& old, Value& now) const {
+  if (old.epoch != epoch_ || &old == &now) return;
+  old.overwritten = true;
+  if (now.data == nullptr && now.replaces < 0) now.replaces = old.ref < 0 ? ~old.ref : old.replaces;
+}
+
+void Tape::pin_live_values() {
+  int64_t bytes = 0;
+  for (const ValuePtr& value : slot_values_) {
+    if (is_held(value) && value->replaces < 0) bytes += slot_types_[value->ref]->bytes();
+  }
+  for (const ValuePtr& value : slot_values_) {
+    if (value) value->pinned = is_held(value) && bytes <= kSpareBytes;
+  }
+}
+
+int64_t Tape::abandoned_bytes() const {
+  int64_t bytes = 0;
+  for (const ValuePtr& value : input_values_) {
+    if (value.use_count() == 1 && !value->overwritten) bytes += value->data->type.bytes();
+  }
+  return bytes;
+}
+
+bool Tape::review() {
+  const size_t size = step_.ops.size();
+  if (!cut_at_) {
+    const bool must_cut = size >= kMostOps || abandoned_bytes() > kMostAbandonedBytes;
+    if (must_cut || size >= next_period_search_) {
+      next_period_search_ *= 2;
+      std::vector<int32_t> ids;
+      for (size_t i = size / 2; i < size; ++i) ids.push_back(step_.ops[i]->id);
+      const size_t period = smallest_period(ids);
+      // Whole rounds make the next tape start at the same point of the loop as this one.
+      if (period * (must_cut ? 2 : kLoopRounds) <= ids.size()) {
+        cut_at_ = (size + period - 1) / period * period;
+      } else if (must_cut) {
+        cut_at_ = size;
+      }
+    }
+  }
+  next_review_ = cut_at_.value_or(size + std::max(kReviewInterval, size / 8));
+  return size >= next_review_;
+}
+
+Step Tape::take(bool keep_pins) {
+  Step step = std::move(step_);
+  std::vector<bool> taken(step.inputs.size());
+  for (const ValuePtr& value : slot_values_) {
+    if (!value || !(is_held(value) || (keep_pins && value->pinned && !value->overwritten)))
+      continue;
+    value->data = std::make_shared<Data>(*slot_types_[value->ref]);
+    value->overwritten = false;
+    step.outputs.push_back({value->ref, -1, value->data});
+  }
+  // Backwards, so that of several versions of a tensor the last takes over its memory.
+  for (auto output = step.outputs.rbegin(); output != step.outputs.rend(); ++output) {
+    const int32_t input = std::exchange(slot_values_[output->slot]->replaces, -1);
+    if (input < 0 || taken[input] || step.inputs[input].data->type != output->data->type) continue;
+    taken[input] = true;
+    output->alias = input;
+    step.inputs[input].donatable = !is_held(input_values_[input]);
+  }
+
+  // The next tape is most likely as long as this one.
+  const size_t slot_count = slot_types_.size();
+  *this = Tape();
+  step_.ops.reserve(step.ops.size());
+  step_.code.reserve(step.code.size());
+  step_.inputs.reserve(step.inputs.size());
+  slot_types_.reserve(slot_count);
+  slot_values_.reserve(slot_count);
+  return step;
+}
+
+size_t smallest_period(std::span<const int32_t> ids) {
+  // border[i]: the longest proper prefix of ids[0..i] that is also its suffix.
+  std::vector<size_t> border(ids.size());
+  for (size_t i = 1; i < ids.size(); ++i) {
+    size_t length = border[i - 1];
+    while (length > 0 && ids[i] != ids[length]) length = border[length - 1];
+    border[i] = ids[i] == ids[length] ? length + 1 : 0;
+  }
+  return ids.empty() ? 1 : ids.size() - border.back();
+}
+
+}  // namespace podling::graph

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <span>
+
+#include "graph/step.h"
+
+namespace podling::graph {
+
+// The ops recorded since the last cut. Not thread-safe: Device guards its own.
+class Tape {
+ public:
+  Tape();
+
+  // Makes a value an operand. Raises its failure if it has one.
+  Ref use(const ValuePtr& value);
+  // A new run-time input, whatever other inputs have the same value.
+  Ref input(const Scalar& scalar);
+  // Two key words and a counter, all uint32, for the draw at `offset` in the stream of `seed`.
+  // Consecutive draws count on the device, so that a step uploads one counter, not one per draw.
+  std::array<Ref, 3> random_state(uint64_t seed, uint64_t offset);
+
+  // Returns the slot of the op's first result; the others follow it.
+  Ref append(const OpPtr& op, std::span<const Ref> operands);
+  ValuePtr hold(Ref ref);
+  // Says that `now` has taken the place of `old` in a tensor.
+  void replace(Value& old, Value& now) const;
+
+  // Marks the values alive now, unless they are large, as results of a cut that keeps pins.
+  void pin_live_values();
+
+  uint64_t epoch() const { return epoch_; }
+  bool empty() const { return step_.ops.empty(); }
+  // Whether it is time for a cut that nobody asked for.
+  bool full() { return step_.ops.size() >= next_review_ && review(); }
+
+  // Empties the tape. Each slot that is still held becomes an output and gets its Data.
+  Step take(bool keep_pins = false);
+
+ private:
+  struct Draw {
+    uint64_t key;
+    uint32_t counter;
+    std::array<Ref, 3> refs;
+  };
+
+  bool review();
+  int64_t abandoned_bytes() const;
+
+  uint64_t epoch_;
+  Step step_;
+  std::vector<ValuePtr> input_values_;  // null for scalars
+  std::vector<const hlo::Type*> slot_types_;
+  std::vector<ValuePtr> slot_values_;  // null where never held
+  std::optional<Draw> last_draw_;
+
+  size_t next_review_;
+  size_t next_period_search_;
+  std::optional<size_t> cut_at_;
+};
+
+// The smallest p with ids[i] == ids[i + p] throughout.
+size_t smallest_period(std::span<const int32_t> ids);
+
+}  // namespace podling::graph

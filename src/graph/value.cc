@@ -1,0 +1,53 @@
+#include "graph/value.h"
+
+#include <cstring>
+
+#include "hlo/error.h"
+
+namespace podling::graph {
+
+void Failure::raise() {
+  raised = true;
+  throw hlo::Error(message);
+}
+
+runtime::HostArray Data::host() const {
+  const std::scoped_lock lock(mutex_);
+  return {type, host_};
+}
+
+runtime::BufferPtr Data::buffer() const {
+  const std::scoped_lock lock(mutex_);
+  return buffer_;
+}
+
+void Data::fill(runtime::BufferPtr buffer) {
+  const std::scoped_lock lock(mutex_);
+  buffer_ = std::move(buffer);
+  host_.reset();
+}
+
+FailurePtr Data::failure() const {
+  if (!failed_) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  return failure_;
+}
+
+void Data::fail(FailurePtr failure) {
+  const std::scoped_lock lock(mutex_);
+  failure_ = std::move(failure);
+  failed_ = true;
+}
+
+ValuePtr host_value(runtime::HostArray array) {
+  const hlo::DType dtype = array.type.dtype;
+  return std::make_shared<Value>(Value{dtype, std::make_shared<Data>(std::move(array))});
+}
+
+runtime::HostArray Scalar::to_array() const {
+  auto array = runtime::HostArray::allocate({dtype, {}});
+  std::memcpy(array.bytes.get(), bits.data(), byte_size(dtype));
+  return array;
+}
+
+}  // namespace podling::graph

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "runtime/client.h"
+
+namespace podling::graph {
+
+// Why a program produced nothing. Shared by all that it would have produced.
+struct Failure {
+  explicit Failure(std::string message) : message(std::move(message)) {}
+  [[noreturn]] void raise();
+
+  const std::string message;
+  std::atomic<bool> raised = false;
+};
+using FailurePtr = std::shared_ptr<Failure>;
+
+// Elements that are not on a tape: a host copy awaiting its first use, or a step's result.
+class Data {
+ public:
+  explicit Data(runtime::HostArray host)
+      : type(std::move(host.type)), host_(std::move(host.bytes)) {}
+  explicit Data(hlo::Type type) : type(std::move(type)) {}
+
+  // The host copy; its bytes are null once it has been uploaded.
+  runtime::HostArray host() const;
+  runtime::BufferPtr buffer() const;
+  void fill(runtime::BufferPtr buffer);
+
+  FailurePtr failure() const;
+  void fail(FailurePtr failure);
+
+  const hlo::Type type;
+  // The step that fills it, or 0.
+  uint64_t step = 0;
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<std::byte> host_;
+  runtime::BufferPtr buffer_;
+  FailurePtr failure_;
+  std::atomic<bool> failed_ = false;
+};
+using DataPtr = std::shared_ptr<Data>;
+
+// Names an operand on a tape: a slot (the n-th result recorded), or, if negative, input ~ref.
+using Ref = int32_t;
+
+// An immutable array that tensors hold. Only they and the tape hold it, never a running step, so
+// its use count tells a cut which results are wanted and which inputs may be overwritten.
+struct Value {
+  hlo::DType dtype;
+  // Null while the value is a slot on a tape.
+  DataPtr data;
+
+  // Its place on the tape of this epoch; guarded, like `data`, by the lock of that tape.
+  uint64_t epoch = 0;
+  Ref ref = 0;
+  // The input whose memory this slot can take over, because it replaced it in a tensor.
+  int32_t replaces = -1;
+  bool overwritten = false;
+  bool pinned = false;
+};
+using ValuePtr = std::shared_ptr<Value>;
+
+ValuePtr host_value(runtime::HostArray array);
+
+// A number that a program takes at run time, in the bytes of its dtype.
+struct Scalar {
+  hlo::DType dtype = hlo::kF32;
+  std::array<uint64_t, 2> bits = {};
+
+  runtime::HostArray to_array() const;
+  bool operator==(const Scalar&) const = default;
+};
+
+}  // namespace podling::graph
