@@ -1,0 +1,45 @@
+// Matrix products.
+#include "ops/lowering.h"
+
+namespace podling::ops {
+namespace {
+
+constexpr Traits kContiguous{.layout = Traits::kContiguous};
+
+// Contracts a's last dimension with b's first after the batch.
+Value multiply(const Wide& a, const Wide& b, int64_t batch_rank = 0) {
+  require(a.narrow == b.narrow, "the operands' dtypes differ");
+  const Ints batch = range(batch_rank);
+  return dot(a, b, {{a.rank() - 1}, {batch_rank}, batch, batch}, product_precision());
+}
+
+// beta * x + alpha * product. With a beta of 0, x is ignored even where it is NaN.
+Value accumulate(const Wide& x, const Wide& like, Value product, const Scalar& beta,
+                 const Scalar& alpha) {
+  require(x.narrow == like.narrow, "the operands' dtypes differ");
+  const Value addend = broadcast(x, product.shape());
+  if (!alpha.is(1)) product = alpha.as(x.dtype()) * product;
+  if (beta.is(1)) return product + addend;
+  const Value factor = beta.as(x.dtype());
+  return product + select(factor == 0, 0, factor * addend);
+}
+
+LOWER("mm mv", kContiguous)(Wide a, Wide b) { return multiply(a, b); };
+LOWER("bmm", kContiguous)(Wide a, Wide b) { return multiply(a, b, 1); };
+LOWER("dot")(Wide a, Wide b) { return multiply(a, b); };
+LOWER("vdot")(Wide a, Wide b) { return multiply({conj(a), a.narrow}, b); };
+
+LOWER("addmm addmv", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar alpha) {
+  return accumulate(x, a, multiply(a, b), beta, alpha);
+};
+
+LOWER("baddbmm", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar alpha) {
+  return accumulate(x, a, multiply(a, b, 1), beta, alpha);
+};
+
+LOWER("addbmm", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar alpha) {
+  return accumulate(x, a, sum(multiply(a, b, 1), {0}), beta, alpha);
+};
+
+}  // namespace
+}  // namespace podling::ops
