@@ -1,0 +1,43 @@
+"""Refuses, with a remedy, the installations in which the engine cannot be loaded safely."""
+
+import importlib
+from importlib import metadata
+
+import torch
+
+_REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall PATH_TO_PODLING"
+
+
+def _release(version: str) -> str:
+    # The CPU and CUDA builds of one release share their binary interface.
+    return version.partition("+")[0]
+
+
+def _original_torch_xla() -> str | None:
+    for distribution in metadata.distributions(name="torch_xla"):
+        if "podling" not in distribution.version:
+            return distribution.version
+    return None
+
+
+def check_installation() -> str:
+    """Return Podling's version, or raise ImportError."""
+    if original := _original_torch_xla():
+        raise ImportError(
+            f"torch-xla {original} is installed beside Podling, and both provide `torch_xla`. "
+            f"Remove it, then restore the files that they shared:\n"
+            f"  pip uninstall -y torch-xla\n  {_REBUILD}"
+        )
+    try:
+        build = importlib.import_module("podling._build")
+    except ModuleNotFoundError:
+        raise ImportError(
+            f"Podling's engine is not built. Run `make build` in the checkout, or:\n  {_REBUILD}"
+        ) from None
+    if _release(build.TORCH_VERSION) != _release(torch.__version__):
+        raise ImportError(
+            f"Podling was built for torch {build.TORCH_VERSION}, but torch {torch.__version__} is "
+            f"installed. Build it again:\n  {_REBUILD}\n"
+            f"or go back to that torch:\n  pip install torch=={_release(build.TORCH_VERSION)}"
+        )
+    return str(build.VERSION)

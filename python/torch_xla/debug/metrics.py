@@ -1,0 +1,26 @@
+"""Usually imported as `met`."""
+
+from podling._engine import clear_counters, clear_metrics
+from podling._metrics import (
+    clear_all,
+    counter_names,
+    counter_value,
+    executed_fallback_ops,
+    metric_data,
+    metric_names,
+    metrics_report,
+    short_metrics_report,
+)
+
+__all__ = [
+    "clear_all",
+    "clear_counters",
+    "clear_metrics",
+    "counter_names",
+    "counter_value",
+    "executed_fallback_ops",
+    "metric_data",
+    "metric_names",
+    "metrics_report",
+    "short_metrics_report",
+]

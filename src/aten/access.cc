@@ -1,0 +1,202 @@
+#include "aten/access.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "aten/device.h"
+#include "aten/dtype.h"
+#include "aten/storage.h"
+#include "ops/strided.h"
+
+namespace podling::aten {
+namespace {
+
+using graph::Ref;
+using Key = std::vector<int64_t>;
+
+constexpr size_t kMostViews = 1 << 14;
+
+thread_local ScratchTape* innermost_scratch = nullptr;
+
+// An op that moves data, and for a write the layout that it leaves in the cell.
+struct Move {
+  graph::OpPtr op;
+  hlo::Ints strides;
+};
+using MovePtr = std::shared_ptr<const Move>;
+
+enum Kind : uint8_t { kRead, kWrite, kCast };
+
+Key& start_key(Kind kind, std::initializer_list<hlo::DType> dtypes) {
+  thread_local Key key;
+  key.assign(1, kind);
+  for (const hlo::DType dtype : dtypes) key.push_back(static_cast<int64_t>(dtype));
+  return key;
+}
+
+void append(Key& key, c10::IntArrayRef values) {
+  key.push_back(static_cast<int64_t>(values.size()));
+  key.insert(key.end(), values.begin(), values.end());
+}
+
+template <typename Make>
+MovePtr memoised(const Key& key, Make make) {
+  static auto& moves = graph::immortal<graph::Cache<Key, MovePtr>>(kMostViews);
+  MovePtr move = moves.find(key);
+  if (!move) {
+    move = std::make_shared<const Move>(make());
+    moves.insert(key, move);
+  }
+  return move;
+}
+
+int64_t storage_numel(const at::TensorBase& tensor) {
+  return static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
+}
+
+const Key& view_key(Kind kind, const Cell& cell, const at::TensorBase& tensor, hlo::DType dtype) {
+  Key& key = start_key(kind, {read_dtype(tensor), dtype});
+  append(key, {static_cast<int64_t>(tensor.scalar_type()), tensor.storage_offset(),
+               storage_numel(tensor), tensor.is_conj() ? 1 : 0, tensor.is_neg() ? 1 : 0});
+  append(key, tensor.sizes());
+  append(key, tensor.strides());
+  append(key, {static_cast<int64_t>(cell.dtype),
+               cell.value ? static_cast<int64_t>(cell.value->dtype) : -1});
+  append(key, cell.sizes);
+  append(key, cell.strides);
+  return key;
+}
+
+ops::Geometry geometry_of(const at::TensorBase& tensor) {
+  ops::Geometry view{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()};
+  TORCH_CHECK(view.end() <= storage_numel(tensor), "a tensor of shape ", tensor.sizes(),
+              " does not fit its storage of ", tensor.storage().nbytes(), " bytes");
+  return view;
+}
+
+std::vector<hlo::Type> held_types(const Cell& cell) {
+  if (!cell.value) return {};
+  return {{cell.value->dtype, {cell.sizes.begin(), cell.sizes.end()}}};
+}
+
+// The whole storage, as elements of `tensor`'s dtype. `held` starts with the cell's value, if any.
+ops::Stored storage_as(const Cell& cell, const hlo::Values& held, const at::TensorBase& tensor) {
+  if (!cell.value) {
+    // A fresh tensor's cell has its layout, which partial writes should keep.
+    const bool shaped = cell.dtype == tensor.scalar_type() &&
+                        c10::multiply_integers(cell.sizes) == storage_numel(tensor);
+    if (!shaped) return {hlo::full({storage_numel(tensor)}, 0, read_dtype(tensor)), {1}};
+    return {hlo::full({cell.sizes.begin(), cell.sizes.end()}, 0, read_dtype(tensor)),
+            {cell.strides.begin(), cell.strides.end()}};
+  }
+  ops::Stored stored{held[0], {cell.strides.begin(), cell.strides.end()}};
+  if (cell.dtype != tensor.scalar_type()) {
+    stored.value = convert(stored.value, to_dtype(cell.dtype));
+    stored = reinterpret(stored, to_dtype(tensor.scalar_type()));
+  }
+  return extend(stored, storage_numel(tensor));
+}
+
+// Lazy conjugation and negation are their own inverses, so reads and writes apply the same.
+hlo::Value apply_bits(hlo::Value x, const at::TensorBase& tensor) {
+  if (tensor.is_conj()) x = conj(x);
+  return tensor.is_neg() ? -x : x;
+}
+
+}  // namespace
+
+ScratchTape::ScratchTape() : outer_(std::exchange(innermost_scratch, this)) {}
+ScratchTape::~ScratchTape() { innermost_scratch = outer_; }
+ScratchTape* ScratchTape::current() { return innermost_scratch; }
+
+std::array<Ref, 3> ScratchTape::draw(int count) {
+  std::array<Ref, 3> refs{};
+  for (size_t word = 0; word < refs.size(); ++word) {
+    refs[word] = tape.input({hlo::kU32});
+    random_inputs.push_back({refs[word], word, draws});
+  }
+  draws += count;
+  return refs;
+}
+
+graph::Device::Recording begin_op(c10::Device device,
+                                  c10::ArrayRef<const at::TensorBase*> operands) {
+  if (ScratchTape* scratch = ScratchTape::current()) return {{}, scratch->tape};
+  graph::Device& target = graph::device(device.index());
+  const bool begins_step = target.armed() && c10::GradMode::is_enabled() &&
+                           std::ranges::any_of(operands, &at::TensorBase::requires_grad);
+  return raising_as_pytorch([&] { return target.record(begins_step); });
+}
+
+hlo::DType read_dtype(const at::TensorBase& tensor) {
+  const Cell& cell = cell_of(tensor);
+  if (cell.dtype != tensor.scalar_type()) return to_dtype(tensor.scalar_type());
+  return cell.value ? cell.value->dtype : held_dtype(cell.dtype, cell.sizes.size());
+}
+
+Ref read(graph::Tape& tape, const at::TensorBase& tensor) {
+  const Cell& cell = cell_of(tensor);
+  if (cell.matches(tensor)) return tape.use(cell.value);
+  const MovePtr move = memoised(view_key(kRead, cell, tensor, {}), [&] {
+    return Move{graph::make_op(held_types(cell), [&](const hlo::Values& held) {
+      return apply_bits(read_view(storage_as(cell, held, tensor), geometry_of(tensor)), tensor);
+    })};
+  });
+  if (!cell.value) return tape.append(move->op, {});
+  return tape.append(move->op, std::array{tape.use(cell.value)});
+}
+
+graph::ValuePtr read_value(graph::Tape& tape, const at::TensorBase& tensor) {
+  const Cell& cell = cell_of(tensor);
+  return cell.matches(tensor) ? cell.value : tape.hold(read(tape, tensor));
+}
+
+bool is_plain_write(const at::TensorBase& tensor) {
+  return covers_storage(tensor) && !tensor.is_conj() && !tensor.is_neg();
+}
+
+void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr value) {
+  Cell& cell = cell_of(tensor);
+  if (is_plain_write(tensor)) {
+    cell.take_layout(tensor);
+  } else {
+    const MovePtr move = memoised(view_key(kWrite, cell, tensor, value->dtype), [&] {
+      std::vector<hlo::Type> types = held_types(cell);
+      types.push_back({value->dtype, tensor.sizes().vec()});
+      Move result;
+      result.op = graph::make_op(types, [&](const hlo::Values& operands) {
+        const ops::Stored stored = storage_as(cell, operands, tensor);
+        result.strides = stored.strides;
+        const hlo::Value elements = convert(operands.back(), stored.value.dtype());
+        return write_view(stored, geometry_of(tensor), apply_bits(elements, tensor));
+      });
+      return result;
+    });
+    c10::SmallVector<Ref, 2> operands;
+    if (cell.value) operands.push_back(tape.use(cell.value));
+    operands.push_back(tape.use(value));
+    value = tape.hold(tape.append(move->op, operands));
+    const hlo::Ints& sizes = move->op->fragment.results[0].shape;
+    cell.dtype = tensor.scalar_type();
+    cell.sizes.assign(sizes.begin(), sizes.end());
+    cell.strides.assign(move->strides.begin(), move->strides.end());
+  }
+  if (cell.value) tape.replace(*cell.value, *value);
+  cell.value = std::move(value);
+}
+
+Ref cast(graph::Tape& tape, Ref ref, const hlo::Type& from, hlo::DType through,
+         const hlo::Type& to) {
+  Key& key = start_key(kCast, {from.dtype, through, to.dtype});
+  append(key, from.shape);
+  append(key, to.shape);
+  const MovePtr move = memoised(key, [&] {
+    return Move{graph::make_op({from}, [&](const hlo::Values& x) {
+      return broadcast(convert(convert(x[0], through), to.dtype), to.shape);
+    })};
+  });
+  return tape.append(move->op, std::array{ref});
+}
+
+}  // namespace podling::aten

@@ -1,0 +1,56 @@
+// Between tensors and a tape.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+#include <c10/util/ArrayRef.h>
+
+#include "graph/device.h"
+
+namespace podling::aten {
+
+// While one lives, this thread records here instead of on a device, and cannot read values.
+class ScratchTape {
+ public:
+  ScratchTape();
+  ~ScratchTape();
+  ScratchTape(const ScratchTape&) = delete;
+  ScratchTape& operator=(const ScratchTape&) = delete;
+  static ScratchTape* current();
+
+  // Stands for a generator's next draws, which are only counted.
+  std::array<graph::Ref, 3> draw(int count);
+
+  graph::Tape tape;
+  int draws = 0;
+  // Every input that holds random state, with the word it holds and its draw.
+  struct RandomInput {
+    graph::Ref ref;
+    size_t word;
+    int draw;
+  };
+  std::vector<RandomInput> random_inputs;
+
+ private:
+  ScratchTape* outer_;
+};
+
+// The tape for an op on `operands`, after any cut that is due.
+graph::Device::Recording begin_op(c10::Device device,
+                                  c10::ArrayRef<const at::TensorBase*> operands);
+
+// The dtype of the value that read() gives for this tensor.
+hlo::DType read_dtype(const at::TensorBase& tensor);
+// The tensor's elements, in its shape. It must not be empty.
+graph::Ref read(graph::Tape& tape, const at::TensorBase& tensor);
+// The same as a value. This records nothing if the storage already holds just that.
+graph::ValuePtr read_value(graph::Tape& tape, const at::TensorBase& tensor);
+// Replaces the tensor's elements with a value of its shape.
+void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr value);
+// Whether write() needs no tape.
+bool is_plain_write(const at::TensorBase& tensor);
+
+// `ref`, of type `from`, rounded to `through`, then broadcast and converted to `to`.
+graph::Ref cast(graph::Tape& tape, graph::Ref ref, const hlo::Type& from, hlo::DType through,
+                const hlo::Type& to);
+
+}  // namespace podling::aten

@@ -1,0 +1,31 @@
+// The `xla` device as PyTorch sees it.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <optional>
+
+#include "graph/engine.h"
+
+namespace podling::aten {
+
+// The device that "xla" without an index means on this thread.
+c10::DeviceIndex current_device();
+// Sets it for this thread and for those that have not chosen one.
+void set_default_device(c10::DeviceIndex index);
+
+// With its index filled in. Starts the client, and raises if there is no such device.
+c10::Device resolve(std::optional<c10::Device> device);
+
+// Runs `wait` and gives a failed check the exception type that PyTorch raises on the CPU.
+template <typename Wait>
+decltype(auto) raising_as_pytorch(Wait wait) {
+  try {
+    return wait();
+  } catch (const graph::CheckFailed& failed) {
+    TORCH_CHECK_INDEX(failed.kind != hlo::Complaint::kIndexError, failed.what());
+    throw;
+  }
+}
+
+}  // namespace podling::aten

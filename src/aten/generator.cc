@@ -1,0 +1,95 @@
+#include "aten/generator.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+
+#include <cstring>
+#include <map>
+
+#include "graph/cache.h"
+
+namespace podling::aten {
+namespace {
+
+// Its saved state is the 16 bytes of a Draw.
+struct XlaGenerator final : c10::GeneratorImpl {
+  explicit XlaGenerator(c10::DeviceIndex index)
+      : GeneratorImpl({c10::kXLA, index}, c10::DispatchKeySet(c10::DispatchKey::XLA)) {}
+
+  void set_current_seed(uint64_t seed) override { next = {seed, 0}; }
+  uint64_t current_seed() const override { return next.seed; }
+  void set_offset(uint64_t offset) override { next.offset = offset; }
+  uint64_t get_offset() const override { return next.offset; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return next.seed;
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::Tensor state = at::empty({sizeof next}, at::kByte);
+    std::memcpy(state.data_ptr(), &next, sizeof next);
+    return state.getIntrusivePtr();
+  }
+
+  void set_state(const c10::TensorImpl& state) override {
+    at::detail::check_rng_state(state);
+    TORCH_CHECK(state.numel() == sizeof next, "the state of an xla generator has ", sizeof next,
+                " bytes, but this one has ", state.numel(), ". Was it saved from another device?");
+    std::memcpy(&next, state.data(), sizeof next);
+  }
+
+  XlaGenerator* clone_impl() const override {
+    auto* clone = new XlaGenerator(device().index());
+    clone->next = next;
+    return clone;
+  }
+
+  Draw next = {c10::default_rng_seed_val, 0};
+};
+
+struct Defaults {
+  std::mutex mutex;
+  uint64_t seed = c10::default_rng_seed_val;
+  std::map<c10::DeviceIndex, at::Generator> generators;
+};
+Defaults& defaults = graph::immortal<Defaults>();
+
+}  // namespace
+
+at::Generator make_generator(c10::DeviceIndex index) {
+  return at::make_generator<XlaGenerator>(index);
+}
+
+const at::Generator& default_generator(c10::DeviceIndex index) {
+  const std::scoped_lock lock(defaults.mutex);
+  at::Generator& generator = defaults.generators[index];
+  if (!generator.defined()) {
+    generator = make_generator(index);
+    generator.set_current_seed(defaults.seed);
+  }
+  return generator;
+}
+
+void seed_all_generators(uint64_t seed) {
+  const std::scoped_lock lock(defaults.mutex);
+  defaults.seed = seed;
+  for (auto& [index, generator] : defaults.generators) {
+    const std::scoped_lock generator_lock(generator.mutex());
+    generator.set_current_seed(seed);
+  }
+}
+
+Draw reserve_draws(const std::optional<at::Generator>& generator, c10::DeviceIndex index,
+                   int count) {
+  at::Generator source = generator && generator->defined() ? *generator : default_generator(index);
+  const std::scoped_lock lock(source.mutex());
+  // Programs written for torch_xla pass CPU generators, since it has no others.
+  if (source.device().is_cpu()) return {source.get<at::CPUGeneratorImpl>()->random64(), 0};
+  TORCH_CHECK(source.device().is_xla(), "Expected an 'xla' or 'cpu' generator, but found '",
+              source.device(), "'");
+  Draw& next = source.get<XlaGenerator>()->next;
+  return std::exchange(next, {next.seed, next.offset + count});
+}
+
+}  // namespace podling::aten

@@ -1,0 +1,84 @@
+#include "aten/registration.h"
+
+#include <torch/library.h>
+
+#include <set>
+
+#include "aten/record.h"
+#include "aten/route.h"
+#include "graph/cache.h"
+
+namespace podling::aten {
+namespace {
+
+using c10::DispatchKey;
+using torch::CppFunction;
+
+// Composite by declaration, but they read memory or call a kernel of the tensor's device directly.
+const std::set<std::string_view> kHostComposites = {};
+
+// PyTorch lists a composite kernel under every backend it serves, so the CPU's entry is that
+// kernel.
+void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::CPU), stack);
+}
+
+// PyTorch's own loop over the tensors defines the results. Sharing its numbers keeps an optimizer's
+// program at a few scalar arguments rather than thousands.
+void run_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const SharedScalars shared;
+  run_composite(op, stack);
+}
+
+// The kernel to register by name, if neither the op's composite nor the backend fallback is right.
+std::optional<CppFunction> kernel_for(const c10::OperatorHandle& op) {
+  const auto has = [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); };
+  const auto is_lowered = [&] { return Route(op).lowering != nullptr; };
+  const auto recorded = [] { return CppFunction::makeFromBoxedFunction<record>(); };
+  if (has(DispatchKey::XLA)) return std::nullopt;
+
+  if (has(DispatchKey::CompositeImplicitAutograd)) {
+    // Only an op that the CPU also overrides has a derivative of its own; others would lose theirs.
+    if (has(DispatchKey::CPU) && is_lowered()) return recorded();
+  } else if (has(DispatchKey::CompositeExplicitAutograd)) {
+    const bool is_foreach = op.schema().name().starts_with("aten::_foreach_");
+    if (is_foreach) return CppFunction::makeFromBoxedFunction<run_foreach>();
+    if (is_lowered() || kHostComposites.contains(op.schema().name())) return recorded();
+  } else if (has(DispatchKey::CompositeExplicitAutogradNonFunctional)) {
+    // PyTorch withholds these from XLA because they use views, which here are true ones.
+    if (!has(DispatchKey::CPU) && !is_lowered()) {
+      return CppFunction::makeFromBoxedFunction<run_composite>();
+    }
+  }
+  return std::nullopt;
+}
+
+void refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                   torch::jit::Stack* /*stack*/) {
+  const char* layout = keys.has(DispatchKey::Quantized)      ? "quantized"
+                       : keys.has(DispatchKey::NestedTensor) ? "nested"
+                                                             : "sparse";
+  TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(), ": the xla device has no ", layout,
+                              " tensors. Use a dense tensor, or keep this one on the CPU.");
+}
+
+torch::Library& library_for(const char* name_space, DispatchKey key) {
+  return graph::immortal<torch::Library>(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+}
+
+}  // namespace
+
+void register_kernels() {
+  library_for("_", DispatchKey::XLA).fallback(CppFunction::makeFromBoxedFunction<record>());
+  for (const DispatchKey key : {DispatchKey::SparseXLA, DispatchKey::SparseCsrXLA,
+                                DispatchKey::QuantizedXLA, DispatchKey::NestedTensorXLA}) {
+    library_for("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_layout>());
+  }
+
+  torch::Library& library = library_for("aten", DispatchKey::XLA);
+  for (const auto& [name, op] : aten_ops()) {
+    if (auto kernel = kernel_for(op)) library.impl(short_name(op).c_str(), std::move(*kernel));
+  }
+}
+
+}  // namespace podling::aten

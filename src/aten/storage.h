@@ -1,0 +1,35 @@
+// An xla tensor is a plain TensorImpl whose storage points to a Cell.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+#include <c10/util/DimVector.h>
+
+#include "graph/value.h"
+
+namespace podling::aten {
+
+// A storage's contents. Writing swaps the value, so every alias sees it.
+struct Cell {
+  // Null until the first write. It may be shorter than the storage; the rest reads as zeros.
+  graph::ValuePtr value;
+  // The dense tensor, starting at offset 0, whose elements `value` holds or will hold.
+  c10::ScalarType dtype = c10::kByte;
+  c10::DimVector sizes;
+  c10::DimVector strides;
+
+  // Whether `value` is exactly the elements of `tensor`.
+  bool matches(const at::TensorBase& tensor) const;
+  void take_layout(const at::TensorBase& tensor);
+};
+
+Cell& cell_of(const at::TensorBase& tensor);
+// Whether writing `tensor` replaces all of its storage.
+bool covers_storage(const at::TensorBase& tensor);
+
+// An uninitialised tensor. `device` must be resolved.
+at::TensorBase make_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype,
+                           c10::Device device);
+// Makes the storage long enough for the tensor's geometry, keeping its contents.
+void grow_storage(const at::TensorBase& tensor);
+
+}  // namespace podling::aten

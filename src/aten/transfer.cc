@@ -1,0 +1,159 @@
+#include "aten/transfer.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/library.h>
+
+#include "aten/access.h"
+#include "aten/device.h"
+#include "aten/dtype.h"
+#include "aten/storage.h"
+
+namespace podling::aten {
+namespace {
+
+// Downloading a storage up to this size beats compiling a program that slices it.
+constexpr int64_t kCheapDownloadBytes = int64_t{4} << 20;
+
+at::Tensor as_tensor(const runtime::HostArray& array) {
+  return at::from_blob(
+      array.bytes.get(), array.type.shape, [keep_alive = array.bytes](void* /*data*/) {},
+      at::TensorOptions(to_scalar_type(array.type.dtype)));
+}
+
+at::Tensor fetch(const graph::ValuePtr& value, c10::ScalarType dtype, c10::Device device) {
+  const auto read = [&] { return graph::device(device.index()).read(value); };
+  return as_tensor(raising_as_pytorch(read)).to(dtype);
+}
+
+bool is_sliced_on_host(const at::Tensor& tensor, const Cell& cell) {
+  const int64_t bytes = c10::multiply_integers(cell.sizes) * tensor.element_size();
+  return cell.value && cell.dtype == tensor.scalar_type() &&
+         bytes == static_cast<int64_t>(tensor.storage().nbytes()) &&
+         bytes <= std::max(kCheapDownloadBytes, 4 * tensor.numel() * tensor.element_size());
+}
+
+graph::ValuePtr host_copy(const at::Tensor& source, const at::Tensor& like) {
+  refresh_narrowing();
+  const c10::ScalarType dtype = like.scalar_type();
+  auto array = runtime::HostArray::allocate({held_dtype(dtype, like.dim()), like.sizes().vec()});
+  as_tensor(array).copy_(source.is_xla() ? download(source) : source);
+  return graph::host_value(std::move(array));
+}
+
+c10::DimVector preserved_strides(const at::Tensor& source) {
+  if (source.is_non_overlapping_and_dense()) return c10::DimVector(source.strides());
+  return c10::DimVector(at::infer_dense_strides(source.sizes(), source.strides()));
+}
+
+at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool /*non_blocking*/) {
+  if (!self.is_xla()) return self.copy_(download(source));
+  if (self.is_same(source)) return self;
+  TORCH_CHECK(!self._is_zerotensor(), "ZeroTensors are immutable");
+  if (source._is_zerotensor()) return self.zero_();
+  const std::vector<int64_t> shape = at::infer_size(self.sizes(), source.sizes());
+  TORCH_CHECK(self.sizes() == shape, "output with shape ", self.sizes(),
+              " doesn't match the broadcast shape ", c10::IntArrayRef(shape));
+  const bool same_view = self.is_alias_of(source) && self.dtype() == source.dtype() &&
+                         self.is_set_to(source) && self.is_conj() == source.is_conj() &&
+                         self.is_neg() == source.is_neg();
+  if (same_view) return self;
+  at::assert_no_internal_overlap(self);
+  at::assert_no_partial_overlap(self, source);
+  assign(self, source);
+  return self;
+}
+
+// PyTorch's own assumes that xla tensors have no strides to preserve.
+at::Tensor to_copy(const at::Tensor& self, std::optional<c10::ScalarType> dtype,
+                   std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                   std::optional<bool> /*pin_memory*/, bool /*non_blocking*/,
+                   std::optional<c10::MemoryFormat> format) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      self.layout() == c10::kStrided && layout.value_or(c10::kStrided) == c10::kStrided,
+      "xla tensors cannot have a sparse layout. Call to_dense() first.");
+  const auto options =
+      at::TensorOptions(dtype.value_or(self.scalar_type())).device(device.value_or(self.device()));
+  at::Tensor result = format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve
+                          ? at::empty_strided(self.sizes(), preserved_strides(self), options)
+                          : at::empty(self.sizes(), options, format);
+  return result.copy_(self);
+}
+
+at::Scalar local_scalar_dense(const at::Tensor& self) { return download(self).item(); }
+
+TORCH_LIBRARY_IMPL(aten, XLA, library) {
+  library.impl("copy_", TORCH_FN(copy_));
+  library.impl("_to_copy", TORCH_FN(to_copy));
+  library.impl("_local_scalar_dense", TORCH_FN(local_scalar_dense));
+}
+
+}  // namespace
+
+at::Tensor download(const at::Tensor& tensor) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
+  hlo::require(ScratchTape::current() == nullptr, "its decomposition reads a value");
+  const Cell cell = cell_of(tensor);
+  if (cell.matches(tensor)) return fetch(cell.value, cell.dtype, tensor.device());
+  if (!cell.value) return at::empty({}, tensor.scalar_type()).zero_().expand(tensor.sizes());
+  if (!is_sliced_on_host(tensor, cell)) {
+    const graph::ValuePtr value = read_value(begin_op(tensor.device(), {}).tape, tensor);
+    return fetch(value, tensor.scalar_type(), tensor.device());
+  }
+
+  at::Tensor storage = fetch(cell.value, cell.dtype, tensor.device());
+  if (storage.strides() != c10::IntArrayRef(cell.strides)) {
+    storage = at::empty_strided(cell.sizes, cell.strides, cell.dtype).copy_(storage);
+  }
+  at::Tensor view = storage.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  view._set_conj(tensor.is_conj());
+  view._set_neg(tensor.is_neg());
+  return view;
+}
+
+void assign(const at::Tensor& tensor, const at::Tensor& source) {
+  if (tensor.numel() == 0) return;
+  if (source.device() != tensor.device()) {
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    graph::ValuePtr value = host_copy(source, tensor);
+    if (Cell& cell = cell_of(tensor); !cell.value && is_plain_write(tensor)) {
+      // A fresh tensor: loader threads take this path, which touches no tape.
+      cell.take_layout(tensor);
+      cell.value = std::move(value);
+    } else {
+      write(begin_op(tensor.device(), {}).tape, tensor, std::move(value));
+    }
+    return;
+  }
+
+  const auto recording = begin_op(tensor.device(), {&tensor, &source});
+  graph::Tape& tape = recording.tape;
+  const hlo::DType from = read_dtype(source);
+  const hlo::DType to = held_dtype(tensor.scalar_type(), tensor.dim());
+  if (from == to && source.sizes() == tensor.sizes()) {
+    // Values are immutable, so a copy is another reference.
+    write(tape, tensor, read_value(tape, source));
+    return;
+  }
+  if (source.is_complex() && !tensor.is_complex() && tensor.scalar_type() != c10::kBool) {
+    TORCH_WARN_ONCE("Casting complex values to real discards the imaginary part");
+  }
+  write(tape, tensor,
+        tape.hold(cast(tape, read(tape, source), {from, source.sizes().vec()},
+                       to_dtype(tensor.scalar_type()), {to, tensor.sizes().vec()})));
+}
+
+at::Tensor upload(const at::Tensor& source, c10::Device device) {
+  to_dtype(source.scalar_type());
+  at::Tensor result =
+      make_tensor(source.sizes(), preserved_strides(source), source.scalar_type(), device);
+  assign(result, source);
+  return result;
+}
+
+}  // namespace podling::aten

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace podling::aten {
+
+// The tensor's elements on the CPU. The result may share memory with the engine: do not write to
+// it.
+at::Tensor download(const at::Tensor& tensor);
+// Writes `source`, which is on any device and broadcasts, without checking for overlap.
+void assign(const at::Tensor& tensor, const at::Tensor& source);
+// A new xla tensor with the elements of `source`, and its strides if those are dense.
+at::Tensor upload(const at::Tensor& source, c10::Device device);
+
+}  // namespace podling::aten

@@ -1,0 +1,153 @@
+// podling._engine. Every call that may wait releases the GIL.
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "aten/device.h"
+#include "aten/generator.h"
+#include "aten/hooks.h"
+#include "aten/registration.h"
+#include "aten/signature.h"
+#include "graph/metrics.h"
+#include "runtime/compile_options.h"
+#include "runtime/pjrt_client.h"
+#include "runtime/process.h"
+
+namespace podling {
+namespace {
+
+namespace py = pybind11;
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+using PluginChoice = std::pair<std::string, runtime::Attributes>;
+
+template <typename Action>
+void on_devices(Action action) {
+  HANDLE_TH_ERRORS
+  const py::gil_scoped_release no_gil;
+  for (const auto& device : graph::started_devices()) {
+    aten::raising_as_pytorch([&] { std::invoke(action, *device); });
+  }
+  END_HANDLE_TH_ERRORS_PYBIND
+}
+
+void check_signals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+bool is_interrupt(const std::exception& error) {
+  const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+  if (raised == nullptr) return false;
+  const py::gil_scoped_acquire gil;
+  return !raised->matches(PyExc_Exception);
+}
+
+// Static destructors would tear XLA down under a running compile, and waiting could take minutes.
+void skip_destructors_if_busy(int status, void* /*argument*/) {
+  for (const auto& device : graph::started_devices()) {
+    if (device->idle()) continue;
+    std::fflush(nullptr);
+    _exit(status);
+  }
+}
+
+void bind_setup(py::module_& module) {
+  module.def("install", [](std::function<PluginChoice()> choose_plugin,
+                           decltype(aten::PythonHooks::find_decomposition) find_decomposition,
+                           decltype(aten::PythonHooks::warn_of_fallback) warn_of_fallback) {
+    graph::set_client_chooser([choose = std::move(choose_plugin)]() -> graph::ClientMaker {
+      return [choice = choose()] { return runtime::make_pjrt_client(choice.first, choice.second); };
+    });
+    // Only the main thread runs signal handlers; others need not queue for the GIL.
+    graph::set_interrupt_check([] {
+      if (gettid() == getpid()) check_signals();
+    });
+    aten::python_hooks = {std::move(find_decomposition), std::move(warn_of_fallback), is_interrupt};
+    aten::register_kernels();
+  });
+  module.def("prepare_exit", [] { on_exit(skip_destructors_if_busy, nullptr); });
+  module.def("variable", runtime::variable);
+  module.attr("VARIABLES") = runtime::kVariables;
+  module.def("lowered_ops", ops::lowered_names);
+  module.def("compile_options", [](int device_id, bool tupled_arguments) {
+    return py::bytes(runtime::CompileOptions{device_id, tupled_arguments}.serialize());
+  });
+}
+
+void bind_devices(py::module_& module) {
+  py::class_<runtime::DeviceInfo>(module, "DeviceInfo")
+      .def_readonly("id", &runtime::DeviceInfo::id)
+      .def_readonly("process_index", &runtime::DeviceInfo::process_index)
+      .def_readonly("kind", &runtime::DeviceInfo::kind)
+      .def_readonly("attributes", &runtime::DeviceInfo::attributes);
+  module.def("started", [] { return !graph::started_devices().empty(); });
+  module.def("platform", [] { return graph::client().platform(); }, ReleaseGil());
+  module.def("process_index", [] { return graph::client().process_index(); }, ReleaseGil());
+  module.def("local_devices", [] { return graph::client().local_devices(); }, ReleaseGil());
+  module.def("global_devices", [] { return graph::client().global_devices(); }, ReleaseGil());
+  module.def("current_device", [] { return static_cast<int>(aten::current_device()); });
+  module.def(
+      "set_device",
+      [](int index) {
+        graph::device(index);
+        aten::set_default_device(static_cast<c10::DeviceIndex>(index));
+      },
+      ReleaseGil());
+  module.def(
+      "exchange_device",
+      [](c10::DeviceIndex index) -> int {
+        const c10::Device device = aten::resolve(c10::Device(c10::kXLA, index));
+        return c10::impl::getDeviceGuardImpl(c10::kXLA)->exchangeDevice(device).index();
+      },
+      ReleaseGil());
+}
+
+void bind_steps(py::module_& module) {
+  module.def("sync", [] {
+    graph::count("MarkStep");
+    on_devices(&graph::Device::sync);
+  });
+  module.def("wait", [] { on_devices(&graph::Device::wait); });
+  module.def("arm_cut", [] { on_devices(&graph::Device::arm); });
+  module.def("default_generator", [](c10::DeviceIndex index) -> at::Generator {
+    return aten::default_generator(index);
+  });
+  module.def("seed_all", aten::seed_all_generators);
+  module.def("set_product_precision",
+             [](int level) { aten::set_product_precision(static_cast<hlo::Precision>(level)); });
+}
+
+void bind_diagnostics(py::module_& module) {
+  py::class_<graph::Metric>(module, "Metric")
+      .def_readonly("count", &graph::Metric::count)
+      .def_readonly("sum", &graph::Metric::sum)
+      .def_readonly("samples", &graph::Metric::samples);
+  module.def("counters", graph::counters);
+  module.def("metrics", graph::metrics);
+  module.def("clear_counters", graph::clear_counters);
+  module.def("clear_metrics", graph::clear_metrics);
+
+  static auto& modules = graph::immortal<std::vector<std::string>>();
+  module.def("start_keeping_modules", [] {
+    graph::observe_modules([](const std::string& text) { modules.push_back(text); });
+  });
+  module.def("stop_keeping_modules", [] {
+    graph::observe_modules(nullptr);
+    return std::exchange(modules, {});
+  });
+}
+
+}  // namespace
+}  // namespace podling
+
+PYBIND11_MODULE(_engine, module) {
+  podling::bind_setup(module);
+  podling::bind_devices(module);
+  podling::bind_steps(module);
+  podling::bind_diagnostics(module);
+}
