@@ -19,12 +19,15 @@ Moments moments(const Value& x, const Ints& dims) {
   return {center, mean(deviation * deviation, dims, kKeepDim)};
 }
 
+// x * scale. XLA copies cheap ops into each of their users, but not a division. With a product,
+// every layer of a residual network recomputes all before it, and compiling takes quadratic time.
+Value rescale(const Value& x, const Value& scale) { return x / (1 / scale); }
+
 // The gradient of x, given that of normalized = (x - mean(x)) * scale.
 Value through_moments(const Value& grad, const Value& normalized, const Value& scale,
                       const Ints& dims) {
-  return (grad - mean(grad, dims, kKeepDim) -
-          normalized * mean(grad * normalized, dims, kKeepDim)) *
-         scale;
+  const Value along = normalized * mean(grad * normalized, dims, kKeepDim);
+  return rescale(grad - mean(grad, dims, kKeepDim) - along, scale);
 }
 
 // The dtype of the statistics: that of the parameters, which may be float32 beside half inputs.
@@ -125,7 +128,7 @@ LOWER("native_layer_norm", kContiguous)
   result_type(1).dtype = result_type(2).dtype = parameter_dtype(x, {weight, bias});
   const auto [center, variance] = moments(x, last_dims(x, shape));
   const Value scale = rsqrt(variance + eps);
-  Value y = (x - center) * scale;
+  Value y = rescale(x - center, scale);
   if (weight) y = y * *weight;
   return Values{bias ? y + *bias : y, center, scale};
 };
@@ -135,7 +138,7 @@ LOWER("native_layer_norm_backward", kContiguous)
  Ints wanted) {
   const Ints dims = last_dims(x, shape);
   const Ints rows = other_dims(x.rank(), dims);
-  const Value normalized = (x - center) * scale;
+  const Value normalized = rescale(x - center, scale);
   const Value dx = through_moments(weight ? grad * *weight : grad, normalized, scale, dims);
   return only_wanted({dx, sum(grad * normalized, rows), sum(grad, rows)}, wanted);
 };
