@@ -15,9 +15,15 @@ struct Store {
   std::map<std::string, Metric, std::less<>> metrics;
 };
 
+// Not inside the template, where each instantiation would have a store of its own.
+Store& the_store() {
+  static Store& store = immortal<Store>();
+  return store;
+}
+
 template <typename Use>
 auto with_store(Use use) {
-  static Store& store = immortal<Store>();
+  Store& store = the_store();
   const std::scoped_lock lock(store.mutex);
   return use(store);
 }
