@@ -123,5 +123,22 @@ POINTWISE("trunc")(Value x) { return is_float(x.dtype()) ? truncate(x) : x; };
 POINTWISE("round")(Value x) { return is_float(x.dtype()) ? round_even(x) : x; };
 POINTWISE("frac")(Value x) { return x - truncate(x); };
 
+Value greatest_common_divisor(const Value& a, const Value& b) {
+  const Ints shape = broadcast_shapes(a.shape(), b.shape());
+  return while_loop(
+      {broadcast(abs(a), shape), broadcast(abs(b), shape)},
+      [](const Values& s) { return max(s[1] != 0, all_dims(s[1])); },
+      [](const Values& s) {
+        return Values{select(s[1] == 0, s[0], s[1]), select(s[1] == 0, 0, s[0] % s[1])};
+      })[0];
+}
+
+POINTWISE("gcd")(Value a, Value b) { return greatest_common_divisor(a, b); };
+
+POINTWISE("lcm")(Value a, Value b) {
+  const Value divisor = greatest_common_divisor(a, b);
+  return select(divisor == 0, 0, abs(a / divisor * b));
+};
+
 }  // namespace
 }  // namespace podling::ops

@@ -29,6 +29,21 @@ POINTWISE("bitwise_and.Tensor bitwise_and.Scalar")(Value a, Value b) { return a 
 POINTWISE("bitwise_or.Tensor bitwise_or.Scalar")(Value a, Value b) { return a | b; };
 POINTWISE("bitwise_xor.Tensor bitwise_xor.Scalar")(Value a, Value b) { return a ^ b; };
 
+POINTWISE("bitwise_left_shift.Tensor __lshift__.Tensor __lshift__.Scalar")(Value a, Value b) {
+  return a << b;
+};
+
+POINTWISE("bitwise_right_shift.Tensor __rshift__.Tensor __rshift__.Scalar")(Value a, Value b) {
+  return a >> b;
+};
+
+POINTWISE("fmax")(Value a, Value b) { return select((a >= b) | is_nan(b), a, b); };
+POINTWISE("fmin")(Value a, Value b) { return select((a <= b) | is_nan(b), a, b); };
+
+POINTWISE("heaviside")(Value x, Value at_zero) {
+  return select(x == 0, at_zero, convert(x > 0, x.dtype()));
+};
+
 POINTWISE("maximum clamp_min.Tensor")(Value a, Value b) { return maximum(a, b); };
 POINTWISE("minimum clamp_max.Tensor")(Value a, Value b) { return minimum(a, b); };
 POINTWISE("clamp_min")(Value x, Scalar low) { return maximum(x, bound(low, x)); };

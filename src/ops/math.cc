@@ -1,6 +1,7 @@
-// Elementary and special functions.
+// Elementary functions.
 #include <numbers>
 
+#include "ops/floating.h"
 #include "ops/lowering.h"
 
 namespace podling::ops {
@@ -33,7 +34,48 @@ POINTWISE("atanh")(Value x) { return atanh(x); };
 POINTWISE("erf")(Value x) { return erf(x); };
 POINTWISE("erfc")(Value x) { return erfc(x); };
 POINTWISE("erfinv")(Value x) { return erf_inv(x); };
-POINTWISE("lgamma")(Value x) { return lgamma(x); };
+
+POINTWISE("sinc")(Value x) {
+  const Value angle = std::numbers::pi * x;
+  return select(x == 0, 1, sin(angle) / angle);
+};
+
+POINTWISE("hypot")(Value a, Value b) {
+  return select(is_inf(a) | is_inf(b), kInf, abs(complex(a, b)));
+};
+
+// log(e^(unit a) + e^(unit b)) / unit.
+Value log_add_exp(const Value& a, const Value& b, double unit) {
+  const Value distance = select(a == b, 0, abs(a - b));  // inf - inf is NaN
+  return maximum(a, b) + log1p(exp(-unit * distance)) / unit;
+}
+
+POINTWISE("logaddexp")(Value a, Value b) { return log_add_exp(a, b, 1); };
+POINTWISE("logaddexp2")(Value a, Value b) { return log_add_exp(a, b, std::numbers::ln2); };
+
+LOWER("_logcumsumexp", {.layout = Traits::kContiguous})(Wide x, Dim dim) {
+  require_float(x);
+  return scan(x, lowest(x.dtype()), dim,
+              [](const Value& a, const Value& b) { return log_add_exp(a, b, 1); });
+};
+
+POINTWISE("xlogy.Tensor")(Value x, Value y) {
+  return select((x == 0) & ~is_nan(y), 0, x * log(y));
+};
+
+POINTWISE("special_xlog1py")(Value x, Value y) {
+  return select((x == 0) & ~is_nan(y), 0, x * log1p(y));
+};
+
+POINTWISE("special_entr")(Value x) { return select(x < 0, -kInf, select(x == 0, 0, -x * log(x))); };
+
+POINTWISE("logit")(Value x, std::optional<double> eps) {
+  if (eps && *eps >= 0) {
+    const Value low = scalar(*eps, x.dtype());
+    x = select(x < low, low, minimum(x, 1 - low));
+  }
+  return log(x / (1 - x));
+};
 
 }  // namespace
 }  // namespace podling::ops

@@ -16,6 +16,12 @@ LOWER("prod.dim_int")(Value x, Dim dim) { return prod(summand(x), {dim}); };
 LOWER("mean")(Value x) { return mean(summand(x), all_dims(x)); };
 LOWER("mean.dim")(Value x, Dims dims) { return mean(summand(x), dims); };
 
+LOWER("nansum")(Value x, Dims dims) { return sum(summand(select(is_nan(x), 0, x)), dims); };
+
+LOWER("count_nonzero.dim_IntList")(Value x, Dims dims) {
+  return sum(convert(x != 0, x.numel() > INT32_MAX ? kI64 : kI32), dims);
+};
+
 void require_elements(const Value& x, const Ints& dims) {
   require(product(pick(x.shape(), dims)) > 0, "an extremum needs elements");
 }
@@ -38,6 +44,11 @@ LOWER("max")(Value x) {
 LOWER("min")(Value x) {
   require_elements(x, all_dims(x));
   return min(x, all_dims(x));
+};
+
+LOWER("aminmax")(Value x, Dims dims) {
+  require_elements(x, dims);
+  return Values{min(x, dims), max(x, dims)};
 };
 
 // The extremum and its first position. NaN beats every number.
@@ -64,6 +75,15 @@ LOWER("any")(Value x) { return max(convert(x, kBool), all_dims(x)); };
 LOWER("all")(Value x) { return min(convert(x, kBool), all_dims(x)); };
 LOWER("any.dim")(Value x, Dim dim) { return max(convert(x, kBool), {dim}); };
 LOWER("all.dim")(Value x, Dim dim) { return min(convert(x, kBool), {dim}); };
+
+// For these two an empty list means no dimension.
+Ints listed(const Dims& dims) {
+  const auto* list = std::get_if<List>(&Call::current().arguments.at(1));
+  return list != nullptr && list->empty() ? Ints{} : Ints(dims);
+}
+
+LOWER("any.dims")(Value x, Dims dims) { return max(convert(x, kBool), listed(dims)); };
+LOWER("all.dims")(Value x, Dims dims) { return min(convert(x, kBool), listed(dims)); };
 
 LOWER("cumsum")(Value x, Dim dim) {
   const Value terms = summand(x);
