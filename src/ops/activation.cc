@@ -45,6 +45,107 @@ POINTWISE("gelu_backward")(Value grad, Value x, std::string approximate) {
   return grad * 0.5 * (1 + t + x * (1 - t * t) * slope);
 };
 
+POINTWISE("threshold")(Value x, Scalar threshold, Scalar value) {
+  return select(x <= threshold.as(x.dtype()), value.as(x.dtype()), x);
+};
+
+POINTWISE("leaky_relu")(Value x, Scalar slope) {
+  return select(x > 0, x, x * slope.as(x.dtype()));
+};
+
+// Static, because whether the CPU takes the result in place of x depends on the slope's sign.
+POINTWISE("leaky_relu_backward")(Value grad, Value x, double slope) {
+  return select(x > 0, grad, grad * slope);
+};
+
+POINTWISE("_prelu_kernel")(Value x, Value slope) { return select(x > 0, x, x * slope); };
+
+POINTWISE("_prelu_kernel_backward")(Value grad, Value x, Value slope) {
+  return Values{select(x > 0, grad, grad * slope), select(x > 0, 0, grad * x)};
+};
+
+POINTWISE("elu")(Value x, double alpha, double scale, double input_scale) {
+  return select(x < 0, expm1(x * input_scale) * (alpha * scale), x * scale);
+};
+
+POINTWISE("elu_backward")
+(Value grad, double alpha, double scale, double input_scale, bool is_result, Value x) {
+  const Value curve = is_result ? x + alpha * scale : alpha * scale * exp(x * input_scale);
+  return select(x <= 0, grad * input_scale * curve, grad * scale);
+};
+
+POINTWISE("hardtanh")(Value x, Scalar low, Scalar high) {
+  return clamp(x, low.as(x.dtype()), high.as(x.dtype()));
+};
+
+POINTWISE("hardtanh_backward")(Value grad, Value x, Scalar low, Scalar high) {
+  return select((x <= low.as(x.dtype())) | (x >= high.as(x.dtype())), 0, grad);
+};
+
+POINTWISE("hardsigmoid")(Value x) { return clamp(x + 3, 0, 6) / 6; };
+POINTWISE("hardsigmoid_backward")(Value grad, Value x) { return select(abs(x) < 3, grad / 6, 0); };
+POINTWISE("hardswish")(Value x) { return x * clamp(x + 3, 0, 6) / 6; };
+
+POINTWISE("hardswish_backward")(Value grad, Value x) {
+  return select(x <= -3, 0, select(x < 3, grad * (x / 3 + 0.5), grad));
+};
+
+// The CPU rounds the bound to the tensor's dtype.
+Value is_shrunk(const Value& x, double bound) {
+  return abs(x) <= convert(scalar(bound, result_dtype()), x.dtype());
+}
+
+POINTWISE("hardshrink")(Value x, double bound) { return select(is_shrunk(x, bound), 0, x); };
+POINTWISE("softshrink")(Value x, double bound) { return x - clamp(x, -bound, bound); };
+
+POINTWISE("hardshrink_backward softshrink_backward")(Value grad, Value x, double bound) {
+  return select(is_shrunk(x, bound), 0, grad);
+};
+
+POINTWISE("softplus")(Value x, Scalar beta, double threshold) {
+  const Value sharpness = beta.as(x.dtype());
+  return select(x * sharpness > threshold, x, log1p(exp(x * sharpness)) / sharpness);
+};
+
+POINTWISE("softplus_backward")(Value grad, Value x, Scalar beta, double threshold) {
+  const Value scaled = x * beta.as(x.dtype());
+  return select(scaled > threshold, grad, grad * logistic(scaled));
+};
+
+Value mish_gate(const Value& x) { return tanh(log1p(exp(x))); }
+
+POINTWISE("mish")(Value x) { return x * mish_gate(x); };
+
+POINTWISE("mish_backward")(Value grad, Value x) {
+  const Value gate = mish_gate(x);
+  return grad * (gate + x * logistic(x) * (1 - gate * gate));
+};
+
+POINTWISE("log_sigmoid_forward", {.layout = Traits::kContiguous})(Value x) {
+  const Value buffer = exp(-abs(x));
+  return Values{minimum(x, 0) - log1p(buffer), buffer};
+};
+
+POINTWISE("log_sigmoid_backward")(Value grad, Value x) { return grad * logistic(-x); };
+
+// The linear half of x, and the gate that the other half makes.
+std::pair<Value, Value> glu_halves(const Value& x, int64_t dim) {
+  require_float(x);
+  require(x.size(dim) % 2 == 0, "the dimension cannot be halved");
+  const int64_t half = x.size(dim) / 2;
+  return {slice_in_dim(x, dim, 0, half), logistic(slice_in_dim(x, dim, half, 2 * half))};
+}
+
+LOWER("glu")(Wide x, Dim dim) {
+  const auto [linear, gate] = glu_halves(x, dim);
+  return linear * gate;
+};
+
+LOWER("glu_backward")(Wide grad, Wide x, Dim dim) {
+  const auto [linear, gate] = glu_halves(x, dim);
+  return concatenate({grad * gate, (1 - gate) * gate * linear * grad}, dim);
+};
+
 // Keeps exp() finite.
 Value shifted(const Wide& x, int64_t dim) {
   require_float(x);

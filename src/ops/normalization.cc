@@ -1,4 +1,4 @@
-// Batch, layer and group normalization, and their gradients.
+// Batch, layer, group and weight normalization, and their gradients.
 #include "ops/lowering.h"
 
 namespace podling::ops {
@@ -103,7 +103,16 @@ LOWER("_native_batch_norm_legit.no_stats", kLikeInput)
   return batch_norm(x, weight, bias, {}, {}, training, momentum, eps);
 };
 
-LOWER("native_batch_norm_backward", {.layout = Traits::kChannelsLastIfAny})
+// The last result is cuDNN's workspace.
+LOWER("_batch_norm_with_update", kLikeInput)
+(Wide x, Optional weight, Optional bias, InOut running_mean, InOut running_var, Scalar momentum,
+ double eps) {
+  Values results = batch_norm(x, weight, bias, running_mean, running_var, true, momentum, eps);
+  results.push_back(full({0}, 0, kU8));
+  return results;
+};
+
+LOWER("native_batch_norm_backward batch_norm_backward", {.layout = Traits::kChannelsLastIfAny})
 (Wide grad, Wide x, Optional weight, Optional running_mean, Optional running_var,
  Optional saved_mean, Optional saved_scale, bool training, double eps, Ints wanted) {
   const Ints dims = other_dims(x.rank(), {1});
@@ -175,6 +184,29 @@ LOWER("native_group_norm_backward", kLikeInput)
   const Ints dims = other_dims(x.rank(), {1});
   return only_wanted({dx, sum(grad * reshape(normalized, x.shape()), dims), sum(grad, dims)},
                      wanted);
+};
+
+// The dimensions that weight normalization sums over, for a gain along the first or last one.
+Ints weight_dims(const Wide& v, const Wide& gain, int64_t dim) {
+  require_float(v);
+  require(
+      (dim == 0 || dim == v.rank() - 1) && gain.narrow == v.narrow && gain.numel() == v.size(dim),
+      "expected one gain for each index of the first or last dimension");
+  return other_dims(v.rank(), {dim});
+}
+
+LOWER("_weight_norm_interface", kContiguous)(Wide v, Wide gain, int64_t dim) {
+  const Value norm = sqrt(sum(v * v, weight_dims(v, gain, dim), kKeepDim));
+  result_type(1).dtype = v.dtype();
+  return Values{v * (reshape(gain, norm.shape()) / norm), reshape(norm, gain.shape())};
+};
+
+LOWER("_weight_norm_interface_backward", kContiguous)
+(Wide grad, Wide v, Wide gain, Wide saved_norm, int64_t dim) {
+  const Value along = sum(grad * v, weight_dims(v, gain, dim), kKeepDim);
+  const Value norm = reshape(saved_norm, along.shape());
+  return Values{reshape(gain, along.shape()) / norm * (grad - v * (along / (norm * norm))),
+                along / norm};
 };
 
 }  // namespace
