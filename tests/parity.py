@@ -24,6 +24,14 @@ def no_fallback():
 
 
 @contextmanager
+def no_host_read():
+    """Fails if anything inside downloads from the device."""
+    before = metrics.metric_data("TransferFromDeviceTime")
+    yield
+    assert metrics.metric_data("TransferFromDeviceTime") == before, "a tensor was read"
+
+
+@contextmanager
 def compiled_modules():
     """Yields a list that ends up holding the text of each program compiled inside."""
     torch_xla.sync(wait=True)

@@ -1,5 +1,6 @@
 """Every change that Podling makes to PyTorch's Python code, each where PyTorch offers no hook."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _foreach_utils
 
-from podling import _engine
+from podling import _engine, _optimizers
 
 
 def _replace(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
@@ -35,7 +36,39 @@ def _seed_xla_with_torch() -> None:
     _replace(seed_custom_device, seed_devices)
 
 
-def apply() -> None:
-    # Optimizers take their foreach form only on the devices of this list.
+def _follow_matmul_precision() -> None:
+    # PyTorch's setting starts as "highest", so only the call tells that the user chose it.
+    levels = {"medium": 0, "high": 1, "highest": 2}
+    set_precision = torch.set_float32_matmul_precision
+
+    def set_everywhere(precision: str) -> None:
+        set_precision(precision)
+        if precision in levels:
+            _engine.set_product_precision(levels[precision])
+
+    _replace(set_precision, set_everywhere)
+    with contextlib.suppress(RuntimeError):  # it has no answer after a per-backend setting
+        if (earlier := torch.get_float32_matmul_precision()) != "highest":
+            _engine.set_product_precision(levels[earlier])
+
+
+def _adapt_optimizers() -> None:
+    # Optimizers take their foreach, fused and capturable forms only on the devices of these lists.
     _list_xla_in(_foreach_utils._get_foreach_kernels_supported_devices)
+    _list_xla_in(_foreach_utils._get_fused_kernels_supported_devices)
+    capturable = sys.modules["torch.optim.optimizer"]._get_capturable_supported_devices
+    _replace(capturable, lambda supports_xla=True: capturable(True))
+
+    for module, adapt in (
+        ("asgd", _optimizers.asgd),
+        ("nadam", _optimizers.nadam),
+        ("_adafactor", _optimizers.adafactor),
+    ):
+        original = getattr(sys.modules[f"torch.optim.{module}"], adapt.__name__)
+        _replace(original, adapt(original))
+
+
+def apply() -> None:
+    _adapt_optimizers()
+    _follow_matmul_precision()
     _seed_xla_with_torch()

@@ -18,7 +18,7 @@ int64_t word(Tag tag, int64_t a = 0, int64_t b = 0, int64_t c = 0) {
   return tag | a << 8 | b << 16 | c << 24;
 }
 
-std::atomic<hlo::Precision> chosen_precision = hlo::Precision::kDefault;
+std::atomic<std::optional<hlo::Precision>> chosen_precision;
 
 [[noreturn]] void refuse_devices(const Route& route, c10::Device first, c10::Device second) {
   TORCH_CHECK(false, short_name(route.op),
@@ -132,7 +132,12 @@ void upload_indices(const Route& route, std::span<c10::IValue> arguments) {
   }
 }
 
-hlo::Precision product_precision() { return chosen_precision.load(std::memory_order_relaxed); }
+hlo::Precision product_precision() {
+  if (const auto chosen = chosen_precision.load(std::memory_order_relaxed)) return *chosen;
+  // On a GPU XLA's default is TF32, where PyTorch's is full float32.
+  const bool on_gpu = graph::client().platform() == "cuda";
+  return on_gpu ? hlo::Precision::kHighest : hlo::Precision::kDefault;
+}
 
 void set_product_precision(hlo::Precision precision) { chosen_precision = precision; }
 

@@ -1,0 +1,66 @@
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# Passed on to the demo, pytest, the benchmark or the conformance run.
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+BUILD := build/$(notdir $(VENV))
+PEER := .venv-torch-xla
+CXX_FILES := $(wildcard src/*/*.cc src/*/*.h tests/engine/*.cc tests/engine/*.h)
+# Folders are listed so that removing a file rebuilds too.
+BUILD_INPUTS := $(CXX_FILES) $(wildcard src/* cmake/*) CMakeLists.txt tests/engine/CMakeLists.txt
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: build demo test lint bench conformance test-pretrained tpu-compile
+.DELETE_ON_ERROR:
+
+build: $(VENV)/.built
+
+# torch and torchvision come in one command, so that pip picks a pair that fits.
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install torch torchvision scikit-build-core cmake ninja xla-cpu-pjrt
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(BUILD_INPUTS)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) install --quiet --no-build-isolation \
+	  --config-settings build-dir=$(BUILD) --config-settings cmake.define.PODLING_TESTS=ON \
+	  --editable '.[examples,dev]'
+	touch $@
+
+demo: build
+	$(BIN)/python examples/resnet_cifar.py $(ARGS)
+
+test: build
+	cmake --build $(BUILD) --parallel $(JOBS) --target engine_check
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: build
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check .
+	ruff check .
+	mypy
+	grep -o '"file": "[^"]*"' $(BUILD)/compile_commands.json | cut -d'"' -f4 | tr '\n' '\0' | \
+	  xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+
+$(PEER)/.tools:
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/python -m pip install torch==2.9.0 torch-xla==2.9.0 numpy
+	touch $@
+
+bench: build $(PEER)/.tools
+	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python $(ARGS)
+
+conformance: build
+	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)
+
+test-pretrained: build
+	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)
+
+tpu-compile: build
+	$(PIP) install --quiet --no-deps libtpu || \
+	  { echo "libtpu cannot be installed here, so the TPU compile has NOT run."; exit 1; }
+	$(BIN)/python -m pytest tests/tpu/offline.py $(ARGS)
