@@ -18,6 +18,36 @@ LOWER("flip")(Value x, std::vector<Dim> dims) {
   return x.rank() == 0 ? x : reverse(x, {dims.begin(), dims.end()});
 };
 
+LOWER("repeat", {.without_meta = true})(Value x, Ints repeats) {
+  const int64_t added = std::ssize(repeats) - x.rank();
+  require(added >= 0, "expected a count for every dimension");
+  const Ints sizes = concat(Ints(added, 1), x.shape());
+  Ints tiled;  // each dimension, after one that counts its copies
+  Ints dims;
+  Ints merged;
+  for (const int64_t i : range(std::ssize(repeats))) {
+    require(repeats[i] >= 0, "a count is negative");
+    tiled.insert(tiled.end(), {repeats[i], sizes[i]});
+    if (i >= added) dims.push_back(2 * i + 1);
+    merged.push_back(repeats[i] * sizes[i]);
+  }
+  return reshape(broadcast_in_dim(x, tiled, dims), merged);
+};
+
+Value rolled(const Value& x, int64_t dim, int64_t shift) {
+  if (x.numel() == 0) return x;
+  const int64_t size = x.size(dim);
+  const int64_t split = (size - shift % size) % size;
+  return concatenate({slice_in_dim(x, dim, split, size), slice_in_dim(x, dim, 0, split)}, dim);
+}
+
+LOWER("roll")(Value x, Ints shifts, std::vector<Dim> dims) {
+  if (dims.empty() && shifts.size() == 1) return rolled(reshape(x, {x.numel()}), 0, shifts[0]);
+  require(!dims.empty() && shifts.size() == dims.size(), "expected one shift per dimension");
+  for (size_t i = 0; i < dims.size(); ++i) x = rolled(x, dims[i], shifts[i]);
+  return x;
+};
+
 LOWER("constant_pad_nd")(Value x, Ints padding, Scalar value) {
   require(padding.size() % 2 == 0 && std::ssize(padding) <= 2 * x.rank(), "bad padding");
   Ints low(x.rank());
