@@ -26,12 +26,16 @@ std::string CompileOptions::serialize() const {
   const std::string build = field(/*device_ordinal*/ 1, -1) + field(/*num_replicas*/ 4, 1) +
                             field(/*num_partitions*/ 5, 1) +
                             field(/*device_assignment*/ 9, assignment);
-  // By default XLA drops the rounding in x.bfloat16().float(), which eager PyTorch performs.
-  const std::string exact_rounding =
-      field(/*key*/ 1, "xla_allow_excess_precision") + field(/*value*/ 2, field(/*bool*/ 2, 0));
+  const auto turn_off = [](const std::string& flag) {
+    return field(/*env_option_overrides*/ 7,
+                 field(/*key*/ 1, flag) + field(/*value*/ 2, field(/*bool*/ 2, 0)));
+  };
   return field(/*parameter_is_tupled_arguments*/ 2, tupled_arguments ? 1 : 0) +
          field(/*executable_build_options*/ 3, build) +
-         field(/*env_option_overrides*/ 7, exact_rounding);
+         // By default XLA drops the rounding in x.bfloat16().float(), which eager PyTorch performs,
+         turn_off("xla_allow_excess_precision") +
+         // and on the CPU lets max and min lose a NaN.
+         turn_off("xla_cpu_enable_fast_min_max");
 }
 
 }  // namespace podling::runtime
