@@ -1,6 +1,6 @@
 """`torch.xla`, through which checkpointing, `fork_rng` and autocast reach the device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -69,3 +69,12 @@ def get_rng_state(device: Device = None) -> torch.Tensor:
 
 def set_rng_state(new_state: torch.Tensor, device: Device = None) -> None:
     _generator(device).set_state(new_state.cpu())
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    return [get_rng_state(index) for index in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)

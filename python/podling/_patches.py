@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _foreach_utils
 
-from podling import _engine, _optimizers
+from podling import _devices, _engine, _optimizers
 
 
 def _replace(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
@@ -68,7 +68,22 @@ def _adapt_optimizers() -> None:
         _replace(original, adapt(original))
 
 
+def _fork_xla_rng_by_default() -> None:
+    # fork_rng defaults to PyTorch's accelerator, which xla cannot be.
+    fork_rng = torch.random.fork_rng
+
+    def fork(devices: Any = None, *arguments: Any, **keywords: Any) -> Any:
+        named = keywords.get("device_type") or len(arguments) > 3
+        if not named and _engine.started() and not torch.cuda.is_initialized():
+            keywords["device_type"] = "xla"
+            devices = _devices.devices() if devices is None else devices
+        return fork_rng(devices, *arguments, **keywords)
+
+    _replace(fork_rng, fork)
+
+
 def apply() -> None:
     _adapt_optimizers()
     _follow_matmul_precision()
     _seed_xla_with_torch()
+    _fork_xla_rng_by_default()

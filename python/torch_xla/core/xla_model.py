@@ -6,9 +6,12 @@ from typing import IO, Any
 
 import torch
 
-from podling import _devices, _engine, _plugins, _saving
+from podling import _devices, _engine, _plugins, _random, _saving
 
 mark_step = _devices.sync
+get_rng_state = _random.get_rng_state
+set_rng_state = _random.set_rng_state
+fork_rng = _random.fork_rng
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
