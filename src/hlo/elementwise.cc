@@ -24,11 +24,19 @@ Value apply(std::string_view op, const Values& operands, Accepts accepts) {
   return emit(op, operands, operands[0].type);
 }
 
+// It is optional, but without it constants are folded as if unsigned: 0 <= -1 becomes true.
+std::string_view comparison_type(DType dtype) {
+  if (is_inexact(dtype)) return "FLOAT";
+  return dtype == kBool || is_unsigned(dtype) ? "UNSIGNED" : "SIGNED";
+}
+
 Value compare(std::string_view direction, const Operand& a, const Operand& b, Accepts accepts) {
   const Values operands = aligned(a, b);
   require(accepts(operands[0].dtype()), "complex numbers have no order");
   return emit("stablehlo.compare", operands, {kBool, operands[0].shape()},
-              format("comparison_direction = #stablehlo<comparison_direction {}>", direction));
+              format("comparison_direction = #stablehlo<comparison_direction {}>, "
+                     "compare_type = #stablehlo<comparison_type {}>",
+                     direction, comparison_type(operands[0].dtype())));
 }
 
 Value to_real(std::string_view op, const Value& x) {
