@@ -60,11 +60,18 @@ POINTWISE("frexp.Tensor")(Value x) {
   const int fraction_bits = x.dtype() == kF64 ? 52 : 23;
   const int64_t field = x.dtype() == kF64 ? 0x7FF : 0xFF;
   const int64_t field_of_half = field / 2 - 1;
-  const Value bits = bits_of(x);
+  // XLA reads a subnormal number as 0, so its fraction is taken as an integer and normalized.
+  const Value given = bits_of(x);
+  const Value fraction = given & ((int64_t{1} << fraction_bits) - 1);
+  const Value subnormal = ((given & (field << fraction_bits)) == 0) & (fraction != 0);
+  const Value normal = select(subnormal, copy_sign(convert(fraction, x.dtype()), x), x);
+  const Value bits = bits_of(normal);
   const Value mantissa = (bits & ~(field << fraction_bits)) | (field_of_half << fraction_bits);
-  const Value ordinary = is_finite(x) & (x != 0);
-  return Values{select(ordinary, bitcast(mantissa, x.dtype()), x),
-                select(ordinary, ((bits >> fraction_bits) & field) - field_of_half, 0)};
+  const Value exponent = ((bits >> fraction_bits) & field) - field_of_half;
+  const Value ordinary = is_finite(normal) & (normal != 0);
+  return Values{
+      select(ordinary, bitcast(mantissa, x.dtype()), x),
+      select(subnormal, exponent - (field_of_half + fraction_bits), select(ordinary, exponent, 0))};
 };
 
 // The scales are run-time numbers because XLA divides by a constant inexactly, which moves ties.

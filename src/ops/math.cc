@@ -33,7 +33,6 @@ POINTWISE("atanh")(Value x) { return atanh(x); };
 
 POINTWISE("erf")(Value x) { return erf(x); };
 POINTWISE("erfc")(Value x) { return erfc(x); };
-POINTWISE("erfinv")(Value x) { return erf_inv(x); };
 
 POINTWISE("sinc")(Value x) {
   const Value angle = std::numbers::pi * x;
