@@ -1,7 +1,6 @@
 """Tells the user where an op left the device."""
 
 import sys
-import threading
 import traceback
 import warnings
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 
 _PACKAGE = Path(__file__).parent
 _LIBRARIES = (Path(torch.__file__).parent, _PACKAGE, _PACKAGE.with_name("torch_xla"))
+_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 class FallbackWarning(UserWarning):
@@ -18,9 +18,9 @@ class FallbackWarning(UserWarning):
 
 
 def _user_frame() -> FrameType | None:
-    # Autograd's threads have no Python frames; the main thread is then waiting in backward().
-    main = sys._current_frames().get(threading.main_thread().ident or 0)
-    for start in (sys._getframe(), main):
+    # Autograd's threads have no frames of the user's, whose thread is then waiting in backward().
+    waiting = [frame for frame in sys._current_frames().values() if frame.f_code is _BACKWARD]
+    for start in (sys._getframe(), *waiting):
         for frame, _ in traceback.walk_stack(start):
             path = Path(frame.f_code.co_filename)
             if not any(path.is_relative_to(library) for library in _LIBRARIES):

@@ -10,6 +10,7 @@
 #include "aten/generator.h"
 #include "aten/hooks.h"
 #include "aten/inference.h"
+#include "aten/layouts.h"
 #include "aten/transfer.h"
 #include "graph/metrics.h"
 
@@ -123,10 +124,7 @@ void run_on_cpu(const Route& route, const Signature& signature, const std::strin
     result = map_tensors(result, [&](const at::Tensor& tensor) {
       const auto original = originals.find(tensor.unsafeGetTensorImpl());
       if (original != originals.end()) return original->second;
-      TORCH_CHECK_NOT_IMPLEMENTED(tensor.layout() == c10::kStrided && !tensor.is_quantized(),
-                                  schema.name(), " returns a ",
-                                  tensor.is_quantized() ? "quantized" : "sparse",
-                                  " tensor, which the xla device cannot hold. Call it on the CPU.");
+      require_dense(schema.name(), tensor.key_set());
       return upload(tensor, signature.device);
     });
   }

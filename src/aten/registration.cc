@@ -53,15 +53,6 @@ std::optional<CppFunction> kernel_for(const c10::OperatorHandle& op) {
   return std::nullopt;
 }
 
-void refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                   torch::jit::Stack* /*stack*/) {
-  const char* layout = keys.has(DispatchKey::Quantized)      ? "quantized"
-                       : keys.has(DispatchKey::NestedTensor) ? "nested"
-                                                             : "sparse";
-  TORCH_CHECK_NOT_IMPLEMENTED(false, op.schema().name(), ": the xla device has no ", layout,
-                              " tensors. Use a dense tensor, or keep this one on the CPU.");
-}
-
 torch::Library& library_for(const char* name_space, DispatchKey key) {
   return graph::immortal<torch::Library>(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
 }
@@ -70,10 +61,6 @@ torch::Library& library_for(const char* name_space, DispatchKey key) {
 
 void register_kernels() {
   library_for("_", DispatchKey::XLA).fallback(CppFunction::makeFromBoxedFunction<record>());
-  for (const DispatchKey key : {DispatchKey::SparseXLA, DispatchKey::SparseCsrXLA,
-                                DispatchKey::QuantizedXLA, DispatchKey::NestedTensorXLA}) {
-    library_for("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_layout>());
-  }
 
   torch::Library& library = library_for("aten", DispatchKey::XLA);
   for (const auto& [name, op] : aten_ops()) {
