@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _foreach_utils
 
-from podling import _devices, _engine, _optimizers
+from podling import _devices, _engine, _optimizers, _storage
 
 
 def _replace(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
@@ -82,8 +82,20 @@ def _fork_xla_rng_by_default() -> None:
     _replace(fork_rng, fork)
 
 
+def _unlist_xla_in(function: Callable[..., Any]) -> None:
+    """Take "xla" out of the list of devices that is written in `function`."""
+    constants = list(function.__code__.co_consts)
+    (at,) = (i for i, item in enumerate(constants) if isinstance(item, tuple) and "xla" in item)
+    constants[at] = tuple(device for device in constants[at] if device != "xla")
+    function.__code__ = function.__code__.replace(co_consts=tuple(constants))
+
+
 def apply() -> None:
     _adapt_optimizers()
     _follow_matmul_precision()
     _seed_xla_with_torch()
     _fork_xla_rng_by_default()
+    # These take xla tensors to have no storage, so copies and files would lose what tensors share.
+    _unlist_xla_in(torch.Tensor.__deepcopy__)
+    _unlist_xla_in(torch.Tensor._reduce_ex_internal)
+    _storage.patch()

@@ -1,45 +1,42 @@
-"""Saves state so that plain PyTorch loads it."""
+"""Teaches torch.save and torch.load the device, and saves state so that plain PyTorch loads it."""
 
 import os
-import pickle
 import secrets
+from contextvars import ContextVar
 from pathlib import Path
-from types import SimpleNamespace
 from typing import IO, Any
 
 import torch
 
 from podling import _engine
 
+# PyTorch's own devices have priorities below 30, and no two may be equal.
+_PRIORITY = 120
 
-class _CpuCopies:
-    """CPU copies of xla tensors. Those of tensors that share a storage share one too."""
+_tag_as_cpu = ContextVar("tag_as_cpu", default=False)
 
-    def __init__(self) -> None:
-        self._storages: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
 
-    def of(self, tensor: torch.Tensor) -> torch.Tensor:
-        plain = tensor.detach().resolve_conj().resolve_neg()
-        storage = plain.untyped_storage()
-        if storage not in self._storages:
-            whole = plain.as_strided((storage.nbytes() // plain.itemsize,), (1,), 0)
-            self._storages[storage] = whole.cpu().untyped_storage()
-        copy = torch.empty(0, dtype=plain.dtype, device="cpu")
-        copy.set_(self._storages[storage], plain.storage_offset(), plain.shape, plain.stride())
-        return copy.requires_grad_(tensor.requires_grad)
+def _tag(storage: Any) -> str | None:
+    if storage.device.type != "xla":
+        return None
+    return "cpu" if _tag_as_cpu.get() else str(storage.device)
+
+
+def _restore(storage: Any, location: str) -> Any:
+    return storage.to(device=location) if location.partition(":")[0] == "xla" else None
+
+
+def register_device() -> None:
+    torch.serialization.register_package(_PRIORITY, _tag, _restore)
 
 
 def _write(data: Any, file: IO[bytes]) -> None:
-    copies = _CpuCopies()
-
-    # The pickler meets every tensor, whatever object holds it. A Parameter reduces to its data.
-    class Pickler(pickle.Pickler):
-        def reducer_override(self, item: Any) -> Any:
-            if type(item) is torch.Tensor and item.is_xla:
-                return copies.of(item).__reduce_ex__(torch.serialization.DEFAULT_PROTOCOL)
-            return NotImplemented
-
-    torch.save(data, file, pickle_module=SimpleNamespace(Pickler=Pickler, __name__=__name__))
+    # torch.save downloads one storage at a time, so the host never holds the whole model.
+    token = _tag_as_cpu.set(True)
+    try:
+        torch.save(data, file)
+    finally:
+        _tag_as_cpu.reset(token)
 
 
 def save(data: Any, file_or_path: str | os.PathLike[str] | IO[bytes]) -> None:

@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "aten/device.h"
 #include "aten/dtype.h"
@@ -69,10 +70,8 @@ const Key& view_key(Kind kind, const Cell& cell, const at::TensorBase& tensor, h
 }
 
 ops::Geometry geometry_of(const at::TensorBase& tensor) {
-  ops::Geometry view{tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()};
-  TORCH_CHECK(view.end() <= storage_numel(tensor), "a tensor of shape ", tensor.sizes(),
-              " does not fit its storage of ", tensor.storage().nbytes(), " bytes");
-  return view;
+  require_fits_storage(tensor);
+  return {tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()};
 }
 
 std::vector<hlo::Type> held_types(const Cell& cell) {
@@ -80,7 +79,14 @@ std::vector<hlo::Type> held_types(const Cell& cell) {
   return {{cell.value->dtype, {cell.sizes.begin(), cell.sizes.end()}}};
 }
 
-// The whole storage, as elements of `tensor`'s dtype. `held` starts with the cell's value, if any.
+// Seen as booleans, the rest of another dtype's storage would be rounded to 0 and 1.
+c10::ScalarType element_dtype(const Cell& cell, const at::TensorBase& tensor) {
+  const bool as_bytes =
+      tensor.scalar_type() == c10::kBool && cell.value && cell.dtype != c10::kBool;
+  return as_bytes ? c10::kByte : tensor.scalar_type();
+}
+
+// The whole storage, as elements of element_dtype(). `held` starts with the cell's value, if any.
 ops::Stored storage_as(const Cell& cell, const hlo::Values& held, const at::TensorBase& tensor) {
   if (!cell.value) {
     // A fresh tensor's cell has its layout, which partial writes should keep.
@@ -93,9 +99,32 @@ ops::Stored storage_as(const Cell& cell, const hlo::Values& held, const at::Tens
   ops::Stored stored{held[0], {cell.strides.begin(), cell.strides.end()}};
   if (cell.dtype != tensor.scalar_type()) {
     stored.value = convert(stored.value, to_dtype(cell.dtype));
-    stored = reinterpret(stored, to_dtype(tensor.scalar_type()));
+    stored = reinterpret(stored, to_dtype(element_dtype(cell, tensor)));
   }
   return extend(stored, storage_numel(tensor));
+}
+
+// torch.load fills a storage with bytes before it says what they are. While they are still on the
+// host, the first tensor to read them all gives them its type, which spares every step a bitcast.
+Cell& typed_cell(const at::TensorBase& tensor) {
+  Cell& cell = cell_of(tensor);
+  if (cell.dtype != c10::kByte || tensor.itemsize() == 1 || cell.sizes.size() != 1 || !cell.value ||
+      !cell.value->data || !covers_storage(tensor)) {
+    return cell;
+  }
+  runtime::HostArray array = cell.value->data->host();
+  if (!array.bytes || std::cmp_not_equal(array.type.bytes(), tensor.nbytes())) return cell;
+  hlo::Ints order = hlo::range(tensor.dim());
+  if (!tensor.is_contiguous()) {
+    std::ranges::stable_sort(order, std::greater(),
+                             [&](int64_t dim) { return tensor.stride(dim); });
+  }
+  array.type = {to_dtype(tensor.scalar_type()), hlo::pick(tensor.sizes().vec(), order)};
+  cell.dtype = tensor.scalar_type();
+  cell.sizes = c10::DimVector(array.type.shape);
+  cell.strides = c10::DimVector(ops::Geometry::contiguous(array.type.shape).strides);
+  cell.value = graph::host_value(std::move(array));
+  return cell;
 }
 
 // Lazy conjugation and negation are their own inverses, so reads and writes apply the same.
@@ -136,11 +165,12 @@ hlo::DType read_dtype(const at::TensorBase& tensor) {
 }
 
 Ref read(graph::Tape& tape, const at::TensorBase& tensor) {
-  const Cell& cell = cell_of(tensor);
+  const Cell& cell = typed_cell(tensor);
   if (cell.matches(tensor)) return tape.use(cell.value);
   const MovePtr move = memoised(view_key(kRead, cell, tensor, {}), [&] {
     return Move{graph::make_op(held_types(cell), [&](const hlo::Values& held) {
-      return apply_bits(read_view(storage_as(cell, held, tensor), geometry_of(tensor)), tensor);
+      const hlo::Value elements = read_view(storage_as(cell, held, tensor), geometry_of(tensor));
+      return apply_bits(convert(elements, read_dtype(tensor)), tensor);
     })};
   });
   if (!cell.value) return tape.append(move->op, {});
@@ -148,7 +178,7 @@ Ref read(graph::Tape& tape, const at::TensorBase& tensor) {
 }
 
 graph::ValuePtr read_value(graph::Tape& tape, const at::TensorBase& tensor) {
-  const Cell& cell = cell_of(tensor);
+  const Cell& cell = typed_cell(tensor);
   return cell.matches(tensor) ? cell.value : tape.hold(read(tape, tensor));
 }
 
@@ -178,7 +208,7 @@ void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr valu
     operands.push_back(tape.use(value));
     value = tape.hold(tape.append(move->op, operands));
     const hlo::Ints& sizes = move->op->fragment.results[0].shape;
-    cell.dtype = tensor.scalar_type();
+    cell.dtype = element_dtype(cell, tensor);
     cell.sizes.assign(sizes.begin(), sizes.end());
     cell.strides.assign(move->strides.begin(), move->strides.end());
   }

@@ -1,8 +1,10 @@
 // Ops that make tensors, or change which elements of a storage they mean. They record nothing.
 #include <ATen/EmptyTensor.h>
+#include <ATen/ExpandUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/empty_like_native.h>
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
@@ -40,6 +42,28 @@ at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
                  std::optional<c10::Layout> layout, std::optional<c10::Device> device,
                  std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
   return empty_strided(sizes, strides_of(sizes, format), dtype, layout, device, pin_memory);
+}
+
+// Forward-mode derivatives ask for these. A storage that has not been written reads as zeros.
+at::Tensor efficient_zeros(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
+                           std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                           std::optional<bool> pin_memory) {
+  return empty(sizes, dtype, layout, device, pin_memory, std::nullopt);
+}
+
+// PyTorch's own assumes that xla tensors have no strides, and loses the order of a view with gaps.
+at::Tensor empty_like(const at::Tensor& self, std::optional<c10::ScalarType> dtype,
+                      std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                      std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
+  const bool preserves =
+      format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve;
+  const at::Tensor like =
+      !preserves || self.is_non_overlapping_and_dense()
+          ? self
+          : at::Tensor(make_tensor(self.sizes(),
+                                   at::infer_dense_strides(self.sizes(), self.strides()),
+                                   self.scalar_type(), self.device()));
+  return at::native::empty_like(like, dtype, layout, device, pin_memory, format);
 }
 
 const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
@@ -87,6 +111,8 @@ bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
+  library.impl("empty_like", TORCH_FN(empty_like));
+  library.impl("_efficientzerotensor", TORCH_FN(efficient_zeros));
   library.impl("resize_", TORCH_FN(resize_));
   library.impl("set_", TORCH_FN(set_empty));
   library.impl("set_.source_Tensor", TORCH_FN(set_tensor));

@@ -23,6 +23,11 @@ c10::DataPtr own(Cell* cell, size_t bytes, c10::Device device) {
   return {bytes == 0 ? nullptr : unique_address(bytes), cell, delete_cell, device};
 }
 
+size_t bytes_needed(const at::TensorBase& tensor) {
+  return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(),
+                                          tensor.storage_offset());
+}
+
 struct Allocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     const c10::Device device = resolve(std::nullopt);
@@ -58,13 +63,20 @@ void Cell::take_layout(const at::TensorBase& tensor) {
 
 Cell& cell_of(const at::TensorBase& tensor) {
   Cell* cell = tensor.unsafeGetTensorImpl()->storage().data_ptr().cast_context<Cell>(delete_cell);
-  TORCH_CHECK(cell != nullptr, "this xla tensor has no storage");
+  TORCH_CHECK(cell != nullptr,
+              "an xla tensor cannot be made from an address or a slice of a storage. Take a view "
+              "of the tensor that owns the memory.");
   return *cell;
 }
 
 bool covers_storage(const at::TensorBase& tensor) {
   return tensor.storage_offset() == 0 && tensor.is_non_overlapping_and_dense() &&
-         tensor.nbytes() >= tensor.storage().nbytes();
+         tensor.nbytes() == tensor.storage().nbytes();
+}
+
+void require_fits_storage(const at::TensorBase& tensor) {
+  TORCH_CHECK(bytes_needed(tensor) <= tensor.storage().nbytes(), "a tensor of shape ",
+              tensor.sizes(), " does not fit its storage of ", tensor.storage().nbytes(), " bytes");
 }
 
 at::TensorBase make_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype,
@@ -82,8 +94,7 @@ at::TensorBase make_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10
 
 void grow_storage(const at::TensorBase& tensor) {
   if (tensor.numel() == 0) return;
-  const size_t bytes = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
-                                                        tensor.itemsize(), tensor.storage_offset());
+  const size_t bytes = bytes_needed(tensor);
   const c10::Storage& storage = tensor.storage();
   if (bytes <= storage.nbytes()) return;
   storage.set_data_ptr_noswap(own(new Cell(std::move(cell_of(tensor))), bytes, tensor.device()));

@@ -25,6 +25,8 @@ struct Cell {
 Cell& cell_of(const at::TensorBase& tensor);
 // Whether writing `tensor` replaces all of its storage.
 bool covers_storage(const at::TensorBase& tensor);
+// Raises if the storage has been resized to less than the tensor needs.
+void require_fits_storage(const at::TensorBase& tensor);
 
 // An uninitialised tensor. `device` must be resolved.
 at::TensorBase make_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype,

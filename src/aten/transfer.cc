@@ -11,6 +11,7 @@
 #include "aten/access.h"
 #include "aten/device.h"
 #include "aten/dtype.h"
+#include "aten/layouts.h"
 #include "aten/storage.h"
 
 namespace podling::aten {
@@ -31,10 +32,15 @@ at::Tensor fetch(const graph::ValuePtr& value, c10::ScalarType dtype, c10::Devic
 }
 
 bool is_sliced_on_host(const at::Tensor& tensor, const Cell& cell) {
-  const int64_t bytes = c10::multiply_integers(cell.sizes) * tensor.element_size();
-  return cell.value && cell.dtype == tensor.scalar_type() &&
-         bytes == static_cast<int64_t>(tensor.storage().nbytes()) &&
+  const int64_t bytes =
+      c10::multiply_integers(cell.sizes) * static_cast<int64_t>(c10::elementSize(cell.dtype));
+  return cell.value && bytes == static_cast<int64_t>(tensor.storage().nbytes()) &&
          bytes <= std::max(kCheapDownloadBytes, 4 * tensor.numel() * tensor.element_size());
+}
+
+// PyTorch copies one storage to another through two such tensors.
+bool is_storage_as_bytes(const at::Tensor& tensor) {
+  return tensor.scalar_type() == c10::kByte && tensor.dim() == 1 && is_plain_write(tensor);
 }
 
 graph::ValuePtr host_copy(const at::Tensor& source, const at::Tensor& like) {
@@ -73,9 +79,9 @@ at::Tensor to_copy(const at::Tensor& self, std::optional<c10::ScalarType> dtype,
                    std::optional<c10::Layout> layout, std::optional<c10::Device> device,
                    std::optional<bool> /*pin_memory*/, bool /*non_blocking*/,
                    std::optional<c10::MemoryFormat> format) {
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      self.layout() == c10::kStrided && layout.value_or(c10::kStrided) == c10::kStrided,
-      "xla tensors cannot have a sparse layout. Call to_dense() first.");
+  require_dense("aten::_to_copy", self.key_set());
+  TORCH_CHECK_NOT_IMPLEMENTED(layout.value_or(c10::kStrided) == c10::kStrided,
+                              "to() cannot change the layout of an xla tensor");
   const auto options =
       at::TensorOptions(dtype.value_or(self.scalar_type())).device(device.value_or(self.device()));
   at::Tensor result = format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve
@@ -100,6 +106,7 @@ at::Tensor download(const at::Tensor& tensor) {
   hlo::require(ScratchTape::current() == nullptr, "its decomposition reads a value");
   const Cell cell = cell_of(tensor);
   if (cell.matches(tensor)) return fetch(cell.value, cell.dtype, tensor.device());
+  require_fits_storage(tensor);
   if (!cell.value) return at::empty({}, tensor.scalar_type()).zero_().expand(tensor.sizes());
   if (!is_sliced_on_host(tensor, cell)) {
     const graph::ValuePtr value = read_value(begin_op(tensor.device(), {}).tape, tensor);
@@ -110,7 +117,8 @@ at::Tensor download(const at::Tensor& tensor) {
   if (storage.strides() != c10::IntArrayRef(cell.strides)) {
     storage = at::empty_strided(cell.sizes, cell.strides, cell.dtype).copy_(storage);
   }
-  at::Tensor view = storage.as_strided(tensor.sizes(), tensor.strides(), tensor.storage_offset());
+  at::Tensor view = at::empty({0}, tensor.scalar_type());
+  view.set_(storage.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
   view._set_conj(tensor.is_conj());
   view._set_neg(tensor.is_neg());
   return view;
@@ -133,6 +141,11 @@ void assign(const at::Tensor& tensor, const at::Tensor& source) {
 
   const auto recording = begin_op(tensor.device(), {&tensor, &source});
   graph::Tape& tape = recording.tape;
+  if (is_storage_as_bytes(source) && is_storage_as_bytes(tensor) &&
+      source.numel() == tensor.numel() && cell_of(source).dtype != c10::kByte) {
+    cell_of(tensor) = cell_of(source);
+    return;
+  }
   const hlo::DType from = read_dtype(source);
   const hlo::DType to = held_dtype(tensor.scalar_type(), tensor.dim());
   if (from == to && source.sizes() == tensor.sizes()) {
