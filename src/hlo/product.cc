@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 
 #include "hlo/ops.h"
@@ -22,6 +23,14 @@ Value emit_product(std::string_view op, const Value& a, const Value& b, const In
   return convert(result, a.dtype());
 }
 
+// Drops batch dimensions of size 1, and says where the contracted ones are afterwards.
+std::pair<Value, Ints> without_batch(const Value& x, const Ints& batch, Ints contracted) {
+  const Ints kept = other_dims(x.rank(), batch);
+  for (int64_t& dim : contracted) dim = std::ranges::find(kept, dim) - kept.begin();
+  const Value narrow = Builder::current().before_widening(x);
+  return {convert(reshape(narrow, pick(x.shape(), kept)), x.dtype()), contracted};
+}
+
 Ints spatial(const Ints& dims) { return {dims.begin() + 2, dims.end()}; }
 
 // "[b, f, 0, 1]".
@@ -43,6 +52,12 @@ Value dot(const Value& a, const Value& b, const DotDims& dims, Precision precisi
           to_string(a.shape()), to_string(b.shape()));
   const Ints shape = concat(pick(a.shape(), concat(dims.batch_a, other_dims(a.rank(), shared_a))),
                             pick(b.shape(), other_dims(b.rank(), shared_b)));
+  // XLA's CPU backend compiles a bfloat16 product with a batch of one, but may then fail to run it.
+  if (!dims.batch_a.empty() && product(pick(a.shape(), dims.batch_a)) == 1) {
+    const auto [left, left_dims] = without_batch(a, dims.batch_a, dims.contract_a);
+    const auto [right, right_dims] = without_batch(b, dims.batch_b, dims.contract_b);
+    return reshape(dot(left, right, {left_dims, right_dims}, precision), shape);
+  }
   const std::string attributes = format(
       "dot_dimension_numbers = #stablehlo.dot<lhs_batching_dimensions = {}, "
       "rhs_batching_dimensions = {}, lhs_contracting_dimensions = {}, "
