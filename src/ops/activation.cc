@@ -12,7 +12,9 @@ using std::numbers::sqrt2;
 constexpr double kGeluScale = sqrt2 * inv_sqrtpi;
 constexpr double kGeluCubic = 0.044715;
 
-Value normal_cdf(const Value& x) { return 0.5 * (1 + erf(x * (1 / sqrt2))); }
+// XLA's erf levels off a rounding error away from -1, which a large x would magnify.
+Value normal_cdf(const Value& x) { return select(x < -8.5, 0, 0.5 * (1 + erf(x * (1 / sqrt2)))); }
+
 Value gelu_tanh(const Value& x) { return tanh(kGeluScale * (x + kGeluCubic * x * x * x)); }
 
 POINTWISE("relu")(Value x) { return maximum(x, 0); };
@@ -173,10 +175,12 @@ LOWER("_log_softmax", kContiguous)(Wide x, Dim dim) {
 };
 
 LOWER("_softmax_backward_data", kContiguous)(Wide grad, Wide y, Dim dim) {
+  require_float(y);
   return y * (grad - sum(grad * y, {dim}, kKeepDim));
 };
 
 LOWER("_log_softmax_backward_data", kContiguous)(Wide grad, Wide y, Dim dim) {
+  require_float(y);
   return grad - exp(y) * sum(grad, {dim}, kKeepDim);
 };
 

@@ -68,12 +68,16 @@ Value backward(Wide grad, Value x, Ints padding) {
   return dx;
 }
 
-LOWER_AS(forward<kReflect>, "reflection_pad1d reflection_pad2d reflection_pad3d");
-LOWER_AS(forward<kReplicate>, "replication_pad1d replication_pad2d replication_pad3d");
+constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
+constexpr Traits kLikeAny{.layout = Traits::kChannelsLastIfAny};
+
+LOWER_AS(forward<kReflect>, "reflection_pad1d reflection_pad2d reflection_pad3d", kLikeInput);
+LOWER_AS(forward<kReplicate>, "replication_pad1d replication_pad2d replication_pad3d", kLikeInput);
 LOWER_AS(backward<kReflect>,
-         "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward");
+         "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward", kLikeAny);
 LOWER_AS(backward<kReplicate>,
-         "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward");
+         "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
+         kLikeAny);
 
 }  // namespace
 }  // namespace podling::ops

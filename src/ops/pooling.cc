@@ -97,14 +97,48 @@ Value gradient_at(Wide grad, Value x, Value indices) {
   return place(grad, indices, x.shape(), kCount, std::plus<>());
 }
 
+Value repeat_each(const Value& x, const Ints& times) {
+  Ints split, kept, merged;
+  for (const int64_t i : all_dims(x)) {
+    kept.push_back(std::ssize(split));
+    split.push_back(x.size(i));
+    if (times[i] > 1) split.push_back(times[i]);
+    merged.push_back(x.size(i) * times[i]);
+  }
+  return reshape(broadcast_in_dim(x, split, kept), merged);
+}
+
+// Each element asks the few windows that cover it whether they chose it. A scatter would run one
+// element at a time on a TPU, and select_and_scatter breaks ties in an order of its own.
 template <int64_t kCount>
 Value max_pool_backward(Wide grad, Wide x, Ints kernel, Ints stride, Ints padding, Ints dilation,
                         Unused /*ceil_mode*/, Value indices) {
+  constexpr int64_t kMostOverlaps = 32;
+  require_float(x);
+  require(indices.type == Type{kI64, grad.shape()}, "expected one int64 index per element");
   const Window w = window_over(x, grad.shape(), kCount, kernel, stride, padding, dilation);
-  if (product(w.dilation) > 1) return gradient_at<kCount>(grad, x, indices);
-  // Finding the maxima again spares a TPU the scatter, which it does one element at a time.
-  return select_and_scatter(x, grad, w,
-                            [](const Value& a, const Value& b) { return ~((b > a) | is_nan(b)); });
+  Ints overlaps, low, high;
+  for (const int64_t i : all_dims(x)) {
+    overlaps.push_back((w.sizes[i] - 1) * w.dilation[i] / w.strides[i] + 1);
+    low.push_back((overlaps[i] - 1) * w.strides[i] - w.low[i]);
+    high.push_back(x.size(i) + w.low[i] - grad.size(i) * w.strides[i]);
+  }
+  if (product(overlaps) > kMostOverlaps) return gradient_at<kCount>(grad, x, indices);
+
+  const Value offered = pad(repeat_each(grad, w.strides), 0, low, high);
+  const Value chosen = pad(repeat_each(convert(indices, kI32), w.strides), -1, low, high);
+  const Value own = with_indices(x, kCount)[1];
+  Value dx = full_like(x, 0);
+  for (int64_t overlap : range(product(overlaps))) {
+    Ints starts, limits;
+    for (const int64_t i : all_dims(x)) {
+      starts.push_back(overlap % overlaps[i] * w.strides[i]);
+      limits.push_back(starts[i] + x.size(i));
+      overlap /= overlaps[i];
+    }
+    dx = dx + select(slice(chosen, starts, limits) == own, slice(offered, starts, limits), 0);
+  }
+  return dx;
 }
 
 template <int64_t kCount>
