@@ -52,10 +52,10 @@ Value log_add_exp(const Value& a, const Value& b, double unit) {
 POINTWISE("logaddexp")(Value a, Value b) { return log_add_exp(a, b, 1); };
 POINTWISE("logaddexp2")(Value a, Value b) { return log_add_exp(a, b, std::numbers::ln2); };
 
-LOWER("_logcumsumexp", {.layout = Traits::kContiguous})(Wide x, Dim dim) {
+LOWER("logcumsumexp", {.layout = Traits::kContiguous})(Wide x, Dim dim) {
   require_float(x);
-  return scan(x, lowest(x.dtype()), dim,
-              [](const Value& a, const Value& b) { return log_add_exp(a, b, 1); });
+  const auto add = [](const Value& a, const Value& b) { return log_add_exp(a, b, 1); };
+  return scan(x, lowest(x.dtype()), dim, add);
 };
 
 POINTWISE("xlogy.Tensor")(Value x, Value y) {

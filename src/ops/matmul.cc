@@ -33,6 +33,15 @@ LOWER("addmm addmv", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar al
   return accumulate(x, a, multiply(a, b), beta, alpha);
 };
 
+LOWER("addr")(Value x, Value a, Value b, Scalar beta, Scalar alpha) {
+  const auto promoted = [](const Value& value) {
+    return Wide{convert(convert(value, result_dtype()), math_dtype(result_dtype())),
+                result_dtype()};
+  };
+  const Value outer = unsqueeze(promoted(a), 1) * promoted(b);
+  return accumulate(promoted(x), promoted(x), outer, beta, alpha);
+};
+
 LOWER("baddbmm", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar alpha) {
   return accumulate(x, a, multiply(a, b, 1), beta, alpha);
 };
