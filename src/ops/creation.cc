@@ -20,6 +20,9 @@ LOWER("fill_.Tensor", kFill)(Value x, Value value) {
 
 LOWER("zero_", kFill)(Value x) { return full_like(x, 0); };
 
+// Derivative formulas use it for a gradient that is zero everywhere.
+LOWER("_efficientzerotensor")() { return full(result_type().shape, 0, result_dtype()); };
+
 // ---- PyTorch's factories make an empty tensor and call the out= form, which is lowered here.
 
 constexpr Traits kIntoOut{.without_meta = true};
