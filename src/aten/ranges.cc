@@ -24,9 +24,9 @@ int64_t arange_length(const c10::Scalar& start, const c10::Scalar& end, const c1
 // The end is included.
 int64_t range_length(const c10::Scalar& start, const c10::Scalar& end, const c10::Scalar& step,
                      c10::ScalarType dtype) {
-  at::native::arange_check_bounds(start, end, step);
   TORCH_CHECK_NOT_IMPLEMENTED(dtype != c10::kBool && !c10::isComplexType(dtype),
                               "\"range\" not implemented for '", dtype, "'");
+  at::native::arange_check_bounds(start, end, step);
   if (c10::isFloatingType(dtype)) {
     return static_cast<int64_t>((end.toDouble() - start.toDouble()) / step.toDouble() + 1);
   }

@@ -1,5 +1,5 @@
-// Ops whose result's shape depends on values. The host reads the one number that sets the shape,
-// as it does for a GPU, and the elements stay on the device.
+// Ops whose result's shape depends on values, or whose result is a host value. The host reads one
+// number, as it does for a GPU, and the elements stay on the device.
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/IndexingUtils.h>
@@ -32,6 +32,12 @@ at::Tensor masked_select(const at::Tensor& self, const at::Tensor& mask) {
   return elements->unsqueeze(0).index(Subscripts({selected->unsqueeze(0)}));
 }
 
+bool equal(const at::Tensor& self, const at::Tensor& other) {
+  TORCH_CHECK(self.device() == other.device(), "Cannot compare two tensors on different devices. ",
+              "Got: ", self.device(), " and ", other.device());
+  return self.is_same_size(other) && self.eq(other).all().item<bool>();
+}
+
 bool is_mask(const std::optional<at::Tensor>& index) {
   return index && (index->scalar_type() == c10::kBool || index->scalar_type() == c10::kByte);
 }
@@ -50,11 +56,11 @@ void record_index(const c10::OperatorHandle& op, Stack* stack) {
   if (std::ranges::any_of(given_indices(subscripts), is_mask)) {
     const at::Tensor& self = argument(op, stack, 0).toTensor();
     const Subscripts given = subscripts.toOptionalTensorList();
-    int64_t dims = 0;
-    for (const std::optional<at::Tensor> index : given) dims += is_mask(index) ? index->dim() : 1;
-    TORCH_CHECK_INDEX(dims <= self.dim(), "too many indices for tensor of dimension ", self.dim(),
-                      " (got ", dims, ")");
-    subscripts = at::native::toListOfOptionalTensors(at::native::expandTensors(self, given));
+    TORCH_CHECK_INDEX(std::ssize(given) <= self.dim(), "too many indices for tensor of dimension ",
+                      self.dim(), " (got ", given.size(), ")");
+    std::vector<at::Tensor> indices = at::native::expandTensors(self, given);
+    while (!indices.empty() && !indices.back().defined()) indices.pop_back();
+    subscripts = at::native::toListOfOptionalTensors(indices);
   }
   record(op, stack);
 }
@@ -93,6 +99,7 @@ void record_bincount(const c10::OperatorHandle& op, Stack* stack) {
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   using torch::CppFunction;
+  library.impl("equal", TORCH_FN(equal));
   library.impl("nonzero", TORCH_FN(nonzero));
   library.impl("masked_select", TORCH_FN(masked_select));
   library.impl("index.Tensor", CppFunction::makeFromBoxedFunction<record_index>());

@@ -55,45 +55,46 @@ LOWER("arange.start_out range.out", kIntoOut)(Scalar start, Scalar /*end*/, Scal
   return convert(reshape(values, out.shape()), out.dtype());
 };
 
-Value evenly_spaced(const Scalar& start, const Scalar& end, int64_t count, DType dtype) {
-  require(count >= 0, "the number of steps is negative");
-  if (count <= 1) return broadcast(start.as(dtype), {count});
-  const Value first = start.as(dtype);
-  const Value last = end.as(dtype);
-  const Value step = (last - first) / (count - 1);
-  const Value i = iota({count}, 0, position_dtype(count));
-  // Each half counts from its own end, which makes both ends exact.
-  return select(i < count / 2, first + step * convert(i, dtype),
-                last - step * convert(count - 1 - i, dtype));
-}
-
-// An out= tensor that has the right number of elements keeps its shape.
-Value shaped_for(const Value& out, const Value& values) {
-  return convert(out.numel() == values.numel() ? reshape(values, out.shape()) : values,
-                 out.dtype());
-}
-
 // The CPU works integers out in float64 and truncates, so float32 could be off by one.
 DType spacing_dtype(const Value& out) {
   require(out.dtype() != kBool, "expected numbers");
   return is_integer(out.dtype()) ? kF64 : math_dtype(out.dtype());
 }
 
-Scalar truncated_for(const Value& out, const Scalar& number) {
-  if (!is_integer(out.dtype())) return number;
-  return Scalar(number.as(out.dtype()));
+// Divided on the host, because XLA multiplies by a rounded reciprocal: linspace(0, 41, 42) would
+// then miss the integers.
+Value spacing(const Scalar& start, const Scalar& end, int64_t count, const Value& out) {
+  const DType dtype = spacing_dtype(out);
+  if (is_complex(dtype)) return (end.as(dtype) - start.as(dtype)) / (count - 1);
+  const auto divide = [count, whole = is_integer(out.dtype())](double first, double last) {
+    const double span = whole ? std::trunc(last) - std::trunc(first) : last - first;
+    return span / static_cast<double>(count - 1);
+  };
+  return derive(divide, start, end).cast(dtype);
+}
+
+// In spacing_dtype(out). An out= tensor that has the right number of elements keeps its shape.
+Value evenly_spaced(const Scalar& start, const Scalar& end, int64_t count, const Value& out) {
+  require(count >= 0, "the number of steps is negative");
+  const DType dtype = spacing_dtype(out);
+  const DType given = is_integer(out.dtype()) ? out.dtype() : dtype;
+  const Ints shape = out.numel() == count ? out.shape() : Ints{count};
+  const Value first = convert(start.as(given), dtype);
+  if (count <= 1) return broadcast(first, shape);
+  const Value step = spacing(start, end, count, out);
+  const Value i = reshape(iota({count}, 0, position_dtype(count)), shape);
+  // Each half counts from its own end, which makes both ends exact.
+  return select(i < count / 2, first + step * convert(i, dtype),
+                convert(end.as(given), dtype) - step * convert(count - 1 - i, dtype));
 }
 
 LOWER("linspace.out", kIntoOut)(Scalar start, Scalar end, int64_t steps, Value out) {
-  return shaped_for(out, evenly_spaced(truncated_for(out, start), truncated_for(out, end), steps,
-                                       spacing_dtype(out)));
+  return convert(evenly_spaced(start, end, steps, out), out.dtype());
 };
 
 LOWER("logspace.out", kIntoOut)(Scalar start, Scalar end, int64_t steps, Scalar base, Value out) {
-  const DType dtype = spacing_dtype(out);
-  const Value exponents =
-      evenly_spaced(truncated_for(out, start), truncated_for(out, end), steps, dtype);
-  return shaped_for(out, pow(base.as(dtype), exponents));
+  const Value exponents = evenly_spaced(start, end, steps, out);
+  return convert(pow(base.as(exponents.dtype()), exponents), out.dtype());
 };
 
 // Column minus row.

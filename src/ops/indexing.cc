@@ -8,7 +8,7 @@ namespace {
 
 using Subscripts = std::vector<std::optional<Value>>;
 
-// `x` with its first `count` dimensions moved to start at `position`, as a permutation.
+// The permutation that moves the first `count` dimensions to start at `position`.
 Ints leading_dims_at(int64_t position, int64_t count, int64_t rank) {
   Ints order = range(rank);
   std::rotate(order.begin(), order.begin() + count, order.begin() + count + position);
@@ -50,16 +50,12 @@ LOWER("index.Tensor")(Value x, Subscripts subscripts) {
   return transpose(gather(x, selection.dims, selection.indices), selection.order);
 };
 
-// Assigned values may have more dimensions than their place, if those are leading ones of size 1.
-Value with_rank(const Value& values, int64_t rank) {
-  const Ints shape = concat(Ints(rank, 1), values.shape());
-  return reshape(values, {shape.end() - rank, shape.end()});
-}
-
 // The values of x[:, mask] = values, each at the element of x that takes it. The mask begins at
 // `dim`. No shape depends on how many elements it selects, so the host need not know.
 Value spread(const Value& values, const Value& x, const Value& mask, int64_t dim) {
-  const Value rows = with_rank(values, x.rank() - mask.rank() + 1);
+  const int64_t missing = x.rank() - mask.rank() + 1 - values.rank();
+  require(missing >= 0, "the values have too many dimensions");
+  const Value rows = reshape(values, concat(Ints(missing, 1), values.shape()));
   const int64_t count = rows.size(dim);
   if (count == 1) {
     Ints shape = rows.shape();
@@ -96,7 +92,9 @@ LOWER("_index_put_impl_", {.without_meta = true})
   const auto first = std::ranges::find_if(subscripts, is_given);
   const Value lone = std::ranges::count_if(subscripts, is_given) == 1 ? **first : Value{};
   // Filling through a mask is the one form that converts its value.
-  if (lone.dtype() != kBool || accumulate || values.numel() != 1) {
+  if (lone.dtype() == kBool && !accumulate && values.numel() == 1) {
+    values = reshape(values, {});
+  } else {
     require_same_dtype({self, values});
   }
   const Value x = summable(self, accumulate);
@@ -106,7 +104,7 @@ LOWER("_index_put_impl_", {.without_meta = true})
     return put_where(x, lone, first - subscripts.begin(), values, writer(accumulate));
   }
   const Selection selection(x, subscripts);
-  const Value updates = broadcast(with_rank(values, std::ssize(selection.shape)), selection.shape);
+  const Value updates = broadcast(values, selection.shape);
   return scatter(x, selection.dims, selection.indices,
                  transpose(updates, inverse_permutation(selection.order)), writer(accumulate));
 };

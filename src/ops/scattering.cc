@@ -130,6 +130,7 @@ LOWER("index_add", {.layout = Traits::kContiguous, .constant_if = is_one})
   // The CPU hands these cases to scatter_add, which raises another type.
   const bool as_scatter =
       x.rank() > 1 && (dim == 0 || dim == x.rank() - 1) && alpha.is(1) && index.dtype() == kI64;
+  if (as_scatter && source.numel() == 0) return slices_at(dim, index)(x, source, overwrite);
   checked(index, x.size(dim), as_scatter ? Complaint::kRuntimeError : Complaint::kIndexError);
   const Value wide = widened(source);
   const Value terms = alpha.is(1) ? wide : wide * alpha.as(wide.dtype());
@@ -140,7 +141,6 @@ LOWER("index_reduce", {.layout = Traits::kContiguous})
 (Value x, Dim dim, Value index, Value source, std::string reduction, bool include_self) {
   require(reduction != "sum" && given_rank(0) == given_rank(3),
           "expected another reduction or rank");
-  require(x.dtype() != kBool && !is_complex(x.dtype()), "expected real numbers");
   return reduce_into(slices_at(dim, checked(index, x.size(dim))), x, source, reduction,
                      include_self);
 };

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "hlo/loop.h"
 #include "ops/indices.h"
 #include "ops/sorting.h"
 
@@ -27,19 +28,17 @@ DType comparison_dtype(const Value& a, const Value& b) {
 Value binary_search(const Value& sorted, const Value& values, bool after_equal) {
   const int64_t size = sorted.size(-1);
   const Value zeros = full(values.shape(), 0, position_dtype(2 * size));
-  const auto steps = std::bit_width(static_cast<uint64_t>(size));
-  return while_loop(
-      {zeros, full_like(zeros, size), scalar(0, kI32)},
-      [&](const Values& state) { return state[2] < steps; },
-      [&](const Values& state) {
-        const Value& low = state[0];
-        const Value& high = state[1];
-        const Value middle = (low + high) >> 1;
-        const Value probe = sorted.rank() == 1 ? gather(sorted, {0}, {middle})
-                                               : gather_along(sorted, sorted.rank() - 1, middle);
-        const Value left = (low == high) | (after_equal ? probe > values : probe >= values);
-        return Values{select(left, low, middle + 1), select(left, middle, high), state[2] + 1};
-      })[0];
+  const auto halve = [&](const Value& /*step*/, const Values& ends) {
+    const Value& low = ends[0];
+    const Value& high = ends[1];
+    const Value middle = (low + high) >> 1;
+    const Value probe = sorted.rank() == 1 ? gather(sorted, {0}, {middle})
+                                           : gather_along(sorted, sorted.rank() - 1, middle);
+    const Value left = (low == high) | (after_equal ? probe > values : probe >= values);
+    return Values{select(left, low, middle + 1), select(left, middle, high)};
+  };
+  const auto steps = static_cast<int64_t>(std::bit_width(static_cast<uint64_t>(size)));
+  return counted_loop(steps, {zeros, full_like(zeros, size)}, halve)[0];
 }
 
 Value insertion_points(const Value& sorted, const Value& values, bool int32, bool right) {
@@ -117,22 +116,26 @@ LOWER("isin.Scalar_Tensor", kChecksItself)(Scalar x, Value set, Unused /*unique*
   return is_in(beside(x, set), set, invert);
 };
 
-LOWER("histc", kChecksItself)(Value self, int64_t bins, double from, double to) {
-  require(
-      self.dtype() == kF32 || self.dtype() == kF64 || self.dtype() == kBF16 || self.dtype() == kF16,
-      "expected floating-point numbers");
+// XLA may divide by multiplying with a rounded reciprocal, which can fall short of an integer.
+Value whole_times(const Value& dividend, const Value& divisor) {
+  const Value nearest = round_even(dividend / divisor);
+  return convert(nearest, kI32) - convert(nearest * divisor > dividend, kI32);
+}
+
+LOWER("histc", kChecksItself)(Wide x, int64_t bins, double from, double to) {
+  require_float(x);
   require(bins > 0 && from <= to, "expected at least one bin, and a rising range");
-  const bool from_data = from == to && self.numel() > 0;
-  Value low = from_data ? min(self, all_dims(self)) : scalar(from, self.dtype());
-  Value high = from_data ? max(self, all_dims(self)) : scalar(to, self.dtype());
+  const bool from_data = from == to && x.numel() > 0;
+  const auto edge = [&](double number) { return convert(scalar(number, x.narrow), x.dtype()); };
+  Value low = from_data ? min(x, all_dims(x)) : edge(from);
+  Value high = from_data ? max(x, all_dims(x)) : edge(to);
   assert_all(is_finite(low) & is_finite(high),
              {Complaint::kRuntimeError, "the range is not finite"});
-  const Value margin = convert(low == high, self.dtype());
+  const Value margin = convert(low == high, x.dtype());
   low = low - margin;
   high = high + margin;
-  const Value bin = minimum(convert((self - low) * bins / (high - low), kI32), bins - 1);
-  return convert(occurrences(select((self >= low) & (self <= high), bin, bins), bins),
-                 self.dtype());
+  const Value bin = minimum(whole_times((x - low) * bins, high - low), bins - 1);
+  return convert(occurrences(select((x >= low) & (x <= high), bin, bins), bins), x.narrow);
 };
 
 // src/aten/sized_by_values.cc has raised `bins` to cover every element.

@@ -3,6 +3,7 @@
 
 #include "ops/sorting.h"
 
+#include "hlo/top_k.h"
 #include "ops/indices.h"
 
 namespace podling::ops {
@@ -16,6 +17,8 @@ Values sorted_with_positions(const Value& x, int64_t dim, bool descending) {
 }
 
 namespace {
+
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 void require_numbers(const Value& x) { require(x.dtype() != kBool, "expected numbers"); }
 
@@ -34,7 +37,16 @@ LOWER("sort.stable")(Value x, Unused /*stable*/, Dim dim, bool descending) {
 
 LOWER("topk", {.layout = Traits::kContiguous})(Value x, int64_t k, Dim dim, bool largest) {
   require_numbers(x);
-  return sliced(sorted_with_positions(x, dim, largest), dim, 0, k);
+  require(k > 0 || !result_type().shape.empty(), "a 0-d result cannot be empty");
+  // Backends have a fast selection for float32, which is what sampling and routing use.
+  if (math_dtype(x.dtype()) != kF32 || x.numel() == 0 || k == 0) {
+    return sliced(sorted_with_positions(x, dim, largest), dim, 0, k);
+  }
+  const int64_t last = x.rank() - 1;
+  const Value wide = convert(move_dim(x, dim, last), kF32);
+  const Value keys = select(is_nan(wide), largest ? kNaN : -kNaN, largest ? wide : -wide);
+  const Value positions = move_dim(top_k(keys, k), last, dim);
+  return Values{gather_along(x, dim, positions), positions};
 };
 
 LOWER("kthvalue")(Value x, int64_t k, Dim dim) {
@@ -53,7 +65,7 @@ Values median(const Value& x, int64_t dim, bool ignore_nan) {
 }
 
 Value median_of_all(const Value& x, bool ignore_nan) {
-  if (x.numel() == 0) return scalar(std::numeric_limits<double>::quiet_NaN(), x.dtype());
+  if (x.numel() == 0) return scalar(kNaN, x.dtype());
   return median(flatten(x), 0, ignore_nan)[0];
 }
 

@@ -159,3 +159,11 @@ def test_moving_ranges_and_fill_values_compile_once():
 )
 def test_arange_is_exact(ends, dtype):
     assert_parity(lambda x: torch.arange(*ends, dtype=dtype, device=x.device), floats(1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_linspace_meets_whole_numbers(dtype):
+    def spaced(x):
+        return [torch.linspace(0, n, n + 1, dtype=dtype, device=x.device).long() for n in (41, 49)]
+
+    assert_parity(spaced, floats(1))

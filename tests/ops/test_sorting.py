@@ -61,3 +61,23 @@ def test_isin_for_small_and_large_sets(count):
         )
 
     assert_parity(among, awkward(10, 10), awkward(count) * (torch.arange(count) % 7))
+
+
+@pytest.mark.parametrize("bins", [41, 47, 60])
+def test_whole_numbers_fall_into_their_own_bins(bins):
+    assert_parity(lambda x: x.histc(bins, 0, bins), torch.arange(float(bins)))
+
+
+def test_unique_elements_and_rows():
+    def distinct(x):
+        everything = {"return_inverse": True, "return_counts": True}
+        return (
+            x.unique(**everything),
+            x.unique(dim=1, **everything),
+            x.unique_consecutive(**everything),
+            x.unique_consecutive(dim=1, **everything),
+            torch.equal(x, x.flip(0)),
+            torch.equal(x, x.float()),
+        )
+
+    assert_parity(distinct, torch.tensor([[2, 1, 1, 2, 1, 0], [5, 7, 7, 5, 3, 9]]))
