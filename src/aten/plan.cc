@@ -144,7 +144,7 @@ class Planner {
               "its result does not have the dtype of the tensor that takes it");
       const bool fits = target.sizes() == c10::IntArrayRef(layout.sizes);
       require(fits || route_.form == Route::kOut, "its result does not have the shape of self");
-      if (fits && !traits_.allows_overlap) at::assert_no_internal_overlap(target);
+      if (!traits_.allows_overlap) at::assert_no_internal_overlap(target);
       layout.dtype = target.scalar_type();
     }
     plan_.results.push_back({layout, add_output(value, layout.dtype)});

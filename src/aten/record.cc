@@ -170,6 +170,10 @@ void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     run_on_cpu(route, signature, *plan->fallback, *stack);
   } else {
     Tensors results = result_tensors(route, signature, *plan);
+    if (route.form == Route::kOut && has_unclear_overlap(route, signature)) {
+      run_on_cpu(route, signature, "its resized out= tensor reaches an input", *stack);
+      return;
+    }
     if (plan->op) append_to_tape(signature, *plan, results);
     return_results(route, std::move(results), *stack);
   }
