@@ -16,6 +16,7 @@ class Known:
 _SPARSE = Known("XLA has no sparse layouts, so they are refused.")
 
 EXCEPTIONS = {
+    "chalf": Known("XLA has no complex32, so that dtype is refused."),
     "sparse.mm.reduce": _SPARSE,
     "sparse.sampled_addmm": _SPARSE,
     "to_sparse": _SPARSE,
