@@ -38,6 +38,16 @@ _COMPARING_TESTS = {
     "test_reference_numerics_normal",
 }
 
+# Results in which large terms cancel, so that the order of summing shows: (rtol, atol).
+_CANCELLING = {
+    # These three are OpInfo's own for CUDA or MPS.
+    ("nn.functional.conv_transpose3d", torch.float32): (1.3e-6, 1.3e-4),
+    ("grid_sampler_2d", torch.float32): (2e-6, 2e-5),
+    ("grid_sampler_3d", torch.float32): (1e-4, 1e-4),
+    # One unit in the last place of a term near 0.01.
+    ("nn.functional.linear_cross_entropy", torch.bfloat16): (0.0, 6e-5),
+}
+
 
 def applies(name, dtype):
     entry = ENTRIES[name]
@@ -99,7 +109,7 @@ def _sample(entry, given):
 
 
 def _tolerance(entry, dtype):
-    rtol = atol = 0.0
+    rtol, atol = _CANCELLING.get((entry.full_name, dtype), (0.0, 0.0))
     for override in _decorators(entry, dtype):
         if isinstance(override, toleranceOverride) and dtype in override.d:
             rtol, atol = max(rtol, override.d[dtype].rtol), max(atol, override.d[dtype].atol)

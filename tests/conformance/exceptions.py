@@ -14,9 +14,16 @@ class Known:
 
 
 _SPARSE = Known("XLA has no sparse layouts, so they are refused.")
+_NARROW_CHUNKS = Known(
+    "PyTorch sums the chunks in float32 only on the CPU and CUDA, unless `acc_dtype` says so.",
+    ("bfloat16",),
+    Outcome.WRONG,
+)
 
 EXCEPTIONS = {
     "chalf": Known("XLA has no complex32, so that dtype is refused."),
+    "nn.functional.linear_cross_entropy.chunked": _NARROW_CHUNKS,
+    "nn.functional.linear_cross_entropy.chunked_none": _NARROW_CHUNKS,
     "sparse.mm.reduce": _SPARSE,
     "sparse.sampled_addmm": _SPARSE,
     "to_sparse": _SPARSE,
