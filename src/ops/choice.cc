@@ -1,6 +1,7 @@
 // Random choices among positions.
 #include <bit>
 
+#include "hlo/top_k.h"
 #include "ops/lowering.h"
 #include "ops/threefry.h"
 
@@ -25,19 +26,7 @@ LOWER("randperm.generator_out", kFresh)(int64_t n, Unused /*generator*/, Value o
 
 // Each category waits for an exponential time at the rate of its weight; the first to arrive win.
 Value first_to_arrive(const Value& weights, int64_t count) {
-  const int64_t last = weights.rank() - 1;
-  const Value speed = weights / to_exponential(random_words(weights.shape()), weights.dtype());
-  const Values entrants = {speed, iota(weights.shape(), last, kI32)};
-  const auto before = [](const Values& a, const Values& b) {
-    return (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]));
-  };
-  if (count > 1) return slice_in_dim(sort(entrants, last, before)[1], last, 0, count);
-  const auto faster = [&](const Values& a, const Values& b) {
-    const Value first = before(a, b);
-    return Values{select(first, a[0], b[0]), select(first, a[1], b[1])};
-  };
-  const Values nobody = {lowest(speed.dtype()), scalar(0, kI32)};
-  return unsqueeze(reduce(entrants, nobody, {last}, faster)[1], last);
+  return top_k(weights / to_exponential(random_words(weights.shape()), weights.dtype()), count);
 }
 
 // Looks uniform numbers up in the running total, by bisection.

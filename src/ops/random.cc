@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "ops/floating.h"
 #include "ops/lowering.h"
 #include "ops/threefry.h"
 
@@ -109,7 +110,8 @@ int64_t largest_integer(DType dtype) {
   if (dtype == kBool) return 1;
   if (is_inexact(dtype)) return int64_t{1} << significand_bits(dtype);
   require(dtype != kU64, "it does not draw uint64");
-  return static_cast<int64_t>(UINT64_MAX >> (64 - 8 * byte_size(dtype) + !is_unsigned(dtype)));
+  const int64_t bits = 8 * byte_size(dtype) - (is_unsigned(dtype) ? 0 : 1);
+  return static_cast<int64_t>(UINT64_MAX >> (64 - bits));
 }
 
 // From `first` to `last`, which are int64.
@@ -126,26 +128,25 @@ double round_up(double x, DType dtype) {
   return std::ldexp(std::ceil(std::ldexp(x, -dropped)), dropped);
 }
 
-void check_bounds(double from, double to, DType dtype) {
-  // From 2^53 on, different integers can arrive here as one double.
-  require(from < to || (from == to && std::abs(to) >= 0x1p53),
-          "random_ expects 'from' to be less than 'to', but got from={} >= to={}", from, to);
-  if (is_float(dtype) && dtype != kF16) return;
-  const double most = dtype == kF16 ? 65504 : static_cast<double>(largest_integer(dtype));
-  const double least =
-      dtype == kF16 ? -most : (dtype == kBool || is_unsigned(dtype) ? 0 : -most - 1);
-  require(from >= least && from <= most, "from is out of bounds for {}", name(dtype));
-  require(to - 1 <= most, "to - 1 is out of bounds for {}", name(dtype));
+// The least and the largest integer that a bound may be.
+std::pair<double, double> range_of(DType dtype) {
+  if (dtype == kF16) return {-65504, 65504};
+  if (dtype >= kBF16 && dtype <= kF64) return {-kInf, kInf};
+  const auto most = static_cast<double>(largest_integer(dtype));
+  return {dtype == kBool || is_unsigned(dtype) ? 0 : -most - 1, most};
 }
 
 Value random_below(const Value& x, const Scalar& from, const Scalar& to) {
   const DType dtype = x.dtype();
-  largest_integer(dtype);
-  const Value drawn = random_integers(x.shape(), from.cast(kI64), to.cast(kI64) - 1);
-  const auto fits = [dtype](double low, double high) {
-    check_bounds(low, high, dtype);
+  const auto fits = [dtype, range = range_of(dtype)](double low, double high) {
+    // From 2^53 on, different integers can arrive here as one double.
+    require(low < high || (low == high && std::abs(high) >= 0x1p53),
+            "random_ expects 'from' to be less than 'to', but got from={} >= to={}", low, high);
+    require(low >= range.first && low <= range.second, "from is out of bounds for {}", name(dtype));
+    require(high - 1 <= range.second, "to - 1 is out of bounds for {}", name(dtype));
     return true;
   };
+  const Value drawn = random_integers(x.shape(), from.cast(kI64), to.cast(kI64) - 1);
   // Only numbers that the program uses are worked out, and so checked.
   const Value result = convert(select(derive(fits, from, to).cast(kBool), drawn, 0), dtype);
   if (!is_float(dtype)) return result;
