@@ -1,4 +1,4 @@
-"""Mends the methods of UntypedStorage that refuse xla, or would take its addresses for memory."""
+"""Mends the storage methods that refuse xla, or would take its addresses for memory."""
 
 import functools
 import numbers
@@ -82,7 +82,21 @@ def _reduce_for_process(storage: UntypedStorage) -> Any:
     return reduce_storage(storage)
 
 
+def _refuse_dlpack() -> None:
+    # For xla tensors, PyTorch's own imports a module of torch_xla that only served GPUs.
+    export = torch.Tensor.__dlpack__
+
+    @functools.wraps(export)
+    def method(tensor: torch.Tensor, **keywords: Any) -> Any:
+        if tensor.is_xla:
+            raise BufferError("an xla tensor cannot be exported through DLPack. Call cpu() first.")
+        return export(tensor, **keywords)
+
+    torch.Tensor.__dlpack__ = method  # type: ignore[assignment]
+
+
 def patch() -> None:
+    _refuse_dlpack()
     UntypedStorage.__new__ = staticmethod(_new)  # type: ignore[assignment]
     for name, for_xla in _METHODS.items():
         _override(name, for_xla)

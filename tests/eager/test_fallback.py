@@ -124,6 +124,23 @@ def test_a_random_op_follows_the_device_generator(define):
     assert op(x).tolist() == first != second
 
 
+def test_an_aten_op_gives_the_result_of_the_cpu():
+    alpha, sample = torch.tensor([[0.5, 2.0, 9.0], [0.1, 3.0, 8.0]])
+    out = torch.zeros(3, 2, device="xla")
+    before = metrics.counter_value("aten::_standard_gamma_grad") or 0
+    torch.ops.aten._standard_gamma_grad.out(alpha.to("xla"), sample.to("xla"), out=out[:, 1])
+    assert out.t().tolist() == [[0, 0, 0], torch._standard_gamma_grad(alpha, sample).tolist()]
+    assert metrics.counter_value("aten::_standard_gamma_grad") == before + 1
+
+
+def test_an_op_in_place_on_its_own_operand():
+    p = torch.tensor([0.0, 1.0, 1.0]).to("xla")
+    before = metrics.counter_value("aten::bernoulli_") or 0
+    assert p.bernoulli_(p) is p
+    assert p.tolist() == [0, 1, 1]
+    assert metrics.counter_value("aten::bernoulli_") == before + 1
+
+
 def test_a_custom_op_with_a_derivative():
     @torch.library.custom_op("fallback_test::cube", mutates_args=(), device_types="cpu")
     def cube(x: torch.Tensor) -> torch.Tensor:

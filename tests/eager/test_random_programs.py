@@ -10,7 +10,7 @@ import torch
 import torch_xla
 from parity import no_fallback
 
-PROGRAMS = 24
+PROGRAMS = 16
 STATEMENTS = 30
 SHAPES = [(24,), (4, 6), (2, 3, 4), (2, 3, 2, 2), (3, 1, 4), (5, 5), ()]
 

@@ -70,6 +70,14 @@ def test_save_and_load(source, map_location, target, zipped):
         assert_is_family(torch.load(file, map_location, weights_only=zipped), target)
 
 
+def test_a_mapped_file_loads_on_any_device(tmp_path):
+    last = torch_xla.devices()[-1]
+    torch.save(family("xla"), tmp_path / "state.pt")
+    loaded = torch.load(tmp_path / "state.pt", last, mmap=True)
+    assert loaded["grid"].device == last
+    assert_is_family(loaded, "xla")
+
+
 def test_plain_pytorch_opens_the_files(tmp_path):
     torch.save(family("xla"), tmp_path / "torch.pt")
     xm.save(family("xla"), tmp_path / "xm.pt")

@@ -1,5 +1,6 @@
 """An xla storage has an address that nothing may read, yet its methods work as on the CPU."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -108,6 +109,7 @@ def test_addresses_tell_storages_apart():
         (lambda x: x.numpy(), r"Use Tensor.cpu\(\)"),
         (lambda x: torch.empty(0).set_(x.untyped_storage()), "different device"),
         (lambda x: x.apply_(float), "CPU"),
+        (np.from_dlpack, "DLPack"),
         (torch.utils.dlpack.to_dlpack, "xla"),
     ],
 )
@@ -124,3 +126,10 @@ def test_a_tensor_whose_storage_was_freed_raises(use):
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="does not fit its storage"):
         use(x)
+
+
+def test_cpu_storages_are_left_alone():
+    storage = torch.UntypedStorage([1, 2], device="cpu")
+    assert storage.resize_(1).tolist() == [1]
+    assert storage.share_memory_().is_shared()
+    assert np.from_dlpack(torch.ones(1)).tolist() == [1]
