@@ -1,5 +1,5 @@
-// Ops whose result's shape depends on values, or whose result is a host value. The host reads one
-// number, as it does for a GPU, and the elements stay on the device.
+// Ops whose result's shape depends on values. The host reads the one number that sets the shape,
+// as it does for a GPU, and the elements stay on the device.
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/IndexingUtils.h>
@@ -30,12 +30,6 @@ at::Tensor masked_select(const at::Tensor& self, const at::Tensor& mask) {
   TORCH_CHECK(mask.scalar_type() == c10::kBool, "masked_select: expected BoolTensor for mask");
   const auto [elements, selected] = at::expand_outplace(self, mask);
   return elements->unsqueeze(0).index(Subscripts({selected->unsqueeze(0)}));
-}
-
-bool equal(const at::Tensor& self, const at::Tensor& other) {
-  TORCH_CHECK(self.device() == other.device(), "Cannot compare two tensors on different devices. ",
-              "Got: ", self.device(), " and ", other.device());
-  return self.is_same_size(other) && self.eq(other).all().item<bool>();
 }
 
 bool is_mask(const std::optional<at::Tensor>& index) {
@@ -99,7 +93,6 @@ void record_bincount(const c10::OperatorHandle& op, Stack* stack) {
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   using torch::CppFunction;
-  library.impl("equal", TORCH_FN(equal));
   library.impl("nonzero", TORCH_FN(nonzero));
   library.impl("masked_select", TORCH_FN(masked_select));
   library.impl("index.Tensor", CppFunction::makeFromBoxedFunction<record_index>());
