@@ -46,6 +46,12 @@ _CANCELLING = {
     ("grid_sampler_3d", torch.float32): (1e-4, 1e-4),
     # One unit in the last place of a term near 0.01.
     ("nn.functional.linear_cross_entropy", torch.bfloat16): (0.0, 6e-5),
+    # Against float64 the CPU's own largest error in these is 1.6e-5, 2.6e-3 (its gradient subtracts
+    # numbers near 1e4), 0.03 among elements up to 1e3, and 11 among elements up to 4e7.
+    ("kron", torch.float32): (0.0, 5e-5),
+    ("logcumsumexp", torch.float32): (0.0, 5e-3),
+    ("linalg.householder_product", torch.float32): (3e-4, 0.0),
+    ("matrix_exp", torch.float32): (3e-5, 0.0),
 }
 
 

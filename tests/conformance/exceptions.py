@@ -22,6 +22,16 @@ _NARROW_CHUNKS = Known(
 
 EXCEPTIONS = {
     "chalf": Known("XLA has no complex32, so that dtype is refused."),
+    "matrix_exp": Known(
+        "The CPU's bfloat16 kernel returns NaN or huge numbers; the device computes in float32.",
+        ("bfloat16",),
+        Outcome.WRONG,
+    ),
+    "nextafter": Known(
+        "XLA compares subnormal numbers as zero, which zeroes their gradient.",
+        ("bfloat16",),
+        Outcome.WRONG,
+    ),
     "nn.functional.linear_cross_entropy.chunked": _NARROW_CHUNKS,
     "nn.functional.linear_cross_entropy.chunked_none": _NARROW_CHUNKS,
     "sparse.mm.reduce": _SPARSE,

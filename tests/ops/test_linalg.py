@@ -84,7 +84,7 @@ def test_a_large_inverse_and_its_gradient():
 
 def test_bad_pivots_raise_by_the_next_read():
     lu, pivots = torch.eye(2, device="xla"), torch.tensor([1, 3], dtype=torch.int32).to("xla")
-    with pytest.raises(RuntimeError, match="lu_solve.*pivots"):
+    with pytest.raises(RuntimeError, match=r"lu_solve.*pivots"):
         torch.linalg.lu_solve(lu, pivots, lu).cpu()
 
 
@@ -107,6 +107,11 @@ def test_matrix_exp_scales_each_matrix_by_its_own_norm():
     scales = torch.tensor([0, 1e-3, 1, 30, torch.inf]).view(-1, 1, 1)
     a = random(5, 3, 3)
     assert_parity(torch.linalg.matrix_exp, (a - a.mT) * scales)
+
+
+def test_householder_products_and_their_gradients_in_double_precision():
+    packed, tau = random(2, 5, 4).requires_grad_(), random(2, 3).requires_grad_()
+    assert_parity(torch.linalg.householder_product, packed, tau)
 
 
 def test_the_strict_triangles_of_one_element_are_empty():

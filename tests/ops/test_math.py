@@ -82,6 +82,12 @@ def test_distances_between_equal_rows_have_a_gradient(p):
     assert_parity(lambda x: (torch.pdist(x, p), torch.cdist(x[:3], x.expand(2, 4, 2), p)), x)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_logcumsumexp_keeps_its_dtype_and_takes_infinities(dtype):
+    x = torch.tensor([-math.inf, -math.inf, 0.5, -2, 1, 200, 199, math.inf, math.inf], dtype=dtype)
+    assert_parity(lambda x: x.logcumsumexp(0), x)
+
+
 def test_equal_compares_shapes_and_promoted_values():
     x = torch.tensor([1.0, 2.0]).to("xla")
     with no_fallback():
