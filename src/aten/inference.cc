@@ -33,6 +33,10 @@ std::vector<at::Tensor> call_with(const c10::OperatorHandle& op, Arguments argum
   for (size_t i = 0; i < op.schema().arguments().size(); ++i) {
     if (arguments[i].isGenerator()) {
       stack.emplace_back();
+    } else if (device.is_cpu() && op.schema().arguments()[i].is_out()) {
+      // Only an empty out= tensor is resized without a warning.
+      stack.push_back(map_tensors(
+          arguments[i], [](const at::Tensor& out) { return at::ones({0}, out.scalar_type()); }));
     } else {
       stack.push_back(arguments[i].isDevice() ? device : map_tensors(arguments[i], replace));
     }

@@ -139,6 +139,7 @@ def channels_last(x):
         channels_last,
     ],
 )
+@pytest.mark.filterwarnings("error:An output with one or more elements was resized")
 def test_program(program):
     assert_parity(program, grid())
     with no_fallback():
