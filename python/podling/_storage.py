@@ -31,8 +31,8 @@ def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
     kept = torch.empty(size, dtype=torch.uint8, device=storage.device)
     kept.copy_(_as_bytes(storage)[:size])
     # Storages of different sizes can only be swapped with an empty one.
-    storage._swap_data_ptr_(UntypedStorage(0, device=storage.device))
-    storage._swap_data_ptr_(kept.untyped_storage())
+    for contents in (UntypedStorage(0, device=storage.device), kept.untyped_storage()):
+        storage._swap_data_ptr_(contents)  # type: ignore[attr-defined]
     return storage
 
 
@@ -88,7 +88,7 @@ def _refuse_dlpack() -> None:
 
     @functools.wraps(export)
     def method(tensor: torch.Tensor, **keywords: Any) -> Any:
-        if tensor.is_xla:
+        if tensor.device.type == "xla":
             raise BufferError("an xla tensor cannot be exported through DLPack. Call cpu() first.")
         return export(tensor, **keywords)
 
