@@ -44,8 +44,8 @@ _CANCELLING = {
     ("nn.functional.conv_transpose3d", torch.float32): (1.3e-6, 1.3e-4),
     ("grid_sampler_2d", torch.float32): (2e-6, 2e-5),
     ("grid_sampler_3d", torch.float32): (1e-4, 1e-4),
-    # One unit in the last place of a term near 0.01.
-    ("nn.functional.linear_cross_entropy", torch.bfloat16): (0.0, 6e-5),
+    # OpInfo's own for scaled_dot_product_attention, which calls it.
+    ("torch.ops.aten._scaled_dot_product_flash_attention_for_cpu", torch.float32): (5e-6, 5e-5),
     # Against float64 the CPU's own largest error in these is 1.6e-5, 2.6e-3 (its gradient subtracts
     # numbers near 1e4), 0.03 among elements up to 1e3, and 11 among elements up to 4e7.
     ("kron", torch.float32): (0.0, 5e-5),

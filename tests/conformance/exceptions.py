@@ -32,6 +32,11 @@ EXCEPTIONS = {
         ("bfloat16",),
         Outcome.WRONG,
     ),
+    "nn.functional.linear_cross_entropy": Known(
+        "log_softmax is rounded once here, but more often on the CPU; the gradient magnifies that.",
+        ("bfloat16",),
+        Outcome.WRONG,
+    ),
     "nn.functional.linear_cross_entropy.chunked": _NARROW_CHUNKS,
     "nn.functional.linear_cross_entropy.chunked_none": _NARROW_CHUNKS,
     "sparse.mm.reduce": _SPARSE,
