@@ -35,7 +35,10 @@ Formula Scalar::formula() const {
 
 Value Scalar::load(DType dtype, bool checked) const {
   if (const auto known = constant()) return constant_value(*known, dtype_, dtype);
-  if (const auto* value = std::get_if<Value>(&state_)) return convert(reshape(*value, {}), dtype);
+  if (const auto* value = std::get_if<Value>(&state_)) {
+    require(!checked || is_complex(dtype) || !is_complex(dtype_), "a complex number may not fit");
+    return convert(reshape(*value, {}), dtype);
+  }
   Source source{Source::kNumber, 0, dtype, checked};
   if (const auto* index = std::get_if<size_t>(&state_)) {
     source.index = *index;
