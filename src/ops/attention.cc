@@ -35,9 +35,8 @@ struct Attention {
     // A query that may attend to nothing gives zeros, not NaN.
     const Value top = max(scores, {4}, kKeepDim);
     const Value shift = select(top == never, 0, top);
-    const Value terms = exp(scores - shift);
-    const Value total = select(top == never, 1, sum(terms, {4}, kKeepDim));
-    weights = terms / total;
+    terms = exp(scores - shift);
+    total = select(top == never, 1, sum(terms, {4}, kKeepDim));
     log_sum = shift + log(total);
   }
 
@@ -56,27 +55,29 @@ struct Attention {
   DType dtype;
   double scale;
   Value query, key, value;
-  Value weights, log_sum;
+  Value terms, total, log_sum;  // the weights are terms / total
 };
 
 LOWER("_scaled_dot_product_flash_attention_for_cpu")
 (Value query, Value key, Value value, double dropout, bool is_causal, std::optional<Value> mask,
  std::optional<double> scale) {
   const Attention a(query, key, value, dropout, is_causal, mask, scale);
-  return Values{a.multiply(a.weights, {4}, value, {2}), a.log_sum};
+  // Dividing last keeps the largest term exact in half types.
+  return Values{a.multiply(a.terms, {4}, value, {2}) / a.total, a.log_sum};
 };
 
 // XLA sees that the weights are those of the forward pass, and computes them once.
 LOWER("_scaled_dot_product_flash_attention_for_cpu_backward")
-(Value grad, Value query, Value key, Value value, Unused /*output*/, Unused /*log_sum*/,
- double dropout, bool is_causal, std::optional<Value> mask, std::optional<double> scale) {
+(Wide grad, Value query, Value key, Value value, Wide output, Unused /*log_sum*/, double dropout,
+ bool is_causal, std::optional<Value> mask, std::optional<double> scale) {
   const Attention a(query, key, value, dropout, is_causal, mask, scale);
   const Value dy = a.grouped(grad);
-  const Value dweights = a.multiply(dy, {4}, value, {3});
-  const Value dscores = a.weights * (dweights - sum(dweights * a.weights, {4}, kKeepDim));
+  const Value weights = a.terms / a.total;
+  const Value expected = a.grouped(sum(grad * output, {3}, kKeepDim));
+  const Value dscores = weights * (a.multiply(dy, {4}, value, {3}) - expected);
   return Values{a.multiply(dscores, {4}, key, {2}) * a.scale,
                 a.multiply(dscores, {2, 3}, a.query, {2, 3}) * a.scale,
-                a.multiply(a.weights, {2, 3}, dy, {2, 3})};
+                a.multiply(weights, {2, 3}, dy, {2, 3})};
 };
 
 }  // namespace
