@@ -6,7 +6,8 @@ __version__ = check_installation()
 
 from podling._fallback import FallbackWarning
 from podling._integration import install
+from podling._report import ShardingReport, sharding_report
 
 install()
 
-__all__ = ["FallbackWarning", "__version__"]
+__all__ = ["FallbackWarning", "ShardingReport", "__version__", "sharding_report"]

@@ -37,7 +37,8 @@ class _SyncFree(torch.optim.Optimizer):
     """A fused optimizer, whose step the device skips if `found_inf` is 1."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **{**options, "foreach": None, "fused": True})
+        options.update(foreach=None, fused=True)
+        super().__init__(*args, **options)
 
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, found_inf: torch.Tensor | None = None

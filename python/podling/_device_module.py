@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from podling import _devices, _engine
+from podling import _devices, _engine, _steps
 from podling._devices import device_count as device_count
 from podling._devices import index_of
 from podling._engine import current_device as current_device
@@ -44,7 +44,7 @@ def device(device: Device) -> Iterator[None]:
 
 
 def synchronize(device: Device = None) -> None:
-    _devices.sync(wait=True)
+    _steps.sync(wait=True)
 
 
 def _generator(device: Device) -> torch.Generator:

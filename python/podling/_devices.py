@@ -1,12 +1,14 @@
 """The process's xla devices, and starting and awaiting their work."""
 
+from typing import Any
+
 import torch
 
-from podling import _engine
+from podling import _engine, _ranks
 
 
 def device_count() -> int:
-    return len(_engine.local_devices())
+    return 1 if _ranks.is_spmd() else len(_engine.local_devices())
 
 
 def devices() -> list[torch.device]:
@@ -23,6 +25,19 @@ def device(index: int | None = None) -> torch.device:
     return torch.device("xla", _engine.current_device())
 
 
+def is_xla(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "xla"
+
+
+def require_xla(op: str, *values: Any) -> None:
+    for value in values:
+        if not is_xla(value):
+            found = f"one on {value.device}" if torch.is_tensor(value) else type(value).__name__
+            raise TypeError(
+                f"{op}: expected an xla tensor, but got {found}. Call .to('xla') first."
+            )
+
+
 def index_of(device: torch.device | str | int | None) -> int:
     """The index of an xla device, however it is named; None means the default."""
     if device is None:
@@ -31,13 +46,6 @@ def index_of(device: torch.device | str | int | None) -> int:
     if named.type != "xla":
         raise ValueError(f"expected an xla device, got {named}")
     return _engine.current_device() if named.index is None else named.index
-
-
-def sync(wait: bool = False, reset_scope: bool = True) -> None:
-    """Start all recorded work; with `wait`, return only when it has finished."""
-    _engine.sync()
-    if wait:
-        _engine.wait()
 
 
 def manual_seed(seed: int, device: torch.device | str | None = None) -> None:

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 
+from podling._devices import is_xla
+
 Step = Callable[..., None]
 
 
 def _on_xla(params: Sequence[torch.Tensor]) -> bool:
-    return bool(params) and all(param.is_xla for param in params)
+    return bool(params) and all(is_xla(param) for param in params)
 
 
 def _move(counters: Sequence[torch.Tensor], params: Sequence[torch.Tensor] | None) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch.utils import _foreach_utils
 
 from podling import _devices, _engine, _optimizers, _storage
+from podling._devices import is_xla
 
 
 def _replace(original: Callable[..., Any], replacement: Callable[..., Any]) -> None:
@@ -90,7 +91,22 @@ def _unlist_xla_in(function: Callable[..., Any]) -> None:
     function.__code__ = function.__code__.replace(co_consts=tuple(constants))
 
 
+def _shard_loaded_optimizer_state() -> None:
+    # Optimizer.load_state_dict makes new tensors, which would be replicated.
+    load = torch.optim.Optimizer._process_value_according_to_param_policy
+
+    def load_sharded(param: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        value = load(param, *args, **kwargs)
+        sharding = _engine.sharding_of(param)
+        if sharding and is_xla(value) and value.shape == param.shape:
+            _engine.mark_sharding(value, sharding)
+        return value
+
+    torch.optim.Optimizer._process_value_according_to_param_policy = staticmethod(load_sharded)  # type: ignore[assignment, method-assign]
+
+
 def apply() -> None:
+    _shard_loaded_optimizer_state()
     _adapt_optimizers()
     _follow_matmul_precision()
     _seed_xla_with_torch()

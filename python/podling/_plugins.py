@@ -1,42 +1,60 @@
-"""Chooses the PJRT plugin."""
+"""Chooses the runtime: a PJRT plugin, or jaxlib for several processes on the CPU."""
 
 import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from podling import _engine
+import torch
 
-Options = dict[str, bool | int | float | str]
+from podling import _engine, _job, _tpu
 
-PCI_DEVICES = Path("/sys/bus/pci/devices")
+Options = dict[str, bool | int | float | str | list[int]]
+
 NVIDIA_CONTROL = Path("/dev/nvidiactl")
-
-_GOOGLE = "0x1ae0"
-_TPU_CHIPS = {"0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076"}
 # PyTorch keeps a device's index in a signed byte.
 _MOST_DEVICES = 127
 
 
-def tpu_chip_count() -> int:
-    def is_tpu(device: Path) -> bool:
-        try:
-            vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
-        except OSError:
-            return False
-        return vendor == _GOOGLE and model in _TPU_CHIPS
+def mode() -> _engine.Mode:
+    """How the devices relate. Until the runtime has started, the environment can decide it."""
+    if _engine.started() or _engine.mode() != _engine.Mode.INDEPENDENT:
+        return _engine.mode()
+    if _engine.flag("XLA_USE_SPMD"):
+        return _engine.Mode.SPMD
+    return _engine.Mode.REPLICAS if _job.process().count > 1 else _engine.Mode.INDEPENDENT
 
-    return sum(is_tpu(device) for device in PCI_DEVICES.glob("*"))
+
+def _cpu_count(name: str = "CPU_NUM_DEVICES") -> int:
+    return _job.whole_number(name, 1, 1, _MOST_DEVICES)
+
+
+def _own_cpu_count() -> int:
+    is_replica = mode() == _engine.Mode.REPLICAS
+    return _cpu_count("PODLING_DEVICES_PER_PROCESS") if is_replica else _cpu_count()
 
 
 def _cpu_options() -> Options:
-    count = _engine.variable("CPU_NUM_DEVICES") or "1"
-    if not (count.isascii() and count.isdigit() and 1 <= int(count) <= _MOST_DEVICES):
-        raise RuntimeError(
-            f"CPU_NUM_DEVICES is {count!r}, but must be a whole number from 1 to {_MOST_DEVICES}."
-        )
-    return {"cpu_device_count": int(count)}
+    return {"cpu_device_count": _own_cpu_count()}
+
+
+def _cuda_options() -> Options:
+    # By default XLA takes most of the GPU's memory at once, which PyTorch may be sharing.
+    options: Options = {"preallocate": False}
+    if (process := _job.process()).count > 1:
+        options |= {"node_id": process.rank, "num_nodes": process.count}
+        if process.local_count > 1:
+            options["visible_devices"] = [process.local_rank]
+    return options
+
+
+def _tpu_options() -> Options:
+    if (process := _job.process()).local_count > 1:
+        os.environ.update(_tpu.process_variables(process.local_rank))
+    return {}
 
 
 @dataclass(frozen=True)
@@ -65,15 +83,15 @@ _PLUGINS = {
     "TPU": _Plugin(
         "libtpu",
         (("libtpu", "libtpu.so"),),
-        lambda: tpu_chip_count() > 0,
+        lambda: bool(_tpu.chips()),
+        _tpu_options,
         path_variable="TPU_LIBRARY_PATH",
     ),
     "CUDA": _Plugin(
         "jax-cuda13-pjrt",
         tuple((f"jax_plugins.xla_cuda{major}", "xla_cuda_plugin.so") for major in (13, 12)),
         lambda: NVIDIA_CONTROL.exists(),
-        # By default XLA takes most of the GPU's memory at once, which PyTorch may be sharing.
-        lambda: {"preallocate": False},
+        _cuda_options,
     ),
     "CPU": _Plugin(
         "xla-cpu-pjrt",
@@ -109,13 +127,77 @@ def set_device_type(pjrt_device: str) -> None:
     os.environ["PJRT_DEVICE"] = pjrt_device
 
 
-def choose() -> tuple[str, Options]:
-    """The plugin to load and its client's options."""
+@dataclass(frozen=True)
+class Host:
+    device_count: int
+    process_count: int
+
+
+def host() -> Host:
+    """What `spawn` has to start. It is found without starting a runtime."""
+    if _engine.variable("PJRT_LIBRARY_PATH") and not _engine.variable("PJRT_DEVICE"):
+        kind = "unknown"
+    else:
+        kind = device_type()
+    if kind == "TPU":
+        return Host(_tpu.device_count(), len(_tpu.chips()))
+    if kind == "CUDA":
+        count = max(torch.cuda.device_count(), 1)
+        return Host(count, count)
+    if kind != "CPU":
+        raise RuntimeError(
+            "spawn: Podling cannot count the devices of a plugin that it does not know. Set "
+            "PJRT_DEVICE to TPU, CUDA or CPU if it is one of those, or use SPMD."
+        )
+    count, each = _cpu_count(), _cpu_count("PODLING_DEVICES_PER_PROCESS")
+    if each not in (1, count):
+        raise RuntimeError(
+            f"PODLING_DEVICES_PER_PROCESS is {each}, but on the CPU must be 1 or all {count}."
+        )
+    if each < count:
+        _require_jaxlib()
+    return Host(count, count // each)
+
+
+def _require_jaxlib() -> None:
+    if not find_spec("jax"):
+        raise RuntimeError(
+            "several processes on the CPU need Podling's extra `simulate`. Run: pip install jax"
+        )
+
+
+@dataclass(frozen=True)
+class Choice:
+    path: str
+    options: Options
+    store: Any
+
+
+_starting = threading.Lock()
+_jaxlib_client: Any = None
+
+
+def choose() -> Any:
+    """A Choice, or jaxlib's client. Several threads may ask; the engine takes one answer."""
+    global _jaxlib_client
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # XLA's warnings, without its chatter
-    if tpu_chip_count() == 0:
+    if not _tpu.chips():
         # Any plugin named by a path may be libtpu, which would ask the cloud's metadata server.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    _engine.set_mode(mode())
+    if _job.process().count == 1:
+        return Choice(*_find_plugin(), None)
+    if _engine.variable("PJRT_LIBRARY_PATH") or device_type() != "CPU":
+        return Choice(*_find_plugin(), _job.connect())
+    _require_jaxlib()
+    from podling import _jaxlib
 
+    with _starting:
+        _jaxlib_client = _jaxlib_client or _jaxlib.Client(_own_cpu_count())
+    return _jaxlib_client
+
+
+def _find_plugin() -> tuple[str, Options]:
     if path := _engine.variable("PJRT_LIBRARY_PATH"):
         if not Path(path).is_file():
             raise RuntimeError(f"PJRT_LIBRARY_PATH is {path!r}, but there is no such file.")

@@ -41,7 +41,7 @@ def _write(data: Any, file: IO[bytes]) -> None:
 
 def save(data: Any, file_or_path: str | os.PathLike[str] | IO[bytes]) -> None:
     """Write `data` with its xla tensors as CPU tensors. A failure leaves an older file whole."""
-    _engine.sync()
+    _engine.flush()
     if not isinstance(file_or_path, str | os.PathLike):
         _write(data, file_or_path)
         return

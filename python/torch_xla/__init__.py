@@ -1,9 +1,20 @@
 """The names of PyTorch/XLA 2.9, served by Podling."""
 
 import podling
-from podling._devices import device, device_count, devices, manual_seed, real_devices, sync
+from podling._devices import device, device_count, devices, manual_seed, real_devices
+from podling._launching import launch
+from podling._steps import sync
 from torch_xla import runtime
 
 __version__ = f"2.9.0+podling.{podling.__version__}"
 
-__all__ = ["device", "device_count", "devices", "manual_seed", "real_devices", "runtime", "sync"]
+__all__ = [
+    "device",
+    "device_count",
+    "devices",
+    "launch",
+    "manual_seed",
+    "real_devices",
+    "runtime",
+    "sync",
+]

@@ -2,19 +2,38 @@
 
 from typing import Any
 
-from podling import _engine
+from podling import _engine, _job, _ranks
 from podling._devices import device_count
 from podling._plugins import device_type as device_type
 from podling._plugins import set_device_type as set_device_type
 
-addressable_device_count = local_device_count = addressable_runtime_device_count = device_count
+global_ordinal = _ranks.global_ordinal
+host_index = _ranks.host_index
+is_spmd = _ranks.is_spmd
+local_ordinal = _ranks.local_ordinal
+use_spmd = _ranks.use_spmd
+world_size = _ranks.world_size
+addressable_device_count = device_count
+
+
+def addressable_runtime_device_count() -> int:
+    return len(_engine.local_devices())
+
+
+def local_process_count() -> int:
+    return _job.process().local_count
+
+
+def local_device_count() -> int:
+    return local_process_count() * device_count()
 
 
 def global_runtime_device_count() -> int:
     return len(_engine.global_devices())
 
 
-global_device_count = global_runtime_device_count
+def global_device_count() -> int:
+    return 1 if is_spmd() else global_runtime_device_count()
 
 
 def global_runtime_device_attributes() -> list[dict[str, Any]]:
@@ -30,23 +49,3 @@ def process_index() -> int:
 
 def process_count() -> int:
     return len({info.process_index for info in _engine.global_devices()})
-
-
-host_index = process_index
-
-
-def world_size() -> int:
-    """The number of replicas. A process that was not launched as one of several is the only one."""
-    return 1
-
-
-def local_ordinal() -> int:
-    return _engine.current_device()
-
-
-def global_ordinal() -> int:
-    return _engine.local_devices()[local_ordinal()].id
-
-
-def is_spmd() -> bool:
-    return False

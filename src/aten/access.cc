@@ -183,7 +183,23 @@ graph::ValuePtr read_value(graph::Tape& tape, const at::TensorBase& tensor) {
 }
 
 bool is_plain_write(const at::TensorBase& tensor) {
-  return covers_storage(tensor) && !tensor.is_conj() && !tensor.is_neg();
+  const Cell& cell = cell_of(tensor);
+  return covers_storage(tensor) && !tensor.is_conj() && !tensor.is_neg() &&
+         (cell.sharding == nullptr || cell.has_layout_of(tensor));
+}
+
+graph::ValuePtr constrain(graph::Tape& tape, graph::ValuePtr value, c10::IntArrayRef shape,
+                          hlo::ShardingPtr sharding) {
+  if (sharding->mesh.partitions.size() == 1) return value;
+  const hlo::Type type{value->dtype, shape.vec()};
+  if (value->data) {
+    const hlo::ShardingPtr stored = at_boundary(sharding, type.shape);
+    if (value->data->sharding() == std::optional(stored)) return value;
+    if (runtime::HostArray host = value->data->host(); host.bytes) {
+      return graph::host_value(std::move(host), stored);
+    }
+  }
+  return tape.hold(tape.append(graph::constraint(type, sharding), std::array{tape.use(value)}));
 }
 
 void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr value) {
@@ -208,10 +224,13 @@ void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr valu
     operands.push_back(tape.use(value));
     value = tape.hold(tape.append(move->op, operands));
     const hlo::Ints& sizes = move->op->fragment.results[0].shape;
+    if (c10::IntArrayRef(cell.sizes) != sizes) cell.sharding = nullptr;  // resized or retyped
     cell.dtype = element_dtype(cell, tensor);
     cell.sizes.assign(sizes.begin(), sizes.end());
     cell.strides.assign(move->strides.begin(), move->strides.end());
   }
+  if (cell.sharding != nullptr)
+    value = constrain(tape, std::move(value), cell.sizes, cell.sharding);
   if (cell.value) tape.replace(*cell.value, *value);
   cell.value = std::move(value);
 }

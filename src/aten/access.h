@@ -49,6 +49,10 @@ void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr valu
 // Whether write() needs no tape.
 bool is_plain_write(const at::TensorBase& tensor);
 
+// The value, of this shape, with this sharding. For a host copy that records nothing.
+graph::ValuePtr constrain(graph::Tape& tape, graph::ValuePtr value, c10::IntArrayRef shape,
+                          hlo::ShardingPtr sharding);
+
 // `ref`, of type `from`, rounded to `through`, then broadcast and converted to `to`.
 graph::Ref cast(graph::Tape& tape, graph::Ref ref, const hlo::Type& from, hlo::DType through,
                 const hlo::Type& to);

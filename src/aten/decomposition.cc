@@ -93,7 +93,7 @@ Decomposed decompose(const Route& route, c10::ArrayRef<c10::IValue> arguments,
     inputs[i] =
         argument != given.end() ? tensors[argument - given.begin()] : as_literal(step.inputs[i]);
   }
-  const hlo::Values slots = step.replay(inputs);
+  const hlo::Values slots = step.replay(inputs).slots;
   const auto value_of = [&](graph::Ref ref) { return ref < 0 ? inputs[~ref] : slots[ref]; };
 
   for (const auto& [tensor, ref] : update_refs) call.updates.emplace_back(tensor, value_of(ref));

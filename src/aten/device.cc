@@ -91,7 +91,10 @@ const at::RegistererXLAHooksRegistry kHooks("torch_xla::detail::XLAHooks", at::X
 
 c10::DeviceIndex current_device() { return thread_index < 0 ? default_index.load() : thread_index; }
 
-void set_default_device(c10::DeviceIndex index) { default_index = thread_index = index; }
+void set_default_device(c10::DeviceIndex index) {
+  thread_index = index;
+  if (graph::mode() != graph::Mode::kReplicas) default_index = index;
+}
 
 c10::Device resolve(std::optional<c10::Device> device) {
   const c10::DeviceIndex index = device && device->has_index() ? device->index() : current_device();

@@ -89,7 +89,8 @@ void report(const Route& route, const std::string& reason) {
 void run_on_cpu(const Route& route, const Signature& signature, const std::string& reason,
                 torch::jit::Stack& stack) {
   const c10::FunctionSchema& schema = route.op.schema();
-  hlo::require(ScratchTape::current() == nullptr, "{}: {}", schema.name(), reason);
+  hlo::require(ScratchTape::current() == nullptr && !is_collective(route.op), "{}: {}",
+               schema.name(), reason);
   TORCH_CHECK_NOT_IMPLEMENTED(
       std::ranges::none_of(schema.returns(),
                            [](const c10::Argument& result) {

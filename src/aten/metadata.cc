@@ -63,7 +63,9 @@ at::Tensor empty_like(const at::Tensor& self, std::optional<c10::ScalarType> dty
           : at::Tensor(make_tensor(self.sizes(),
                                    at::infer_dense_strides(self.sizes(), self.strides()),
                                    self.scalar_type(), self.device()));
-  return at::native::empty_like(like, dtype, layout, device, pin_memory, format);
+  at::Tensor result = at::native::empty_like(like, dtype, layout, device, pin_memory, format);
+  inherit_sharding(result, self);
+  return result;
 }
 
 const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,

@@ -4,6 +4,7 @@
 #include <ATen/native/Resize.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "aten/access.h"
 #include "aten/fallback.h"
@@ -34,8 +35,8 @@ Ref scalar_input(graph::Tape& tape, const graph::Scalar& scalar) {
   if (shared_scalars == nullptr) return tape.input(scalar);
   auto& inputs = shared_scalars->inputs;
   if (std::exchange(shared_scalars->epoch, tape.epoch()) != tape.epoch()) inputs.clear();
-  for (auto known = inputs.rbegin(); known != inputs.rend(); ++known) {
-    if (known->first == scalar) return known->second;
+  for (const auto& [known, ref] : inputs | std::views::reverse) {
+    if (known == scalar) return ref;
   }
   return inputs.emplace_back(scalar, tape.input(scalar)).second;
 }
@@ -148,7 +149,7 @@ SharedScalars::~SharedScalars() { shared_scalars = outer_; }
 void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   const c10::ArrayRef<c10::IValue> values(arguments.data(), arguments.size());
-  if (!is_aten(op)) {
+  if (!is_aten(op) && !is_collective(op)) {
     const Route route(op);
     run_on_cpu(route, Signature(route, values), "it is a custom op with no xla kernel", *stack);
     return;

@@ -53,6 +53,15 @@ std::optional<CppFunction> kernel_for(const c10::OperatorHandle& op) {
   return std::nullopt;
 }
 
+TORCH_LIBRARY_FRAGMENT(podling, library) {
+  library.def("all_reduce(Tensor[] xs, str op, Scalar? scale, int[][] groups) -> Tensor[]");
+  library.def("broadcast(Tensor[] xs, int[] roots, int[][] groups) -> Tensor[]");
+  library.def("all_gather(Tensor x, int dim, int[][] groups) -> Tensor");
+  library.def("reduce_scatter(Tensor x, str op, Scalar? scale, int dim, int[][] groups) -> Tensor");
+  library.def("all_to_all(Tensor x, int split_dim, int concat_dim, int[][] groups) -> Tensor");
+  library.def("collective_permute(Tensor x, int[][] pairs) -> Tensor");
+}
+
 torch::Library& library_for(const char* name_space, DispatchKey key) {
   return graph::immortal<torch::Library>(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
 }

@@ -43,8 +43,8 @@ REGISTER_ALLOCATOR(c10::kXLA, &allocator)
 
 }  // namespace
 
-bool Cell::matches(const at::TensorBase& tensor) const {
-  if (!value || tensor.storage_offset() != 0 || tensor.scalar_type() != dtype ||
+bool Cell::has_layout_of(const at::TensorBase& tensor) const {
+  if (tensor.storage_offset() != 0 || tensor.scalar_type() != dtype ||
       tensor.sizes() != c10::IntArrayRef(sizes) || tensor.is_conj() || tensor.is_neg()) {
     return false;
   }
@@ -54,6 +54,8 @@ bool Cell::matches(const at::TensorBase& tensor) const {
   }
   return true;
 }
+
+bool Cell::matches(const at::TensorBase& tensor) const { return value && has_layout_of(tensor); }
 
 void Cell::take_layout(const at::TensorBase& tensor) {
   dtype = tensor.scalar_type();
@@ -67,6 +69,21 @@ Cell& cell_of(const at::TensorBase& tensor) {
               "an xla tensor cannot be made from an address or a slice of a storage. Take a view "
               "of the tensor that owns the memory.");
   return *cell;
+}
+
+hlo::ShardingPtr sharding_of(const at::TensorBase& tensor) {
+  if (!tensor.is_xla()) return nullptr;
+  const Cell& cell = cell_of(tensor);
+  return cell.sharding != nullptr && cell.has_layout_of(tensor) ? cell.sharding : nullptr;
+}
+
+void inherit_sharding(const at::TensorBase& tensor, const at::TensorBase& source) {
+  const hlo::ShardingPtr sharding = sharding_of(source);
+  if (sharding == nullptr || !tensor.is_xla() || tensor.sizes() != source.sizes()) return;
+  Cell& cell = cell_of(tensor);
+  if (!cell.value && cell.sharding == nullptr && cell.has_layout_of(tensor)) {
+    cell.sharding = sharding;
+  }
 }
 
 bool covers_storage(const at::TensorBase& tensor) {

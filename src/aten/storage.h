@@ -16,13 +16,20 @@ struct Cell {
   c10::ScalarType dtype = c10::kByte;
   c10::DimVector sizes;
   c10::DimVector strides;
+  // Set by mark_sharding, for that tensor. Every write keeps the layout and the sharding.
+  hlo::ShardingPtr sharding = nullptr;
 
+  bool has_layout_of(const at::TensorBase& tensor) const;
   // Whether `value` is exactly the elements of `tensor`.
   bool matches(const at::TensorBase& tensor) const;
   void take_layout(const at::TensorBase& tensor);
 };
 
 Cell& cell_of(const at::TensorBase& tensor);
+// Null unless the tensor itself is marked, rather than one that it is a view of.
+hlo::ShardingPtr sharding_of(const at::TensorBase& tensor);
+// Marks a tensor that has not been written yet as `source` is marked, if they have one shape.
+void inherit_sharding(const at::TensorBase& tensor, const at::TensorBase& source);
 // Whether writing `tensor` replaces all of its storage.
 bool covers_storage(const at::TensorBase& tensor);
 // Raises if the storage has been resized to less than the tensor needs.

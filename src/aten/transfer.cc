@@ -20,12 +20,6 @@ namespace {
 // Downloading a storage up to this size beats compiling a program that slices it.
 constexpr int64_t kCheapDownloadBytes = int64_t{4} << 20;
 
-at::Tensor as_tensor(const runtime::HostArray& array) {
-  return at::from_blob(
-      array.bytes.get(), array.type.shape, [keep_alive = array.bytes](void* /*data*/) {},
-      at::TensorOptions(to_scalar_type(array.type.dtype)));
-}
-
 at::Tensor fetch(const graph::ValuePtr& value, c10::ScalarType dtype, c10::Device device) {
   const auto read = [&] { return graph::device(device.index()).read(value); };
   return as_tensor(raising_as_pytorch(read)).to(dtype);
@@ -40,7 +34,7 @@ bool is_sliced_on_host(const at::Tensor& tensor, const Cell& cell) {
 
 // PyTorch copies one storage to another through two such tensors.
 bool is_storage_as_bytes(const at::Tensor& tensor) {
-  return tensor.scalar_type() == c10::kByte && tensor.dim() == 1 && is_plain_write(tensor);
+  return tensor.scalar_type() == c10::kByte && tensor.dim() == 1 && covers_storage(tensor);
 }
 
 graph::ValuePtr host_copy(const at::Tensor& source, const at::Tensor& like) {
@@ -100,6 +94,12 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
 
 }  // namespace
 
+at::Tensor as_tensor(const runtime::HostArray& array) {
+  return at::from_blob(
+      array.bytes.get(), array.type.shape, [keep_alive = array.bytes](void* /*data*/) {},
+      at::TensorOptions(to_scalar_type(array.type.dtype)));
+}
+
 at::Tensor download(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
@@ -129,7 +129,8 @@ void assign(const at::Tensor& tensor, const at::Tensor& source) {
   if (source.device() != tensor.device()) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     graph::ValuePtr value = host_copy(source, tensor);
-    if (Cell& cell = cell_of(tensor); !cell.value && is_plain_write(tensor)) {
+    if (Cell& cell = cell_of(tensor);
+        !cell.value && cell.sharding == nullptr && is_plain_write(tensor)) {
       // A fresh tensor: loader threads take this path, which touches no tape.
       cell.take_layout(tensor);
       cell.value = std::move(value);
@@ -146,6 +147,7 @@ void assign(const at::Tensor& tensor, const at::Tensor& source) {
     cell_of(tensor) = cell_of(source);
     return;
   }
+  inherit_sharding(tensor, source);
   const hlo::DType from = read_dtype(source);
   const hlo::DType to = held_dtype(tensor.scalar_type(), tensor.dim());
   if (from == to && source.sizes() == tensor.sizes()) {

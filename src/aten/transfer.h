@@ -2,7 +2,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "runtime/host_array.h"
+
 namespace podling::aten {
+
+// A CPU tensor on the same memory.
+at::Tensor as_tensor(const runtime::HostArray& array);
 
 // The tensor's elements on the CPU. The result may share memory with the engine: do not write to
 // it.

@@ -10,6 +10,7 @@ struct Engine {
   std::function<ClientMaker()> choose;
   std::mutex mutex;
   std::atomic<bool> started = false;
+  std::atomic<Mode> mode = Mode::kIndependent;
   std::unique_ptr<runtime::Client> client;
   std::vector<std::unique_ptr<Device>> devices;
 };
@@ -26,7 +27,7 @@ void start() {
   if (engine.started) return;
   engine.client = make();
   for (int index = 0; index < std::ssize(engine.client->local_devices()); ++index) {
-    engine.devices.push_back(std::make_unique<Device>(*engine.client, index));
+    engine.devices.push_back(std::make_unique<Device>(*engine.client, index, engine.mode));
   }
   engine.started = true;
 }
@@ -35,6 +36,15 @@ void start() {
 
 void set_client_chooser(std::function<ClientMaker()> choose) { engine.choose = std::move(choose); }
 
+void set_mode(Mode mode) {
+  if (engine.mode == mode) return;
+  hlo::require(engine.mode != Mode::kSpmd, "this process uses SPMD, and cannot also run replicas");
+  for (const auto& device : started_devices()) device->set_mode(mode);
+  engine.mode = mode;
+}
+
+Mode mode() { return engine.mode; }
+
 runtime::Client& client() {
   start();
   return *engine.client;
@@ -42,6 +52,10 @@ runtime::Client& client() {
 
 Device& device(int index) {
   start();
+  hlo::require(index == 0 || engine.mode.load(std::memory_order_relaxed) != Mode::kSpmd,
+               "under SPMD all devices stand behind xla:0, and there is no xla:{}. Call use_spmd() "
+               "before making tensors, and move them to 'xla'.",
+               index);
   if (index < 0 || index >= std::ssize(engine.devices)) {
     hlo::fail("the device xla:{} is out of range: this process has {} xla device(s).{}", index,
               engine.devices.size(),

@@ -11,8 +11,12 @@ using ClientMaker = std::function<std::unique_ptr<runtime::Client>()>;
 // What it returns runs under the lock that lets only one thread start the client.
 void set_client_chooser(std::function<ClientMaker()> choose);
 
+// May be called before or after the client has started. There is no way back from SPMD.
+void set_mode(Mode mode);
+Mode mode();
+
 runtime::Client& client();
-// Raises unless 0 <= index < the number of local devices.
+// Raises if there is no such device. Under SPMD there is only one.
 Device& device(int index);
 // Empty until the client has started.
 std::span<const std::unique_ptr<Device>> started_devices();

@@ -33,10 +33,30 @@ int64_t donatable_bytes(const Step& step) {
   return bytes;
 }
 
+// Later steps are looked up by the shardings of their inputs, before this one has run.
+void place_outputs(const Step& step, const Program& program) {
+  program.for_each_output(step,
+                          [&](size_t i, Data& data) { data.place(program.results[i].sharding); });
+}
+
 }  // namespace
 
-Executor::Executor(runtime::Client& client, int device)
-    : client_(client), device_(device), scalars_(kMostScalars), worker_([this] { work(); }) {}
+runtime::Buffers resident(Data& data, const Team& team) {
+  if (const FailurePtr failure = data.failure()) throw hlo::Error(failure->message);
+  runtime::Buffers buffers = data.buffers();
+  if (buffers.size() == team.devices().size()) return buffers;
+  const Stopwatch stopwatch;
+  // What one device got before SPMD began goes to all.
+  const runtime::HostArray host =
+      buffers.empty() ? data.host() : team.download(buffers, data.type, nullptr);
+  if (!host.bytes) return data.buffers();  // another thread has just uploaded it
+  buffers = team.upload(host, data.sharding().value_or(nullptr));
+  stopwatch.sample("TransferToDeviceTime");
+  data.fill(buffers);
+  return buffers;
+}
+
+Executor::Executor() : scalars_(kMostScalars), worker_([this] { work(); }) {}
 
 Executor::~Executor() {
   progress_.wait(progress_.last_step());
@@ -53,7 +73,10 @@ uint64_t Executor::submit(Step step) {
   for (const Step::Output& output : step.outputs) output.data->step = id;
   ProgramPtr program = programs_.find(step);
   const uint64_t wait_for = program ? id - std::min(id, kStepsInFlight) : id;
-  if (program) count("CachedCompile");
+  if (program) {
+    count("CachedCompile");
+    place_outputs(step, *program);
+  }
   {
     const std::scoped_lock lock(mutex_);
     jobs_.push_back({id, std::move(step), std::move(program)});
@@ -91,15 +114,22 @@ void Executor::run(const Job& job) {
       failure = failure_of(error.what());
     }
   }
-  if (failure) salvage(job, failure);
+  if (!failure) return;
+  // Running parts again would put this rank out of step with the others.
+  if (job.step.team->depends_on_others(job.step.communicates)) {
+    give_up(outputs_of(job.step), failure);
+  } else {
+    salvage(job, failure);
+  }
 }
 
 // Compiles and runs to the end. Most programs that fail do so the first time, and knowing it here,
 // with the inputs intact, is what lets salvage() save unrelated tensors.
 FailurePtr Executor::attempt(const Job& job, const std::vector<bool>& only) {
   try {
-    const ProgramPtr program = compile(job.step, client_, device_, only);
+    const ProgramPtr program = compile(job.step, only);
     if (!program->executable) return nullptr;
+    place_outputs(job.step, *program);
     const auto outcome = std::make_shared<std::promise<std::optional<std::string>>>();
     launch(job, program, /*donate=*/only.empty() && donatable_bytes(job.step) > kSpareBytes,
            [outcome](const auto& error) { outcome->set_value(error); });
@@ -153,52 +183,48 @@ void Executor::give_up(const std::vector<std::weak_ptr<Data>>& outputs, const Fa
 
 void Executor::launch(const Job& job, const ProgramPtr& program, bool donate,
                       runtime::OnDone done) {
-  std::vector<runtime::BufferPtr> buffers;
-  std::vector<runtime::Buffer*> arguments;
+  const Team& team = *job.step.team;
+  std::vector<runtime::Launch> launches;
+  for (const int device : team.devices()) {
+    launches.emplace_back(device).arguments.reserve(program->inputs.size());
+  }
   std::vector<int64_t> keep;
   for (size_t i = 0; i < program->inputs.size(); ++i) {
     const Step::Input& input = job.step.inputs[program->inputs[i]];
-    arguments.push_back(buffers.emplace_back(buffer_of(input)).get());
-    if (program->aliased[i] && !(donate && input.donatable))
+    runtime::Buffers buffers = buffers_of(input, team);
+    for (size_t device = 0; device < launches.size(); ++device) {
+      launches[device].arguments.push_back(std::move(buffers.at(device)));
+    }
+    if (program->aliased[i] && !(donate && input.donatable)) {
       keep.push_back(static_cast<int64_t>(i));
+    }
   }
-  std::vector<runtime::BufferPtr> results = client_.execute(
-      *program->executable, arguments, keep,
+  if (program->fingerprint) progress_.add_fingerprint(*program->fingerprint);
+  std::vector<runtime::Buffers> results = team.client().execute(
+      *program->executable, launches, keep,
       [done = std::move(done), stopwatch = Stopwatch()](std::optional<std::string> error) {
         stopwatch.sample("ExecuteTime");
         done(std::move(error));
       });
 
-  // Both lists ascend by slot, and either may have entries that the other lacks.
-  auto output = job.step.outputs.begin();
-  for (size_t i = 0; i < program->results.size(); ++i) {
-    const Ref slot = program->results[i].slot;
-    while (output != job.step.outputs.end() && output->slot < slot) ++output;
-    if (output != job.step.outputs.end() && output->slot == slot) {
-      output->data->fill(std::move(results[i]));
-    }
-  }
-  if (!program->complaints.empty()) progress_.add_status(job.id, results.back(), program);
+  program->for_each_output(job.step, [&](size_t i, Data& data) {
+    runtime::Buffers buffers;
+    for (runtime::Buffers& of_device : results) buffers.push_back(std::move(of_device[i]));
+    data.fill(std::move(buffers));
+  });
+  if (!program->complaints.empty()) progress_.add_status(job.id, results[0].back(), program);
 }
 
-runtime::BufferPtr Executor::buffer_of(const Step::Input& input) {
-  if (!input.data) {
-    const Scalar& scalar = input.scalar;
-    const std::array key = {static_cast<uint64_t>(scalar.dtype), scalar.bits[0], scalar.bits[1]};
-    runtime::BufferPtr buffer = scalars_.find(key);
-    if (!buffer) {
-      buffer = client_.upload(scalar.to_array(), device_);
-      scalars_.insert(key, buffer);
-    }
-    return buffer;
+runtime::Buffers Executor::buffers_of(const Step::Input& input, const Team& team) {
+  if (input.data) return resident(*input.data, team);
+  const auto& [dtype, bits] = input.scalar;
+  const std::array key = {static_cast<uint64_t>(dtype), bits[0], bits[1], team.devices().size()};
+  runtime::Buffers buffers = scalars_.find(key);
+  if (buffers.empty()) {
+    buffers = team.upload(input.scalar.to_array(), nullptr);
+    scalars_.insert(key, buffers);
   }
-  if (const FailurePtr failure = input.data->failure()) throw hlo::Error(failure->message);
-  if (runtime::BufferPtr buffer = input.data->buffer()) return buffer;
-  const Stopwatch stopwatch;
-  runtime::BufferPtr buffer = client_.upload(input.data->host(), device_);
-  stopwatch.sample("TransferToDeviceTime");
-  input.data->fill(buffer);
-  return buffer;
+  return buffers;
 }
 
 }  // namespace podling::graph

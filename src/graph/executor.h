@@ -10,7 +10,7 @@ namespace podling::graph {
 // thus pays for neither, and can be interrupted while XLA compiles.
 class Executor {
  public:
-  Executor(runtime::Client& client, int device);
+  Executor();
   ~Executor();
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
@@ -34,13 +34,11 @@ class Executor {
   void salvage(const Job& job, const FailurePtr& failure);
   void give_up(const std::vector<std::weak_ptr<Data>>& outputs, const FailurePtr& failure);
   void launch(const Job& job, const ProgramPtr& program, bool donate, runtime::OnDone done);
-  runtime::BufferPtr buffer_of(const Step::Input& input);
+  runtime::Buffers buffers_of(const Step::Input& input, const Team& team);
 
-  runtime::Client& client_;
-  int device_;
   Progress progress_;
   ProgramCache programs_;
-  Cache<std::array<uint64_t, 3>, runtime::BufferPtr> scalars_;
+  Cache<std::array<uint64_t, 4>, runtime::Buffers> scalars_;
 
   std::mutex mutex_;
   std::condition_variable queued_;
@@ -48,5 +46,8 @@ class Executor {
   bool stopping_ = false;
   std::thread worker_;
 };
+
+// The buffers of `data`, which is uploaded now if it is still on the host.
+runtime::Buffers resident(Data& data, const Team& team);
 
 }  // namespace podling::graph

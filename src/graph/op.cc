@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "graph/cache.h"
+#include "hlo/collective.h"
 
 namespace podling::graph {
 namespace {
@@ -15,23 +16,43 @@ struct HashText {
   }
 };
 
+using Body = std::function<hlo::Value(const hlo::Values&)>;
+
+OpPtr new_op(const hlo::Fragment& fragment, hlo::ShardingPtr sharding) {
+  static std::atomic<int32_t> next_id = 0;
+  return std::make_shared<const Op>(Op{next_id++, fragment, communicates(fragment), sharding});
+}
+
+hlo::Fragment write(const std::vector<hlo::Type>& parameters, const Body& body) {
+  hlo::Builder builder;
+  hlo::Values values;
+  for (const hlo::Type& type : parameters) values.push_back(builder.parameter(type));
+  return builder.finish({body(values)});
+}
+
 }  // namespace
 
 OpPtr intern(hlo::Fragment fragment) {
   static auto& ops = immortal<Cache<hlo::Fragment, OpPtr, HashText>>(kMostOps);
-  static std::atomic<int32_t> next_id = 0;
   if (OpPtr known = ops.find(fragment)) return known;
-  auto op = std::make_shared<const Op>(Op{next_id++, fragment});
+  OpPtr op = new_op(fragment, nullptr);
   ops.insert(std::move(fragment), op);
   return op;
 }
 
-OpPtr make_op(const std::vector<hlo::Type>& parameters,
-              const std::function<hlo::Value(const hlo::Values&)>& body) {
-  hlo::Builder builder;
-  hlo::Values values;
-  for (const hlo::Type& type : parameters) values.push_back(builder.parameter(type));
-  return intern(builder.finish({body(values)}));
+OpPtr make_op(const std::vector<hlo::Type>& parameters, const Body& body) {
+  return intern(write(parameters, body));
+}
+
+OpPtr constraint(const hlo::Type& type, hlo::ShardingPtr sharding) {
+  static auto& ops = immortal<Cache<hlo::Ints, OpPtr>>(kMostOps);
+  hlo::Ints key = hlo::concat(
+      {static_cast<int64_t>(type.dtype), reinterpret_cast<intptr_t>(sharding)}, type.shape);
+  if (OpPtr known = ops.find(key)) return known;
+  OpPtr op = new_op(write({type}, [&](const hlo::Values& x) { return constrain(x[0], *sharding); }),
+                    sharding);
+  ops.insert(std::move(key), op);
+  return op;
 }
 
 }  // namespace podling::graph

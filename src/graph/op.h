@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "hlo/builder.h"
+#include "hlo/sharding.h"
 
 namespace podling::graph {
 
@@ -11,6 +11,9 @@ namespace podling::graph {
 struct Op {
   int32_t id;
   hlo::Fragment fragment;
+  bool communicates;
+  // Set if all that it does is to give its operand this sharding.
+  hlo::ShardingPtr sharding;
 };
 using OpPtr = std::shared_ptr<const Op>;
 
@@ -19,5 +22,7 @@ OpPtr intern(hlo::Fragment fragment);
 // The op that applies `body` to parameters of these types.
 OpPtr make_op(const std::vector<hlo::Type>& parameters,
               const std::function<hlo::Value(const hlo::Values&)>& body);
+
+OpPtr constraint(const hlo::Type& type, hlo::ShardingPtr sharding);
 
 }  // namespace podling::graph

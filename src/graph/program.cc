@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/metrics.h"
+#include "hlo/module.h"
 #include "hlo/ops.h"
 
 namespace podling::graph {
@@ -25,32 +26,84 @@ hlo::Value status_of(const std::vector<hlo::Check>& checks) {
   return status;
 }
 
-std::string print(const Step& step, const std::vector<bool>& only, Program& program) {
+// An output has the sharding that it was promised or marked with, else that of the input that it
+// replaces. The compiler chooses for the rest.
+std::vector<std::optional<hlo::ShardingPtr>> output_shardings(const Step& step,
+                                                              hlo::Module& module) {
+  std::vector<hlo::ShardingPtr> marks;
+  for (const OpPtr& op : step.ops) {
+    marks.resize(marks.size() + op->fragment.results.size(), module.use(op->sharding));
+  }
+  std::vector<std::optional<hlo::ShardingPtr>> shardings;
+  for (const auto& [slot, alias, data] : step.outputs) {
+    auto& sharding = shardings.emplace_back(data->sharding());
+    if (!sharding && marks[slot] != nullptr) sharding = at_boundary(marks[slot], data->type.shape);
+    if (!sharding && alias >= 0) sharding = step.inputs[alias].sharding();
+    module.use(sharding.value_or(nullptr));
+  }
+  return shardings;
+}
+
+hlo::Module write(const Step& step, const std::vector<bool>& only, Program& program) {
   hlo::Builder builder;
   hlo::Values inputs;
   for (const Step::Input& input : step.inputs) inputs.push_back(builder.parameter(input.type()));
-  const hlo::Values slots = step.replay(inputs, only);
+  const auto [slots, token] = step.replay(inputs, only);
 
+  hlo::Module module{.partitioned = step.team->partitioned()};
+  const auto shardings = output_shardings(step, module);
+  const auto sharding_of = [&](size_t i) { return step.inputs[i].sharding().value_or(nullptr); };
   hlo::Values results;
   std::vector<int32_t> alias_of_input(inputs.size(), -1);
-  for (const Step::Output& output : step.outputs) {
-    if (slots[output.slot].id < 0) continue;
-    if (output.alias >= 0) alias_of_input[output.alias] = static_cast<int32_t>(results.size());
-    program.results.push_back({output.slot, output.alias, output.data->type.bytes()});
-    results.push_back(slots[output.slot]);
+  for (size_t i = 0; i < step.outputs.size(); ++i) {
+    const auto& [slot, alias, data] = step.outputs[i];
+    if (slots[slot].id < 0) continue;
+    if (alias >= 0 && shardings[i].value_or(nullptr) == sharding_of(alias)) {
+      alias_of_input[alias] = static_cast<int32_t>(results.size());
+    }
+    program.results.push_back({slot, alias, data->type.bytes()});
+    results.push_back(slots[slot]);
+    module.result_shardings.push_back(shardings[i]);
   }
+  if (token) results.push_back(*token);
   const std::vector<hlo::Check> checks = builder.take_checks();
   for (const hlo::Check& check : checks) program.complaints.push_back(check.complaint);
   if (!checks.empty()) results.push_back(status_of(checks));
-  if (results.empty()) return {};
+  module.result_shardings.resize(results.size(), nullptr);
 
-  const hlo::Fragment main = builder.finish(results, &program.inputs);
-  std::vector<int32_t> aliases;
+  module.main = builder.finish(results, &program.inputs);
   for (const size_t input : program.inputs) {
-    aliases.push_back(alias_of_input[input]);
-    program.aliased.push_back(aliases.back() >= 0);
+    module.parameters.push_back({alias_of_input[input], module.use(sharding_of(input))});
+    program.aliased.push_back(alias_of_input[input] >= 0);
   }
-  return print_module(main, aliases);
+  return module;
+}
+
+void read_shardings(const hlo::Module& module, Program& program) {
+  const auto& given = module.result_shardings;
+  std::vector<hlo::Tiling> chosen;
+  for (size_t i = 0; i < program.results.size(); ++i) {
+    if (!given[i] && chosen.empty()) chosen = program.executable->result_tilings();
+    program.results[i].sharding =
+        given[i] ? given[i].value_or(nullptr) : express(chosen.at(i), module.meshes);
+    const hlo::ShardingPtr sharding = program.results[i].sharding;
+    hlo::require(at_boundary(sharding, module.main.results[i].shape) == sharding,
+                 "XLA split a result unevenly");
+  }
+}
+
+// Everything that a program depends on, except its outputs. Empty while that is unknown.
+std::vector<int32_t> key_of(const Step& step) {
+  std::vector<int32_t> key = step.code;
+  if (!step.team->partitioned()) return key;
+  key.push_back(INT32_MIN);
+  for (const Step::Input& input : step.inputs) {
+    const std::optional<hlo::ShardingPtr> sharding = input.sharding();
+    if (!sharding) return {};
+    const auto address = reinterpret_cast<uint64_t>(*sharding);
+    key.insert(key.end(), {static_cast<int32_t>(address), static_cast<int32_t>(address >> 32)});
+  }
+  return key;
 }
 
 }  // namespace
@@ -68,17 +121,21 @@ bool Program::serves(const Step& step) const {
   return wanted == step.outputs.end() && spare >= 0;
 }
 
-ProgramPtr compile(const Step& step, runtime::Client& client, int device,
-                   const std::vector<bool>& only) {
+ProgramPtr compile(const Step& step, const std::vector<bool>& only) {
   const Stopwatch stopwatch;
   auto program = std::make_shared<Program>();
-  const std::string module = print(step, only, *program);
-  if (module.empty()) return program;
+  const hlo::Module module = write(step, only, *program);
+  if (module.main.results.empty()) return program;
+  const std::string text = module.print();
   {
     const std::scoped_lock lock(module_observer.mutex);
-    if (module_observer.notify) module_observer.notify(module);
+    if (module_observer.notify) module_observer.notify(text);
   }
-  program->executable = client.compile(module, program->inputs.size(), device);
+  program->executable = step.team->compile(text, program->inputs.size(), step.communicates);
+  if (module.partitioned) read_shardings(module, *program);
+  if (step.team->depends_on_others(step.communicates)) {
+    program->fingerprint = step.communicates ? step.fingerprint() : std::hash<std::string>()(text);
+  }
   count("UncachedCompile");
   stopwatch.sample("CompileTime");
   return program;
@@ -88,7 +145,7 @@ ProgramCache::ProgramCache() : variants_(kMostBodies) {}
 
 ProgramPtr ProgramCache::find(const Step& step) {
   ProgramPtr best;
-  for (const ProgramPtr& program : variants_.find(step.code)) {
+  for (const ProgramPtr& program : variants_.find(key_of(step))) {
     if (program->serves(step) && (!best || program->results.size() < best->results.size())) {
       best = program;
     }
@@ -97,10 +154,12 @@ ProgramPtr ProgramCache::find(const Step& step) {
 }
 
 void ProgramCache::insert(const Step& step, ProgramPtr program) {
-  std::vector<ProgramPtr> variants = variants_.find(step.code);
+  std::vector<int32_t> key = key_of(step);
+  if (key.empty()) return;
+  std::vector<ProgramPtr> variants = variants_.find(key);
   if (variants.size() == kMostVariants) variants.erase(variants.begin());
   variants.push_back(std::move(program));
-  variants_.insert(step.code, std::move(variants));
+  variants_.insert(std::move(key), std::move(variants));
 }
 
 void observe_modules(std::function<void(const std::string&)> observer) {

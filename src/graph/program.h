@@ -13,6 +13,7 @@ struct Program {
     Ref slot;
     int32_t alias;
     int64_t bytes;
+    hlo::ShardingPtr sharding = nullptr;
   };
 
   // The step's inputs that it takes; dead code reads the others.
@@ -21,21 +22,34 @@ struct Program {
   std::vector<Result> results;
   // If there are any, a last result holds 0, or 1 + the index of the first that applies.
   std::vector<hlo::Complaint> complaints;
-  std::unique_ptr<runtime::Executable> executable;
+  std::shared_ptr<const runtime::Executable> executable;
+  // Set if others take part in running it. Theirs must be equal.
+  std::optional<uint64_t> fingerprint;
 
   // Whether it yields the step's outputs and little else.
   bool serves(const Step& step) const;
+
+  // Calls visit(index, data) for each result that the step wants.
+  template <typename Visit>
+  void for_each_output(const Step& step, Visit visit) const {
+    // Both lists ascend by slot, and either may have entries that the other lacks.
+    auto output = step.outputs.begin();
+    for (size_t i = 0; i < results.size(); ++i) {
+      while (output != step.outputs.end() && output->slot < results[i].slot) ++output;
+      if (output != step.outputs.end() && output->slot == results[i].slot) visit(i, *output->data);
+    }
+  }
 };
 using ProgramPtr = std::shared_ptr<const Program>;
 
 // Compiles the ops of `step` for which `only` is true, or all if it is empty.
-ProgramPtr compile(const Step& step, runtime::Client& client, int device,
-                   const std::vector<bool>& only = {});
+ProgramPtr compile(const Step& step, const std::vector<bool>& only = {});
 
 // The programs of one device.
 class ProgramCache {
  public:
   ProgramCache();
+  // Null too while the sharding of an input is unknown.
   ProgramPtr find(const Step& step);
   void insert(const Step& step, ProgramPtr program);
 

@@ -8,6 +8,7 @@ namespace podling::graph {
 namespace {
 
 constexpr std::chrono::milliseconds kInterruptInterval{50};
+constexpr size_t kKeptFingerprints = 1024;
 
 auto& interrupt_check = immortal<std::function<void()>>();
 
@@ -35,6 +36,17 @@ void Progress::add_status(uint64_t step, runtime::BufferPtr status, ProgramPtr p
 void Progress::add_failure(FailurePtr failure) {
   const std::scoped_lock lock(mutex_);
   if (!failure_ || failure_->raised) failure_ = std::move(failure);
+}
+
+void Progress::add_fingerprint(uint64_t fingerprint) {
+  const std::scoped_lock lock(mutex_);
+  if (fingerprints_.size() == kKeptFingerprints) fingerprints_.pop_front();
+  fingerprints_.push_back(fingerprint);
+}
+
+std::vector<uint64_t> Progress::fingerprints() {
+  const std::scoped_lock lock(mutex_);
+  return {fingerprints_.begin(), fingerprints_.end()};
 }
 
 uint64_t Progress::last_step() {

@@ -27,6 +27,10 @@ class Progress {
   void add_status(uint64_t step, runtime::BufferPtr status, ProgramPtr program);
   void add_failure(FailurePtr failure);
 
+  // Of the latest programs that others took part in, oldest first.
+  void add_fingerprint(uint64_t fingerprint);
+  std::vector<uint64_t> fingerprints();
+
   uint64_t last_step();
   bool idle();
   // Returns once every step up to this one has finished.
@@ -47,6 +51,7 @@ class Progress {
   uint64_t last_step_ = 0;
   std::set<uint64_t> unfinished_;
   std::deque<Status> statuses_;
+  std::deque<uint64_t> fingerprints_;
   FailurePtr failure_;
 };
 

@@ -2,10 +2,22 @@
 
 #include <numeric>
 
+#include "graph/cache.h"
+#include "hlo/collective.h"
+
 namespace podling::graph {
 
-hlo::Values Step::replay(const hlo::Values& input_values, const std::vector<bool>& only) const {
+void Step::append(const OpPtr& op, std::span<const Ref> operands) {
+  ops.push_back(op);
+  code.push_back(op->id);
+  code.insert(code.end(), operands.begin(), operands.end());
+  has_checks |= !op->fragment.checks.empty();
+  communicates |= op->communicates;
+}
+
+Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<bool>& only) const {
   hlo::Values slots;
+  std::optional<hlo::Value> token;
   for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
     if (!only.empty() && !only[index]) {
       slots.resize(first + op.results.size());
@@ -13,11 +25,62 @@ hlo::Values Step::replay(const hlo::Values& input_values, const std::vector<bool
     }
     hlo::Values operands;
     for (const Ref ref : refs) operands.push_back(ref < 0 ? input_values[~ref] : slots[ref]);
+    // Each collective waits for the one before, so that replicas whose programs differ in other
+    // ways still run all of them, and in one order.
+    if (ops[index]->communicates && token) operands.at(0) = select(*token, operands[0], 0);
     for (hlo::Value& result : hlo::Builder::current().paste(op, operands)) {
       slots.push_back(std::move(result));
     }
+    if (ops[index]->communicates) token = token_of(slots.at(first));
   });
-  return slots;
+  return {std::move(slots), std::move(token)};
+}
+
+Step Step::ancestors(Ref slot) const {
+  std::vector<size_t> producer;
+  std::vector<std::span<const Ref>> operands;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    producer.resize(first + op.results.size(), index);
+    operands.push_back(refs);
+  });
+  std::vector<bool> needed(ops.size());
+  needed[producer.at(slot)] = true;
+  for (size_t index = ops.size(); index-- > 0;) {
+    for (const Ref ref : operands[index]) {
+      if (needed[index] && ref >= 0) needed[producer[ref]] = true;
+    }
+  }
+
+  Step part;
+  std::unordered_map<Ref, Ref> renamed;
+  Ref next_slot = 0;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    if (!needed[index]) return;
+    std::vector<Ref> own;
+    for (const Ref ref : refs) {
+      const auto [entry, is_new] = renamed.try_emplace(ref, ~static_cast<Ref>(part.inputs.size()));
+      if (is_new) part.inputs.push_back(inputs[~ref]);
+      own.push_back(entry->second);
+    }
+    part.append(ops[index], own);
+    for (Ref i = 0; i < std::ssize(op.results); ++i) renamed[first + i] = next_slot++;
+  });
+  part.outputs.push_back({renamed[slot], -1, nullptr});
+  return part;
+}
+
+uint64_t Step::fingerprint() const {
+  std::vector<uint64_t> slots;
+  std::vector<uint64_t> collectives;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref /*first*/) {
+    // The text holds the types of the inputs.
+    std::vector<uint64_t> words = {std::hash<std::string>()(op.text)};
+    for (const Ref ref : refs) words.push_back(ref < 0 ? 0 : slots[ref]);
+    const uint64_t digest = HashWords()(words);
+    for (size_t i = 0; i < op.results.size(); ++i) slots.push_back(digest + i);
+    if (ops[index]->communicates) collectives.push_back(digest);
+  });
+  return HashWords()(collectives);
 }
 
 std::vector<size_t> Step::components() const {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "graph/op.h"
+#include "graph/team.h"
 #include "graph/value.h"
 
 namespace podling::graph {
@@ -19,6 +20,7 @@ struct Step {
     bool donatable = false;
 
     hlo::Type type() const { return data ? data->type : hlo::Type{scalar.dtype, {}}; }
+    std::optional<hlo::ShardingPtr> sharding() const { return data ? data->sharding() : nullptr; }
   };
 
   struct Output {
@@ -41,12 +43,24 @@ struct Step {
     }
   }
 
-  // Writes the ops into the current builder and returns the value of every slot. If `only` is not
-  // empty, ops for which it is false are left out.
-  hlo::Values replay(const hlo::Values& input_values, const std::vector<bool>& only = {}) const;
+  struct Replayed {
+    hlo::Values slots;
+    // Depends on every collective. Absent if there is none.
+    std::optional<hlo::Value> token;
+  };
+  // Writes the ops into the current builder. If `only` is not empty, ops for which it is false are
+  // left out.
+  Replayed replay(const hlo::Values& input_values, const std::vector<bool>& only = {}) const;
+
+  // The step that computes just this slot, overwriting nothing. Its output has no Data yet.
+  Step ancestors(Ref slot) const;
+  // A digest of the collectives and all that they depend on, equal in every process.
+  uint64_t fingerprint() const;
 
   // For each op, the lowest-numbered op that it is connected to through slots.
   std::vector<size_t> components() const;
+
+  void append(const OpPtr& op, std::span<const Ref> operands);
 
   std::vector<OpPtr> ops;
   // For each op its id, then its operands. This is all that a program's body depends on.
@@ -54,6 +68,8 @@ struct Step {
   std::vector<Input> inputs;
   std::vector<Output> outputs;  // by ascending slot
   bool has_checks = false;
+  bool communicates = false;
+  TeamPtr team;
 };
 
 }  // namespace podling::graph

@@ -63,10 +63,7 @@ std::array<Ref, 3> Tape::random_state(uint64_t seed, uint64_t offset) {
 
 Ref Tape::append(const OpPtr& op, std::span<const Ref> operands) {
   const auto first = static_cast<Ref>(slot_types_.size());
-  step_.ops.push_back(op);
-  step_.code.push_back(op->id);
-  step_.code.insert(step_.code.end(), operands.begin(), operands.end());
-  step_.has_checks |= !op->fragment.checks.empty();
+  step_.append(op, operands);
   for (const hlo::Type& type : op->fragment.results) {
     slot_types_.push_back(&type);
     slot_values_.emplace_back();
@@ -95,6 +92,12 @@ void Tape::pin_live_values() {
   for (const ValuePtr& value : slot_values_) {
     if (value) value->pinned = is_held(value) && bytes <= kSpareBytes;
   }
+}
+
+Step Tape::ancestors(Ref slot) const {
+  Step step = step_.ancestors(slot);
+  step.outputs[0].data = std::make_shared<Data>(*slot_types_[slot]);
+  return step;
 }
 
 int64_t Tape::abandoned_bytes() const {

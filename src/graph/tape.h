@@ -30,6 +30,10 @@ class Tape {
   // Marks the values alive now, unless they are large, as results of a cut that keeps pins.
   void pin_live_values();
 
+  // The step that computes one slot and leaves the tape as it is.
+  Step ancestors(Ref slot) const;
+
+  bool communicates() const { return step_.communicates; }
   uint64_t epoch() const { return epoch_; }
   bool empty() const { return step_.ops.empty(); }
   // Whether it is time for a cut that nobody asked for.

@@ -16,15 +16,25 @@ runtime::HostArray Data::host() const {
   return {type, host_};
 }
 
-runtime::BufferPtr Data::buffer() const {
+runtime::Buffers Data::buffers() const {
   const std::scoped_lock lock(mutex_);
-  return buffer_;
+  return buffers_;
 }
 
-void Data::fill(runtime::BufferPtr buffer) {
+void Data::fill(runtime::Buffers buffers) {
   const std::scoped_lock lock(mutex_);
-  buffer_ = std::move(buffer);
+  buffers_ = std::move(buffers);
   host_.reset();
+}
+
+std::optional<hlo::ShardingPtr> Data::sharding() const {
+  const std::scoped_lock lock(mutex_);
+  return sharding_;
+}
+
+void Data::place(hlo::ShardingPtr sharding) {
+  const std::scoped_lock lock(mutex_);
+  sharding_ = sharding;
 }
 
 FailurePtr Data::failure() const {
@@ -39,9 +49,9 @@ void Data::fail(FailurePtr failure) {
   failed_ = true;
 }
 
-ValuePtr host_value(runtime::HostArray array) {
+ValuePtr host_value(runtime::HostArray array, hlo::ShardingPtr sharding) {
   const hlo::DType dtype = array.type.dtype;
-  return std::make_shared<Value>(Value{dtype, std::make_shared<Data>(std::move(array))});
+  return std::make_shared<Value>(Value{dtype, std::make_shared<Data>(std::move(array), sharding)});
 }
 
 runtime::HostArray Scalar::to_array() const {

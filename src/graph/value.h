@@ -23,14 +23,19 @@ using FailurePtr = std::shared_ptr<Failure>;
 // Elements that are not on a tape: a host copy awaiting its first use, or a step's result.
 class Data {
  public:
-  explicit Data(runtime::HostArray host)
-      : type(std::move(host.type)), host_(std::move(host.bytes)) {}
+  explicit Data(runtime::HostArray host, hlo::ShardingPtr sharding = nullptr)
+      : type(std::move(host.type)), host_(std::move(host.bytes)), sharding_(sharding) {}
   explicit Data(hlo::Type type) : type(std::move(type)) {}
 
   // The host copy; its bytes are null once it has been uploaded.
   runtime::HostArray host() const;
-  runtime::BufferPtr buffer() const;
-  void fill(runtime::BufferPtr buffer);
+  // One for each device of the team.
+  runtime::Buffers buffers() const;
+  void fill(runtime::Buffers buffers);
+
+  // How it is split. For a partitioned step's result, unknown until the step has a program.
+  std::optional<hlo::ShardingPtr> sharding() const;
+  void place(hlo::ShardingPtr sharding);
 
   FailurePtr failure() const;
   void fail(FailurePtr failure);
@@ -42,7 +47,8 @@ class Data {
  private:
   mutable std::mutex mutex_;
   std::shared_ptr<std::byte> host_;
-  runtime::BufferPtr buffer_;
+  runtime::Buffers buffers_;
+  std::optional<hlo::ShardingPtr> sharding_;
   FailurePtr failure_;
   std::atomic<bool> failed_ = false;
 };
@@ -68,7 +74,7 @@ struct Value {
 };
 using ValuePtr = std::shared_ptr<Value>;
 
-ValuePtr host_value(runtime::HostArray array);
+ValuePtr host_value(runtime::HostArray array, hlo::ShardingPtr sharding = nullptr);
 
 // A number that a program takes at run time, in the bytes of its dtype.
 struct Scalar {

@@ -5,19 +5,12 @@
 #include <ranges>
 #include <utility>
 
+#include "hlo/text.h"
+
 namespace podling::hlo {
 namespace {
 
 thread_local Builder* innermost = nullptr;
-
-template <typename Items, typename Print>
-std::string join(const Items& items, Print print) {
-  std::string text;
-  for (const auto& item : items) text += (text.empty() ? "" : ", ") + print(item);
-  return text;
-}
-
-std::string print_id(int32_t id) { return "%" + std::to_string(id); }
 
 std::string print_names(const Values& values) {
   return join(values, [](const Value& value) { return print_id(value.id); });
@@ -185,19 +178,6 @@ Value emit(std::string_view op, const Values& operands, Type result, std::string
 std::string array_attribute(const Ints& values) {
   if (values.empty()) return "array<i64>";
   return "array<i64: " + join(values, [](int64_t value) { return std::to_string(value); }) + ">";
-}
-
-std::string print_module(const Fragment& main, const std::vector<int32_t>& aliases) {
-  const std::string parameters = join(range(std::ssize(main.parameters)), [&](int64_t i) {
-    std::string text = format("%{}: {}", i, to_string(main.parameters[i]));
-    if (aliases.at(i) >= 0) text += format(" {{tf.aliasing_output = {} : i32}}", aliases[i]);
-    return text;
-  });
-  const std::string types = join(main.results, [](const Type& type) { return to_string(type); });
-  return format(
-      "module @step {{\nfunc.func public @main({}) -> ({}) {{\n{}"
-      "\"func.return\"({}) : ({}) -> ()\n}}\n}}\n",
-      parameters, types, main.text, join(main.result_ids, print_id), types);
 }
 
 }  // namespace podling::hlo

@@ -113,7 +113,4 @@ Value emit(std::string_view op, const Values& operands, Type result,
 // "array<i64: 1, 2>".
 std::string array_attribute(const Ints& values);
 
-// A whole program. aliases[i] is the result that may reuse the memory of parameter i, or -1.
-std::string print_module(const Fragment& main, const std::vector<int32_t>& aliases);
-
 }  // namespace podling::hlo

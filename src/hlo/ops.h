@@ -76,7 +76,6 @@ Value pow(const Operand& a, const Operand& b);
 Value atan2(const Operand& a, const Operand& b);
 Value next_after(const Operand& a, const Operand& b);
 Value polygamma(const Operand& n, const Operand& x);
-Value zeta(const Operand& x, const Operand& q);
 Value complex(const Operand& real, const Operand& imag);
 Value select(const Value& condition, const Operand& if_true, const Operand& if_false);
 Value clamp(const Value& x, const Operand& low, const Operand& high);
@@ -185,9 +184,6 @@ Value reduce_window(const Value& x, const Value& initial, const Window& window,
                     const Combine& combine);
 // Inclusive prefix reduction along `dim`.
 Value scan(const Value& x, const Value& initial, int64_t dim, const Combine& combine);
-// Adds each element of `source` at the element of its window in x that `prefer` keeps.
-Value select_and_scatter(const Value& x, const Value& source, const Window& window,
-                         const Combine& prefer);
 // The region that applies `combine` to scalars of these dtypes.
 Region combiner(const Values& like, const CombineAll& combine);
 

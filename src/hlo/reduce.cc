@@ -139,17 +139,4 @@ Value scan(const Value& x, const Value& initial, int64_t dim, const Combine& com
   return reduce_window(x, initial, window, combine);
 }
 
-Value select_and_scatter(const Value& x, const Value& source, const Window& window,
-                         const Combine& prefer) {
-  const Window w = window.completed();
-  require(product(w.dilation) * product(w.base_dilation) == 1, "select_and_scatter cannot dilate");
-  require(source.type == Type{x.dtype(), w.positions(x.shape())},
-          "select_and_scatter: the source has not one element per window");
-  return Builder::current().emit(
-      "stablehlo.select_and_scatter", {x, source, scalar(0, x.dtype())}, {x.type},
-      format("window_dimensions = {}, window_strides = {}, {}", array_attribute(w.sizes),
-             array_attribute(w.strides), w.padding_attribute()),
-      {combiner({x}, on_tuples(prefer)), combiner({x}, on_tuples(std::plus<>()))})[0];
-}
-
 }  // namespace podling::hlo

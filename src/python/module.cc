@@ -14,25 +14,53 @@
 #include "aten/registration.h"
 #include "aten/signature.h"
 #include "graph/metrics.h"
-#include "runtime/compile_options.h"
+#include "python/bindings.h"
 #include "runtime/pjrt_client.h"
 #include "runtime/process.h"
 
 namespace podling {
 namespace {
 
-namespace py = pybind11;
-using ReleaseGil = py::call_guard<py::gil_scoped_release>;
-using PluginChoice = std::pair<std::string, runtime::Attributes>;
-
+// A replica has only its own device; other threads may drive the others.
 template <typename Action>
 void on_devices(Action action) {
   HANDLE_TH_ERRORS
   const py::gil_scoped_release no_gil;
-  for (const auto& device : graph::started_devices()) {
+  auto devices = graph::started_devices();
+  if (graph::mode() == graph::Mode::kReplicas && !devices.empty()) {
+    devices = devices.subspan(aten::current_device(), 1);
+  }
+  for (const auto& device : devices) {
     aten::raising_as_pytorch([&] { std::invoke(action, *device); });
   }
   END_HANDLE_TH_ERRORS_PYBIND
+}
+
+// `choose` gives a podling._plugins.Choice, or a client that is written in Python.
+graph::ClientMaker ask_for_client(const std::function<py::object()>& choose) {
+  const py::gil_scoped_acquire gil;
+  const py::object choice = choose();
+  if (!py::hasattr(choice, "path")) {
+    auto client = std::make_shared<std::unique_ptr<runtime::Client>>(adopt_client(choice));
+    return [client] { return std::move(*client); };
+  }
+  const py::object store = choice.attr("store");
+  return [path = choice.attr("path").cast<std::string>(),
+          options = choice.attr("options").cast<runtime::Attributes>(),
+          shared = store.is_none() ? nullptr : adopt_store(store)] {
+    return runtime::make_pjrt_client(path, options, shared);
+  };
+}
+
+// Threads that are replicas must not reseed each other.
+void seed_all(uint64_t seed) {
+  if (graph::mode() != graph::Mode::kReplicas || graph::started_devices().size() < 2) {
+    aten::seed_all_generators(seed);
+    return;
+  }
+  at::Generator own = aten::default_generator(aten::current_device());
+  const std::scoped_lock lock(own.mutex());
+  own.set_current_seed(seed);
 }
 
 void check_signals() {
@@ -57,12 +85,10 @@ void skip_destructors_if_busy(int status, void* /*argument*/) {
 }
 
 void bind_setup(py::module_& module) {
-  module.def("install", [](std::function<PluginChoice()> choose_plugin,
+  module.def("install", [](std::function<py::object()> choose,
                            decltype(aten::PythonHooks::find_decomposition) find_decomposition,
                            decltype(aten::PythonHooks::warn_of_fallback) warn_of_fallback) {
-    graph::set_client_chooser([choose = std::move(choose_plugin)]() -> graph::ClientMaker {
-      return [choice = choose()] { return runtime::make_pjrt_client(choice.first, choice.second); };
-    });
+    graph::set_client_chooser([choose = std::move(choose)] { return ask_for_client(choose); });
     // Only the main thread runs signal handlers; others need not queue for the GIL.
     graph::set_interrupt_check([] {
       if (gettid() == getpid()) check_signals();
@@ -72,15 +98,20 @@ void bind_setup(py::module_& module) {
   });
   module.def("prepare_exit", [] { on_exit(skip_destructors_if_busy, nullptr); });
   module.def("variable", runtime::variable);
+  module.def("flag", runtime::flag);
   module.attr("VARIABLES") = runtime::kVariables;
   module.def("lowered_ops", ops::lowered_names);
-  module.def("compile_options", [](int device_id, bool tupled_arguments) {
-    return py::bytes(runtime::CompileOptions{device_id, tupled_arguments}.serialize());
-  });
+  py::class_<runtime::CompileOptions>(module, "CompileOptions")
+      .def(py::init<std::vector<int>, bool, bool>())
+      .def("serialize",
+           [](const runtime::CompileOptions& it) { return py::bytes(it.serialize()); });
+  module.attr("MOST_TPU_PARAMETERS") = runtime::kMostTpuParameters;
+  module.def("compile_offline", runtime::compile_offline, ReleaseGil());
 }
 
 void bind_devices(py::module_& module) {
   py::class_<runtime::DeviceInfo>(module, "DeviceInfo")
+      .def(py::init<int, int, std::string, runtime::Attributes>())
       .def_readonly("id", &runtime::DeviceInfo::id)
       .def_readonly("process_index", &runtime::DeviceInfo::process_index)
       .def_readonly("kind", &runtime::DeviceInfo::kind)
@@ -112,12 +143,20 @@ void bind_steps(py::module_& module) {
     graph::count("MarkStep");
     on_devices(&graph::Device::sync);
   });
+  module.def("flush", [] { on_devices([](graph::Device& device) { device.flush(); }); });
+  module.def(
+      "tape_number",
+      [] {
+        if (graph::started_devices().empty()) return uint64_t{0};
+        return graph::device(aten::current_device()).lock().tape.epoch();
+      },
+      ReleaseGil());
   module.def("wait", [] { on_devices(&graph::Device::wait); });
   module.def("arm_cut", [] { on_devices(&graph::Device::arm); });
   module.def("default_generator", [](c10::DeviceIndex index) -> at::Generator {
     return aten::default_generator(index);
   });
-  module.def("seed_all", aten::seed_all_generators);
+  module.def("seed_all", seed_all);
   module.def("set_product_precision",
              [](int level) { aten::set_product_precision(static_cast<hlo::Precision>(level)); });
 }
@@ -149,5 +188,6 @@ PYBIND11_MODULE(_engine, module) {
   podling::bind_setup(module);
   podling::bind_devices(module);
   podling::bind_steps(module);
+  podling::bind_parallel(module);
   podling::bind_diagnostics(module);
 }

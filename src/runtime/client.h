@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <functional>
 #include <map>
 #include <memory>
@@ -10,26 +9,25 @@
 #include <variant>
 #include <vector>
 
-#include "hlo/type.h"
+#include "hlo/sharding.h"
+#include "runtime/compile_options.h"
+#include "runtime/host_array.h"
 
 namespace podling::runtime {
-
-// Row-major elements in host memory. They never change once shared.
-struct HostArray {
-  hlo::Type type;
-  std::shared_ptr<std::byte> bytes;
-
-  static HostArray allocate(hlo::Type type);
-};
 
 // An array on a device. It may exist before the program that fills it has run.
 struct Buffer {
   virtual ~Buffer() = default;
+  virtual hlo::Ints shape() const = 0;
+  virtual int device_id() const = 0;
 };
 using BufferPtr = std::shared_ptr<Buffer>;
+using Buffers = std::vector<BufferPtr>;
 
 struct Executable {
   virtual ~Executable() = default;
+  // For a partitioned program: how each result is split.
+  virtual std::vector<hlo::Tiling> result_tilings() const = 0;
 };
 
 using Attribute = std::variant<bool, int64_t, double, std::string, hlo::Ints>;
@@ -44,6 +42,12 @@ struct DeviceInfo {
 
 // Called once, on any thread, when a program has ended; with the reason if it failed.
 using OnDone = std::function<void(std::optional<std::string>)>;
+
+// One device's part in running a program.
+struct Launch {
+  int device;
+  Buffers arguments;
+};
 
 // One XLA runtime. Devices are numbered as in local_devices(). Every method is thread-safe.
 class Client {
@@ -60,13 +64,14 @@ class Client {
   // Blocks until the buffer is ready.
   virtual HostArray download(const Buffer& buffer, const hlo::Type& type) = 0;
 
-  virtual std::unique_ptr<Executable> compile(const std::string& module, size_t parameter_count,
-                                              int device) = 0;
-  // Starts the program and returns its results. Arguments that the module aliases to a result are
-  // consumed, except those whose positions are in `keep`. If this throws, `done` is not called.
-  virtual std::vector<BufferPtr> execute(const Executable& executable,
-                                         std::span<Buffer* const> arguments,
-                                         std::span<const int64_t> keep, OnDone done) = 0;
+  virtual std::unique_ptr<Executable> compile(const std::string& module,
+                                              const CompileOptions& options) = 0;
+  // Starts the program on one device, or on all its local ones, and returns the results of each.
+  // Arguments that the module aliases to a result are consumed, except those whose positions are
+  // in `keep`. If this throws, `done` is not called.
+  virtual std::vector<Buffers> execute(const Executable& executable,
+                                       std::span<const Launch> launches,
+                                       std::span<const int64_t> keep, OnDone done) = 0;
 };
 
 }  // namespace podling::runtime

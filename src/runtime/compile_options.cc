@@ -1,31 +1,28 @@
 #include "runtime/compile_options.h"
 
-#include <cstdint>
+#include "runtime/protobuf.h"
 
 namespace podling::runtime {
-namespace {
-
-std::string varint(uint64_t value) {
-  std::string bytes;
-  for (; value >= 0x80; value >>= 7) bytes += static_cast<char>(value | 0x80);
-  return bytes + static_cast<char>(value);
-}
-
-std::string field(uint64_t number, int64_t value) { return varint(number << 3) + varint(value); }
-
-std::string field(uint64_t number, const std::string& message) {
-  return varint(number << 3 | 2) + varint(message.size()) + message;
-}
-
-}  // namespace
 
 // The field numbers are those of xla/pjrt/proto/compile_options.proto and xla/xla_data.proto.
 std::string CompileOptions::serialize() const {
-  const std::string assignment = field(/*replica_count*/ 1, 1) + field(/*computation_count*/ 2, 1) +
-                                 field(/*computation_devices*/ 3, field(1, varint(device_id)));
-  const std::string build = field(/*device_ordinal*/ 1, -1) + field(/*num_replicas*/ 4, 1) +
-                            field(/*num_partitions*/ 5, 1) +
-                            field(/*device_assignment*/ 9, assignment);
+  const int64_t replicas = partitioned ? 1 : std::ssize(device_ids);
+  const int64_t partitions = std::ssize(device_ids) / replicas;
+  std::string assignment =
+      field(/*replica_count*/ 1, replicas) + field(/*computation_count*/ 2, partitions);
+  for (int64_t partition = 0; partition < partitions; ++partition) {
+    std::string ids;
+    for (int64_t i = 0; i < replicas; ++i) ids += varint(device_ids[partition * replicas + i]);
+    assignment += field(/*computation_devices*/ 3, field(/*replica_device_ids*/ 1, ids));
+  }
+  std::string build = field(/*device_ordinal*/ 1, -1) + field(/*num_replicas*/ 4, replicas) +
+                      field(/*num_partitions*/ 5, partitions) +
+                      field(/*device_assignment*/ 9, assignment);
+  if (partitioned) {
+    build += field(/*use_spmd_partitioning*/ 6, 1) +
+             field(/*allow_spmd_sharding_propagation_to_output*/ 12, varint(1)) +
+             field(/*use_shardy_partitioner*/ 19, 1);
+  }
   const auto turn_off = [](const std::string& flag) {
     return field(/*env_option_overrides*/ 7,
                  field(/*key*/ 1, flag) + field(/*value*/ 2, field(/*bool*/ 2, 0)));

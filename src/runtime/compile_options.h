@@ -1,16 +1,22 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace podling::runtime {
 
 struct CompileOptions {
-  int device_id = 0;
+  // One for each replica, or for each partition.
+  std::vector<int> device_ids = {0};
+  bool partitioned = false;
   // The program takes one tuple; callers still pass a flat list.
   bool tupled_arguments = false;
 
   // As an xla.CompileOptionsProto.
   std::string serialize() const;
 };
+
+// The TPU compiler refuses a few thousand separate parameters.
+inline constexpr size_t kMostTpuParameters = 2000;
 
 }  // namespace podling::runtime

@@ -2,19 +2,19 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
 #include "hlo/error.h"
-#include "runtime/compile_options.h"
 #include "runtime/plugin.h"
 #include "runtime/process.h"
+#include "runtime/protobuf.h"
+#include "runtime/tiling.h"
 
 namespace podling::runtime {
 namespace {
 
 // Below this a copy during the call is cheaper than waiting for a callback.
 constexpr int64_t kSmallUploadBytes = 1 << 16;
-// The TPU compiler refuses a few thousand separate parameters.
-constexpr size_t kMostTpuParameters = 2000;
 
 PJRT_Buffer_Type buffer_type(hlo::DType dtype) {
   constexpr std::array kTypes = {
@@ -84,43 +84,87 @@ DeviceInfo describe(Plugin plugin, PJRT_Device* device) {
   return info;
 }
 
-// Destructors have no one to report to, and in a forked child the plugin must not be called.
-template <typename Args>
-void destroy(Plugin plugin, PJRT_Error* (*function)(Args*), Args arguments) {
-  if (!forked_from_client()) plugin.message(function(&arguments));
+// The result points into `module`.
+PJRT_Program mlir_program(const std::string& module) {
+  constexpr std::string_view kFormat = "mlir";
+  return {.struct_size = PJRT_Program_STRUCT_SIZE,
+          .code = const_cast<char*>(module.data()),
+          .code_size = module.size(),
+          .format = kFormat.data(),
+          .format_size = kFormat.size()};
 }
-#define PJRT_DESTROY(plugin, type, ...)                \
-  destroy(plugin, (plugin).api->PJRT_##type##_Destroy, \
-          {.struct_size = PJRT_##type##_Destroy_Args_STRUCT_SIZE, __VA_ARGS__})
 
 struct PjrtBuffer : Buffer {
   PjrtBuffer(Plugin plugin, PJRT_Buffer* handle) : plugin(plugin), handle(handle) {}
   ~PjrtBuffer() override { PJRT_DESTROY(plugin, Buffer, .buffer = handle); }
+
+  hlo::Ints shape() const override {
+    const auto found = PJRT_CALL(plugin, Buffer_Dimensions, .buffer = handle);
+    return {found.dims, found.dims + found.num_dims};
+  }
+  int device_id() const override {
+    return describe(plugin, PJRT_CALL(plugin, Buffer_Device, .buffer = handle).device).id;
+  }
+
   Plugin plugin;
   PJRT_Buffer* handle;
 };
 
 struct PjrtExecutable : Executable {
-  PjrtExecutable(Plugin plugin, PJRT_LoadedExecutable* handle) : plugin(plugin), handle(handle) {
-    auto* inner =
-        PJRT_CALL(plugin, LoadedExecutable_GetExecutable, .loaded_executable = handle).executable;
-    output_count = PJRT_CALL(plugin, Executable_NumOutputs, .executable = inner).num_outputs;
+  PjrtExecutable(Plugin plugin, PJRT_LoadedExecutable* handle)
+      : plugin(plugin),
+        handle(handle),
+        inner(PJRT_CALL(plugin, LoadedExecutable_GetExecutable, .loaded_executable = handle)
+                  .executable),
+        output_count(PJRT_CALL(plugin, Executable_NumOutputs, .executable = inner).num_outputs),
+        device_count(PJRT_CALL(plugin, LoadedExecutable_AddressableDevices, .executable = handle)
+                         .num_addressable_devices) {}
+  ~PjrtExecutable() override {
     PJRT_DESTROY(plugin, Executable, .executable = inner);
+    PJRT_DESTROY(plugin, LoadedExecutable, .executable = handle);
   }
-  ~PjrtExecutable() override { PJRT_DESTROY(plugin, LoadedExecutable, .executable = handle); }
+
+  std::vector<hlo::Tiling> result_tilings() const override {
+    PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE};
+    PJRT_CALL(plugin, Executable_OptimizedProgram, .executable = inner, .program = &program);
+    std::string code(program.code_size, 0);
+    program.code = code.data();
+    PJRT_CALL(plugin, Executable_OptimizedProgram, .executable = inner, .program = &program);
+    const bool has_config = std::string_view(program.format, program.format_size) != "hlo";
+    const std::string_view module = has_config ? messages_in(code, /*hlo_module*/ 1).at(0) : code;
+    const auto found = messages_in(module, /*spmd_output_sharding*/ 12);
+    hlo::require(!found.empty(), "the PJRT plugin does not tell how it shards results");
+    return parse_tilings(found[0]);
+  }
+
   Plugin plugin;
   PJRT_LoadedExecutable* handle;
+  PJRT_Executable* inner;
   size_t output_count;
+  size_t device_count;
+};
+
+// Calls `done` when the last device has let go of it.
+struct Completion {
+  explicit Completion(OnDone done) : done(std::move(done)) {}
+  ~Completion() { done(std::move(error)); }
+
+  OnDone done;
+  std::mutex mutex;
+  std::optional<std::string> error;
 };
 
 class PjrtClient : public Client {
  public:
-  PjrtClient(Plugin plugin, const Attributes& options) : plugin_(plugin) {
+  PjrtClient(Plugin plugin, const Attributes& options, std::shared_ptr<KeyValueStore> store)
+      : plugin_(plugin), store_(std::move(store)) {
     std::vector<PJRT_NamedValue> named;
     for (const auto& [name, value] : options) named.push_back(to_named_value(name, value));
-    client_ = PJRT_CALL(plugin_, Client_Create, .create_options = named.data(),
-                        .num_options = named.size())
-                  .client;
+    PJRT_Client_Create_Args create{.struct_size = PJRT_Client_Create_Args_STRUCT_SIZE,
+                                   .create_options = named.data(),
+                                   .num_options = named.size()};
+    if (store_) connect(*store_, create);
+    client_ = plugin_.call(plugin_.api->PJRT_Client_Create, create).client;
     note_client_started();
     const auto name = PJRT_CALL(plugin_, Client_PlatformName, .client = client_);
     platform_.assign(name.platform_name, name.platform_name_size);
@@ -130,6 +174,7 @@ class PjrtClient : public Client {
     for (PJRT_Device* device : std::span(all.devices, all.num_devices)) {
       global_devices_.push_back(describe(plugin_, device));
     }
+    std::ranges::sort(global_devices_, {}, &DeviceInfo::id);
     const auto own = PJRT_CALL(plugin_, Client_AddressableDevices, .client = client_);
     handles_.assign(own.addressable_devices, own.addressable_devices + own.num_addressable_devices);
     for (PJRT_Device* device : handles_) local_devices_.push_back(describe(plugin_, device));
@@ -183,49 +228,56 @@ class PjrtClient : public Client {
     return array;
   }
 
-  std::unique_ptr<Executable> compile(const std::string& module, size_t parameter_count,
-                                      int device) override {
-    const std::string options =
-        CompileOptions{local_devices_.at(device).id,
-                       platform_ == "tpu" && parameter_count > kMostTpuParameters}
-            .serialize();
-    constexpr std::string_view kFormat = "mlir";
-    const PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE,
-                               .code = const_cast<char*>(module.data()),
-                               .code_size = module.size(),
-                               .format = kFormat.data(),
-                               .format_size = kFormat.size()};
+  std::unique_ptr<Executable> compile(const std::string& module,
+                                      const CompileOptions& options) override {
+    const std::string bytes = options.serialize();
+    const PJRT_Program program = mlir_program(module);
     return std::make_unique<PjrtExecutable>(
-        plugin_,
-        PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
-                  .compile_options = options.data(), .compile_options_size = options.size())
-            .executable);
+        plugin_, PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
+                           .compile_options = bytes.data(), .compile_options_size = bytes.size())
+                     .executable);
   }
 
-  std::vector<BufferPtr> execute(const Executable& executable, std::span<Buffer* const> arguments,
-                                 std::span<const int64_t> keep, OnDone done) override {
+  std::vector<Buffers> execute(const Executable& executable, std::span<const Launch> launches,
+                               std::span<const int64_t> keep, OnDone done) override {
     const auto& program = static_cast<const PjrtExecutable&>(executable);
+    const size_t count = launches.size();
+    const size_t argument_count = launches[0].arguments.size();
     std::vector<PJRT_Buffer*> inputs;
-    inputs.reserve(arguments.size());
-    for (Buffer* argument : arguments) inputs.push_back(static_cast<PjrtBuffer*>(argument)->handle);
-    std::vector<PJRT_Buffer*> outputs(program.output_count);
+    inputs.reserve(count * argument_count);
+    std::vector<PJRT_Buffer*> outputs(count * program.output_count);
+    std::vector<PJRT_Buffer* const*> input_lists;
+    std::vector<PJRT_Buffer**> output_lists;
+    for (const Launch& launch : launches) {
+      input_lists.push_back(inputs.data() + inputs.size());
+      output_lists.push_back(outputs.data() + output_lists.size() * program.output_count);
+      for (const BufferPtr& argument : launch.arguments) {
+        inputs.push_back(static_cast<PjrtBuffer&>(*argument).handle);
+      }
+    }
 
     PJRT_ExecuteOptions options{.struct_size = PJRT_ExecuteOptions_STRUCT_SIZE,
                                 .non_donatable_input_indices = keep.data(),
                                 .num_non_donatable_input_indices = keep.size()};
-    PJRT_Buffer* const* input_list = inputs.data();
-    PJRT_Buffer** output_list = outputs.data();
-    PJRT_Event* event = nullptr;
-    PJRT_CALL(plugin_, LoadedExecutable_Execute, .executable = program.handle, .options = &options,
-              .argument_lists = &input_list, .num_devices = 1, .num_args = inputs.size(),
-              .output_lists = &output_list, .device_complete_events = &event);
+    std::vector<PJRT_Event*> events(count);
+    PJRT_CALL(
+        plugin_, LoadedExecutable_Execute, .executable = program.handle, .options = &options,
+        .argument_lists = input_lists.data(), .num_devices = count, .num_args = argument_count,
+        .output_lists = output_lists.data(), .device_complete_events = events.data(),
+        .execute_device = count < program.device_count ? handles_.at(launches[0].device) : nullptr);
 
-    std::vector<BufferPtr> results;
-    results.reserve(outputs.size());
-    for (PJRT_Buffer* output : outputs) {
-      results.push_back(std::make_shared<PjrtBuffer>(plugin_, output));
+    const auto completion = std::make_shared<Completion>(std::move(done));
+    std::vector<Buffers> results(count);
+    for (size_t i = 0; i < count; ++i) {
+      results[i].reserve(program.output_count);
+      for (PJRT_Buffer* output : std::span(output_lists[i], program.output_count)) {
+        results[i].push_back(std::make_shared<PjrtBuffer>(plugin_, output));
+      }
+      on_ready(events[i], [completion](std::optional<std::string> error) {
+        const std::scoped_lock lock(completion->mutex);
+        if (!completion->error) completion->error = std::move(error);
+      });
     }
-    on_ready(event, std::move(done));
     return results;
   }
 
@@ -243,6 +295,7 @@ class PjrtClient : public Client {
   }
 
   Plugin plugin_;
+  std::shared_ptr<KeyValueStore> store_;
   PJRT_Client* client_ = nullptr;
   std::string platform_;
   int process_index_ = 0;
@@ -253,13 +306,34 @@ class PjrtClient : public Client {
 
 }  // namespace
 
-std::unique_ptr<Client> make_pjrt_client(const std::string& path, const Attributes& options) {
+std::unique_ptr<Client> make_pjrt_client(const std::string& path, const Attributes& options,
+                                         std::shared_ptr<KeyValueStore> store) {
   const Plugin plugin = Plugin::load(path);
   try {
-    return std::make_unique<PjrtClient>(plugin, options);
+    return std::make_unique<PjrtClient>(plugin, options, std::move(store));
   } catch (const hlo::Error& error) {
     hlo::fail("the PJRT plugin {} could not start: {}", path, error.what());
   }
+}
+
+void compile_offline(const std::string& path, const std::string& topology,
+                     const std::string& module, const CompileOptions& options) {
+  const Plugin plugin = Plugin::load(path);
+  const auto release = [&](PJRT_TopologyDescription* description) {
+    PJRT_DESTROY(plugin, TopologyDescription, .topology = description);
+  };
+  const std::unique_ptr<PJRT_TopologyDescription, decltype(release)> description(
+      PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = topology.data(),
+                .topology_name_size = topology.size())
+          .topology,
+      release);
+  const std::string bytes = options.serialize();
+  const PJRT_Program program = mlir_program(module);
+  PJRT_Executable* executable =
+      PJRT_CALL(plugin, Compile, .topology = description.get(), .program = &program,
+                .compile_options = bytes.data(), .compile_options_size = bytes.size())
+          .executable;
+  PJRT_DESTROY(plugin, Executable, .executable = executable);
 }
 
 }  // namespace podling::runtime

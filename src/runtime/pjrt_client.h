@@ -1,10 +1,17 @@
 #pragma once
 
 #include "runtime/client.h"
+#include "runtime/key_value.h"
 
 namespace podling::runtime {
 
-// Loads the plugin at `path` and starts its client with `options`.
-std::unique_ptr<Client> make_pjrt_client(const std::string& path, const Attributes& options);
+// Loads the plugin at `path` and starts its client with `options`. The clients of a job with
+// several processes find each other through `store`.
+std::unique_ptr<Client> make_pjrt_client(const std::string& path, const Attributes& options,
+                                         std::shared_ptr<KeyValueStore> store = nullptr);
+
+// Raises unless the plugin compiles `module` for devices that need not exist, such as "v5e:2x2".
+void compile_offline(const std::string& path, const std::string& topology,
+                     const std::string& module, const CompileOptions& options);
 
 }  // namespace podling::runtime

@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "runtime/process.h"
+
 namespace podling::runtime {
 
 // Calls PJRT_<function> with the given designated fields and returns its argument struct.
@@ -13,6 +15,10 @@ namespace podling::runtime {
   (plugin).call(                         \
       (plugin).api->PJRT_##function,     \
       PJRT_##function##_Args{.struct_size = PJRT_##function##_Args_STRUCT_SIZE, __VA_ARGS__})
+
+#define PJRT_DESTROY(plugin, type, ...)                 \
+  (plugin).destroy((plugin).api->PJRT_##type##_Destroy, \
+                   {.struct_size = PJRT_##type##_Destroy_Args_STRUCT_SIZE, __VA_ARGS__})
 
 struct Plugin {
   // A plugin is never unloaded: its threads outlive any client.
@@ -22,6 +28,12 @@ struct Plugin {
   Args call(PJRT_Error* (*function)(Args*), Args arguments) const {
     check(function(&arguments));
     return arguments;
+  }
+
+  // Destructors have no one to report to, and in a forked child the plugin must not be called.
+  template <typename Args>
+  void destroy(PJRT_Error* (*function)(Args*), Args arguments) const {
+    if (!forked_from_client()) message(function(&arguments));
   }
 
   // Both release the error.

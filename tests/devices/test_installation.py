@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from jaxlib import xla_client
 
 import podling
 import torch_xla
@@ -42,3 +43,19 @@ def test_every_variable_is_documented():
 def test_every_lowering_names_an_op():
     ops = {name.partition("::")[2] for name in torch._C._dispatch_get_all_op_names()}
     assert set(_engine.lowered_ops()) - ops == set()
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_jaxlib_reads_our_compile_options(partitioned):
+    serialized = _engine.CompileOptions([0, 2048], partitioned, True).serialize()
+    options = xla_client.CompileOptions.ParseFromString(serialized)
+    build = options.executable_build_options
+    assert (build.num_replicas, build.num_partitions) == ((1, 2) if partitioned else (2, 1))
+    assert build.use_spmd_partitioning == build.use_shardy_partitioner == partitioned
+    assert build.allow_spmd_sharding_propagation_to_output == [partitioned]
+    assert "2048" in str(build.device_assignment)
+    assert options.parameter_is_tupled_arguments
+    assert dict(options.env_option_overrides) == {
+        "xla_allow_excess_precision": False,
+        "xla_cpu_enable_fast_min_max": False,
+    }

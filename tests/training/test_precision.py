@@ -49,7 +49,8 @@ def test_matmul_precision_reaches_the_program():
                 torch.set_float32_matmul_precision(precision)
             _engine.start_keeping_modules()
             (x @ x).cpu()
-            print(*set(re.findall(r"precision (\\w+)", _engine.stop_keeping_modules()[0])) or ["DEFAULT"])
+            found = re.search(r"precision (\\w+)", _engine.stop_keeping_modules()[0])
+            print(found[1] if found else "DEFAULT")
     """)
     assert run.stdout.split() == ["HIGH", "HIGHEST", "DEFAULT"], run.stderr
 

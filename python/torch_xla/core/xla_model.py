@@ -6,12 +6,63 @@ from typing import IO, Any
 
 import torch
 
-from podling import _devices, _engine, _plugins, _random, _saving
+from podling import (
+    _batches,
+    _collectives,
+    _devices,
+    _engine,
+    _exchange,
+    _plugins,
+    _random,
+    _ranks,
+    _saving,
+    _steps,
+)
 
-mark_step = _devices.sync
+REDUCE_SUM, REDUCE_MUL, REDUCE_AND = "sum", "mul", "and"
+REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "or", "min", "max"
+
+mark_step = _steps.sync
+add_step_closure = _steps.add_step_closure
+RateTracker = _steps.RateTracker
+
 get_rng_state = _random.get_rng_state
 set_rng_state = _random.set_rng_state
 fork_rng = _random.fork_rng
+
+get_local_ordinal = _ranks.local_ordinal
+is_master_ordinal = _ranks.is_master_ordinal
+master_print = _ranks.master_print
+rendezvous = _exchange.rendezvous
+mesh_reduce = _exchange.mesh_reduce
+
+all_gather = _collectives.all_gather
+all_reduce = _collectives.all_reduce
+all_to_all = _collectives.all_to_all
+broadcast_master_param = _collectives.broadcast_master_param
+collective_broadcast = _collectives.collective_broadcast
+collective_permute = _collectives.collective_permute
+reduce_gradients = _collectives.reduce_gradients
+reduce_scatter = _collectives.reduce_scatter
+_fetch_gradients = _collectives.gradients_of
+_maybe_convert_to_cpu = _batches.to_cpu
+
+
+def get_ordinal(defval: int = 0) -> int:
+    return _ranks.global_ordinal()
+
+
+def xrt_world_size(defval: int = 1) -> int:
+    return _ranks.world_size()
+
+
+def send_cpu_data_to_device(
+    datas: Any, device: torch.device | str, input_sharding: _batches.InputSharding = None
+) -> Any:
+    """A nested copy on the device. A tuple or a lone tensor comes back as a list."""
+    _batches.check_input_sharding(input_sharding)
+    listed = [datas] if torch.is_tensor(datas) else list(datas) if type(datas) is tuple else datas
+    return _batches.to_device(listed, device, input_sharding)
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
@@ -43,10 +94,11 @@ def optimizer_step(
     groups: Sequence[Sequence[int]] | None = None,
     pin_layout: bool = True,
 ) -> Any:
-    """Step the optimizer. With one replica there are no gradients to average."""
+    """Average the gradients over the replicas, then step the optimizer."""
+    _collectives.reduce_gradients(optimizer, groups)
     loss = optimizer.step(**(optimizer_args or {}))
     if barrier:
-        _devices.sync()
+        _steps.sync()
     return loss
 
 
@@ -56,5 +108,10 @@ def save(
     master_only: bool = True,
     global_master: bool = False,
 ) -> None:
-    """Save with CPU copies of all xla tensors. The only replica is its own master."""
-    _saving.save(data, file_or_path)
+    """Save with CPU copies of all xla tensors. It waits for no other replica."""
+    if not master_only or _ranks.is_master_ordinal(local=not global_master):
+        _saving.save(data, file_or_path)
+    elif _ranks.is_spmd():
+        _saving.save(data, os.devnull)  # all processes read a sharded tensor together
+    else:
+        _engine.flush()

@@ -1,0 +1,81 @@
+"""Moves the tensors of any nested batch."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from podling import _engine, _ranks
+from podling._devices import is_xla
+from podling._spmd import ShardingSpec
+
+InputSharding = ShardingSpec | Mapping[Any, ShardingSpec] | None
+# Takes a tensor and the keys and field names that lead to it.
+Visitor = Callable[[torch.Tensor, tuple[Any, ...]], torch.Tensor]
+
+
+def map_tensors(data: Any, visit: Visitor, path: tuple[Any, ...] = ()) -> Any:
+    """A copy of `data`, of the same types, with each tensor replaced."""
+    if isinstance(data, torch.Tensor):
+        return visit(data, path)
+    if isinstance(data, PackedSequence):  # its batch sizes must stay on the CPU
+        order = map_tensors(data[2:], visit, path)
+        return PackedSequence(visit(data.data, path), data.batch_sizes, *order)
+    if isinstance(data, Mapping):
+        values = {key: map_tensors(value, visit, (*path, key)) for key, value in data.items()}
+        if not isinstance(data, MutableMapping):
+            return values
+        data = copy.copy(data)
+        for key, value in values.items():
+            data[key] = value
+        return data
+    if isinstance(data, list | tuple):
+        items = [map_tensors(item, visit, path) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    if dataclasses.is_dataclass(data) and not isinstance(data, type):
+        names = [field.name for field in dataclasses.fields(data) if hasattr(data, field.name)]
+    elif isinstance(data, SimpleNamespace):
+        names = list(vars(data))
+    else:
+        return data
+    data = copy.copy(data)
+    for name in names:
+        object.__setattr__(data, name, map_tensors(getattr(data, name), visit, (*path, name)))
+    return data
+
+
+def to_cpu(data: Any, convert: bool = True) -> Any:
+    return map_tensors(data, lambda t, _: t.cpu() if is_xla(t) else t) if convert else data
+
+
+def to_device(data: Any, device: torch.device | str, input_sharding: InputSharding = None) -> Any:
+    """Upload now, so that the step need not wait for it."""
+
+    def send(tensor: torch.Tensor, path: tuple[Any, ...]) -> torch.Tensor:
+        spec = input_sharding
+        if isinstance(input_sharding, Mapping):
+            spec = next((input_sharding[key] for key in path if key in input_sharding), None)
+        if isinstance(spec, ShardingSpec) and spec.can_apply(tensor):
+            tensor = spec.send(tensor)
+        else:
+            tensor = tensor.to(device)
+            if _ranks.is_spmd():
+                return tensor  # mark_sharding may still follow
+        if is_xla(tensor):
+            _engine.prefetch(tensor)
+        return tensor
+
+    return map_tensors(data, send)
+
+
+def check_input_sharding(input_sharding: Any) -> None:
+    specs = input_sharding.values() if isinstance(input_sharding, Mapping) else [input_sharding]
+    if not all(spec is None or isinstance(spec, ShardingSpec) for spec in specs):
+        raise TypeError(
+            "input_sharding: expected a ShardingSpec, or a dict of them by the batch's keys, "
+            f"but got {input_sharding!r}."
+        )

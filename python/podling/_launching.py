@@ -1,0 +1,195 @@
+"""Runs a function once for each device of this host: a process per chip, a thread per device."""
+
+import atexit
+import collections
+import copy
+import io
+import os
+import pickle
+import queue
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, ClassVar, TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from podling import _engine, _exchange, _exiting, _job, _plugins, _ranks, _steps
+from podling._devices import is_xla
+
+T = TypeVar("T")
+Function = Callable[..., Any]
+
+_LOOPBACK = "127.0.0.1"
+
+
+class _ByValue:
+    """Pickles a function that a new interpreter could not import, as one from a notebook."""
+
+    class _Pickler(cloudpickle.Pickler):
+        dispatch_table: ClassVar[Any] = collections.ChainMap(
+            ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+            cloudpickle.Pickler.dispatch_table,
+        )
+
+    def __init__(self, work: Any) -> None:
+        self._work = work
+
+    def __reduce__(self) -> tuple[Function, tuple[bytes]]:
+        file = io.BytesIO()
+        self._Pickler(file).dump(self._work)
+        return pickle.loads, (file.getvalue(),)
+
+
+def _is_importable(fn: Function) -> bool:
+    has_script = os.path.isfile(getattr(sys.modules["__main__"], "__file__", None) or "")
+    return has_script and "<" not in getattr(fn, "__qualname__", "")
+
+
+def _run_replica(device: int, fn: Function, args: Sequence[Any]) -> None:
+    _engine.exchange_device(device)
+    fn(_ranks.global_ordinal(), *args)
+    _steps.sync(wait=True)
+    _exchange.finish()
+
+
+def _run_replicas(fn: Function, args: Sequence[Any]) -> None:
+    _engine.set_mode(_engine.Mode.REPLICAS)
+    count = len(_engine.local_devices())
+    if count == 1:
+        return _run_replica(0, fn, args)
+    outcomes: queue.Queue[BaseException | None] = queue.Queue()
+
+    def run(device: int) -> None:
+        try:
+            _run_replica(device, fn, args)
+            outcomes.put(None)
+        except BaseException as error:
+            outcomes.put(error)
+
+    for device in range(count):
+        threading.Thread(target=run, args=(device,), name=f"xla:{device}", daemon=True).start()
+    for _ in range(count):
+        if error := outcomes.get():
+            raise error
+
+
+def _run_process(rank: int, variables: dict[str, str], work: Any) -> None:
+    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))
+    try:
+        _run_replicas(*work)
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        atexit.register(_exiting.leave_now, code if isinstance(code, int) and code else 1)
+        raise
+    _exiting.leave_job()
+
+
+def _check_start(start_method: str) -> None:
+    if _engine.variable("PODLING_STORE"):
+        raise RuntimeError("spawn: this process is already one of the replicas.")
+    if _ranks.is_spmd():
+        raise RuntimeError(
+            "spawn: SPMD drives all of a host's devices from one process. Call the function "
+            "directly, or leave out use_spmd() and XLA_USE_SPMD."
+        )
+    if _engine.started() and (start_method == "fork" or _engine.platform() == "tpu"):
+        raise RuntimeError(
+            "spawn: this process has already started the xla runtime, which the replicas could "
+            "then not start. Move every use of the device, torch_xla.device() and device_count() "
+            "too, into the function that is launched. In a notebook, restart the kernel first."
+        )
+
+
+def _serve(listener: socket.socket) -> dist.Store:
+    """The job's store. Left to itself, it would listen on every interface."""
+    host, port = listener.getsockname()
+    return dist.TCPStore(
+        host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def spawn(
+    fn: Function,
+    args: Sequence[Any] = (),
+    nprocs: int | None = None,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str = "spawn",
+) -> None:
+    """Call `fn(ordinal, *args)` on every device, and return when all have finished."""
+    if nprocs == 1:
+        fn(0, *args)
+        return _steps.sync(wait=True)
+    host = _plugins.host()
+    if nprocs is not None and nprocs != host.device_count:
+        found = f"nprocs is {nprocs}, but this host has {host.device_count} device(s)"
+        if nprocs < host.device_count:
+            raise ValueError(f"spawn: {found}. Pass None for all of them, or 1 for one.")
+        warnings.warn(f"spawn: {found}, so that many replicas run.", stacklevel=2)
+    if host.device_count == 1 and _engine.started():
+        return spawn(fn, args, 1)
+    _check_start(start_method)
+
+    # Listening before the processes start, and serving after, keeps threads out of a fork.
+    with socket.create_server((_LOOPBACK, 0), backlog=1024) as listener:
+        port, count = listener.getsockname()[1], host.process_count
+        variables = {"PODLING_STORE": f"{_LOOPBACK}:{port}"}
+        variables |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        work = (fn, args) if start_method == "fork" or _is_importable(fn) else _ByValue((fn, args))
+        context = torch.multiprocessing.start_processes(
+            _run_process, (variables, work), count, False, daemon, start_method
+        )
+        try:
+            _store = _serve(listener)
+            while not context.join():
+                pass
+        finally:
+            for process in context.processes:
+                process.kill()
+                process.join()
+
+
+def launch(
+    fn: Function,
+    args: Sequence[Any] = (),
+    start_method: str = "spawn",
+    debug_single_process: bool = False,
+) -> None:
+    """As `spawn`. Under torchrun, which has started the processes, it runs this one's replicas."""
+    if _job.process().count > 1 and not _engine.variable("PODLING_STORE"):
+        _run_replicas(fn, args)
+    else:
+        spawn(fn, args, 1 if debug_single_process else None, start_method=start_method)
+
+
+class MpSerialExecutor:
+    def run(self, fn: Callable[[], T]) -> T:
+        """Call `fn` while no other replica of this host is calling one."""
+        with _exchange.turn():
+            return fn()
+
+
+class MpModelWrapper:
+    """Holds a CPU model that forked replicas share, and that none of them changes."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def to(self, device: torch.device | str) -> torch.nn.Module:
+        """A copy on the device. One tensor at a time passes through this host's memory."""
+        copies: dict[int, Any] = {}
+        with _exchange.turn():
+            for tensor in (*self._model.parameters(), *self._model.buffers()):
+                moved = tensor.detach().to(device, copy=True)
+                if is_xla(moved) and not _ranks.is_spmd():
+                    _engine.prefetch(moved)
+                if isinstance(tensor, torch.nn.Parameter):
+                    moved = torch.nn.Parameter(moved, tensor.requires_grad)
+                copies[id(tensor)] = moved
+        return copy.deepcopy(self._model, copies)

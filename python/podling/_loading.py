@@ -1,0 +1,159 @@
+"""Loaders that read and upload batches while the device computes."""
+
+import itertools
+import queue
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from podling import _batches, _steps
+from podling._devices import index_of
+
+_POLL_SECONDS = 0.05
+
+
+class _End:
+    def __init__(self, error: BaseException | None) -> None:
+        self.error = error
+
+
+class _Feed:
+    """One pass over a loader, dealt to the devices in turn by a thread."""
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        devices: Sequence[torch.device],
+        depth: int,
+        input_sharding: _batches.InputSharding,
+    ) -> None:
+        self.queues: dict[torch.device, queue.Queue[Any]] = {d: queue.Queue(depth) for d in devices}
+        self.stopped = threading.Event()
+        # The caller's thread seeds the shuffle and forks the workers, as without this class.
+        self.thread = threading.Thread(
+            target=self._fill, args=(iter(loader), input_sharding), name="podling-loader"
+        )
+        self.thread.daemon = True
+        self.thread.start()
+
+    def _put(self, device: torch.device, item: Any) -> None:
+        while not self.stopped.is_set():
+            try:
+                return self.queues[device].put(item, timeout=_POLL_SECONDS)
+            except queue.Full:
+                continue
+
+    def _fill(self, batches: Iterator[Any], input_sharding: _batches.InputSharding) -> None:
+        error = None
+        try:
+            # All devices get equally many batches, so a last round that is short is left out.
+            while not self.stopped.is_set():
+                dealt = list(itertools.islice(batches, len(self.queues)))
+                if len(dealt) < len(self.queues):
+                    break
+                for device, batch in zip(self.queues, dealt, strict=True):
+                    self._put(device, _batches.to_device(batch, device, input_sharding))
+        except BaseException as raised:
+            error = raised
+        for device in self.queues:
+            self._put(device, _End(error))
+
+    def take(self, device: torch.device) -> Any:
+        while not self.stopped.is_set():
+            try:
+                return self.queues[device].get(timeout=_POLL_SECONDS)
+            except queue.Empty:
+                continue
+        return _End(None)
+
+    def stop(self) -> None:
+        self.stopped.set()
+        if self.thread is not threading.current_thread():
+            self.thread.join()
+
+
+class ParallelLoader:
+    """One pass over `cpu_loader`, with batches uploaded ahead and a sync between them."""
+
+    def __init__(
+        self,
+        cpu_loader: Iterable[Any],
+        devices: Sequence[torch.device | str],
+        batchdim: int = 0,
+        batches_per_execution: int = 1,
+        loader_prefetch_size: int = 16,
+        device_prefetch_size: int = 8,
+        host_to_device_transfer_threads: int = 1,
+        input_sharding: _batches.InputSharding = None,
+    ) -> None:
+        if not devices or min(batches_per_execution, device_prefetch_size) < 1:
+            raise ValueError(
+                "ParallelLoader: expected at least one device, and batches_per_execution and "
+                "device_prefetch_size of at least 1."
+            )
+        _batches.check_input_sharding(input_sharding)
+        self._loader = cpu_loader
+        self._batches_per_execution = batches_per_execution
+        resolved = [torch.device("xla", index_of(device)) for device in devices]
+        self._feed = _Feed(cpu_loader, resolved, device_prefetch_size, input_sharding)
+        # The thread does not refer to this object, so dropping it, as `break` does, ends both.
+        self.close = weakref.finalize(self, self._feed.stop)
+
+    def per_device_loader(self, device: torch.device | str) -> "PerDeviceLoader":
+        resolved = torch.device("xla", index_of(device))
+        if resolved not in self._feed.queues:
+            raise ValueError(
+                f"per_device_loader: expected one of {[str(d) for d in self._feed.queues]}, "
+                f"but got {resolved}."
+            )
+        return PerDeviceLoader(self, resolved)
+
+
+class PerDeviceLoader:
+    def __init__(self, loader: ParallelLoader, device: torch.device) -> None:
+        self._loader = loader
+        self._device = device
+        self._taken = 0
+        self._ended = False
+
+    def __iter__(self) -> "PerDeviceLoader":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader._loader) // len(self._loader._feed.queues)  # type: ignore[arg-type]
+
+    def __next__(self) -> Any:
+        if self._ended:
+            raise StopIteration
+        due = self._taken % self._loader._batches_per_execution == 0
+        if due:
+            _steps.sync()
+        item = self._loader._feed.take(self._device)
+        if not isinstance(item, _End):
+            self._taken += 1
+            return item
+        self._ended = True
+        if item.error:
+            raise item.error
+        if not due:
+            _steps.sync()
+        raise StopIteration
+
+
+class MpDeviceLoader:
+    """Wraps a loader for one device, for any number of epochs. See ParallelLoader's options."""
+
+    def __init__(self, loader: Iterable[Any], device: torch.device | str, **kwargs: Any) -> None:
+        self._loader = loader
+        self._device = device
+        self._parallel_loader_kwargs = kwargs
+
+    def __iter__(self) -> PerDeviceLoader:
+        one_pass = ParallelLoader(self._loader, [self._device], **self._parallel_loader_kwargs)
+        return one_pass.per_device_loader(self._device)
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]

@@ -1,0 +1,67 @@
+"""Replicas and their numbers. Under SPMD, and in a plain process, there is one."""
+
+import sys
+from typing import IO, Any
+
+from podling import _engine, _job, _plugins
+
+
+def is_spmd() -> bool:
+    return _plugins.mode() == _engine.Mode.SPMD
+
+
+def replicated() -> bool:
+    return _plugins.mode() == _engine.Mode.REPLICAS
+
+
+def use_spmd(auto: bool = False) -> None:
+    """Put all devices behind xla:0. Tensors that are already there become replicated."""
+    if auto:
+        raise NotImplementedError(
+            "use_spmd: XLA's Shardy partitioner does not search for shardings. Leave `auto` out "
+            "and call mark_sharding, or wrap the model in SpmdFullyShardedDataParallel."
+        )
+    if replicated() and _engine.variable("PODLING_STORE"):
+        raise RuntimeError(
+            "use_spmd: this process is one of several replicas, but SPMD drives all of a host's "
+            "devices from one process. Call the function directly, without launch() or spawn()."
+        )
+    _engine.set_mode(_engine.Mode.SPMD)
+    if _engine.started():
+        _engine.set_device(0)
+
+
+def world_size() -> int:
+    return len(_engine.global_devices()) if replicated() else 1
+
+
+def global_ordinal() -> int:
+    if not replicated():
+        return 0
+    own = _engine.local_devices()[_engine.current_device()].id
+    return [info.id for info in _engine.global_devices()].index(own)
+
+
+def local_ordinal() -> int:
+    if not replicated():
+        return 0
+    return _job.process().local_rank * len(_engine.local_devices()) + _engine.current_device()
+
+
+def host_index() -> int:
+    process = _job.process()
+    return process.rank // process.local_count
+
+
+def is_master_ordinal(local: bool = True) -> bool:
+    """Whether this is the first replica of its host, or with `local=False` of the job."""
+    if replicated():
+        return (local_ordinal() if local else global_ordinal()) == 0
+    return (_job.process().local_rank if local else _job.process().rank) == 0
+
+
+def master_print(
+    *args: Any, fd: IO[str] | None = None, local: bool = False, flush: bool = False
+) -> None:
+    if is_master_ordinal(local):
+        print(*args, file=fd or sys.stdout, flush=flush)

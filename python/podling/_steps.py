@@ -1,0 +1,96 @@
+"""The end of a step: starting its work, and the closures that wait for its results."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from podling import _engine
+
+_MOST_WAITING = 100  # closures in the background
+
+
+@dataclass
+class _Closure:
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    run_async: bool
+    tape: int
+
+
+class _Closures(threading.local):
+    def __init__(self) -> None:
+        self.queued: deque[_Closure] = deque()
+        self.running: deque[Future[Any]] = deque()
+        self.background: ThreadPoolExecutor | None = None
+
+    def collect(self, leave: int) -> None:
+        """Raise what closures in the background have raised."""
+        while self.running and (self.running[0].done() or len(self.running) > leave):
+            self.running.popleft().result()
+
+    def run(self, count: int) -> None:
+        for closure in [self.queued.popleft() for _ in range(count)]:
+            if not closure.run_async:
+                closure.function(*closure.args)
+                continue
+            self.background = self.background or ThreadPoolExecutor(1, "podling-closures")
+            self.running.append(self.background.submit(closure.function, *closure.args))
+        self.collect(_MOST_WAITING)
+
+
+_closures = _Closures()
+
+
+def add_step_closure(
+    closure: Callable[..., Any], args: Sequence[Any] = (), run_async: bool = False
+) -> None:
+    """Call `closure(*args)` once this step has been cut, when reading tensors splits nothing."""
+    _closures.queued.append(_Closure(closure, args, run_async, _engine.tape_number()))
+
+
+def sync(wait: bool = False, reset_scope: bool = True) -> None:
+    """Start all recorded work; with `wait`, return only when it has finished."""
+    _engine.sync()
+    if wait:
+        _engine.wait()
+    _closures.run(len(_closures.queued))
+    if wait:
+        _closures.collect(0)
+
+
+def after_optimizer_step(*_: Any) -> None:
+    _engine.arm_cut()
+    if _closures.queued:  # a loop that never syncs runs them one step late
+        tape = _engine.tape_number()
+        _closures.run(sum(closure.tape != tape for closure in _closures.queued))
+
+
+class RateTracker:
+    """Samples per second: lately, and since the start."""
+
+    def __init__(self, smooth_factor: float | None = None) -> None:
+        self._weight = 0.4 if smooth_factor is None else smooth_factor
+        self._start = self._last = time.monotonic()
+        self._total = self._counted = 0.0
+        self._rate: float | None = None
+
+    def add(self, count: float) -> None:
+        self._total += count
+
+    def rate(self) -> float:
+        """Since the previous call, averaged with its answer."""
+        now = time.monotonic()
+        if self._total > self._counted and now > self._last:
+            latest = (self._total - self._counted) / (now - self._last)
+            earlier = latest if self._rate is None else self._rate
+            self._rate = self._weight * earlier + (1 - self._weight) * latest
+            self._last, self._counted = now, self._total
+        return self._rate or 0.0
+
+    def global_rate(self) -> float:
+        elapsed = time.monotonic() - self._start
+        return self._total / elapsed if elapsed > 0 else 0.0

@@ -1,0 +1,27 @@
+"""Usually imported as `xs`."""
+
+from podling._mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
+from podling._spmd import (
+    ShardingSpec,
+    ShardingType,
+    XLAShard,
+    XLAShardedTensor,
+    clear_sharding,
+    mark_sharding,
+    mark_sharding_with_gradients,
+)
+
+__all__ = [
+    "HybridMesh",
+    "Mesh",
+    "ShardingSpec",
+    "ShardingType",
+    "XLAShard",
+    "XLAShardedTensor",
+    "clear_sharding",
+    "get_1d_mesh",
+    "get_global_mesh",
+    "mark_sharding",
+    "mark_sharding_with_gradients",
+    "set_global_mesh",
+]

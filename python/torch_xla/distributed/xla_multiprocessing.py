@@ -1,0 +1,5 @@
+"""Usually imported as `xmp`."""
+
+from podling._launching import MpModelWrapper, MpSerialExecutor, spawn
+
+__all__ = ["MpModelWrapper", "MpSerialExecutor", "spawn"]

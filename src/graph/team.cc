@@ -1,0 +1,87 @@
+#include "graph/team.h"
+
+#include <algorithm>
+#include <set>
+
+#include "graph/cache.h"
+
+namespace podling::graph {
+
+Team::Team(runtime::Client& client, int device, Mode mode)
+    : client_(&client),
+      mode_(mode),
+      partitioned_(mode == Mode::kSpmd && client.global_devices().size() > 1) {
+  const auto& all = client.global_devices();
+  for (int index = 0; index < std::ssize(client.local_devices()); ++index) {
+    if (!partitioned_ && index != device) continue;
+    const int id = client.local_devices()[index].id;
+    devices_.push_back(index);
+    partitions_.push_back(std::ranges::find(all, id, &runtime::DeviceInfo::id) - all.begin());
+  }
+}
+
+bool Team::depends_on_others(bool communicates) const {
+  return communicates || (partitioned_ && devices_.size() < client_->global_devices().size());
+}
+
+std::shared_ptr<const runtime::Executable> Team::compile(const std::string& module,
+                                                         size_t parameter_count,
+                                                         bool communicates) const {
+  runtime::CompileOptions options{
+      {client_->local_devices()[devices_[0]].id},
+      partitioned_,
+      client_->platform() == "tpu" && parameter_count > runtime::kMostTpuParameters};
+  if (communicates || partitioned_) {
+    options.device_ids.clear();
+    for (const auto& info : client_->global_devices()) options.device_ids.push_back(info.id);
+  }
+  if (!communicates || client_->local_devices().size() == 1) {
+    return client_->compile(module, options);
+  }
+
+  // Within a process, XLA lets only the replicas of one executable meet.
+  using Key = std::pair<runtime::Client*, std::string>;
+  static auto& mutex = immortal<std::mutex>();
+  static auto& shared = immortal<std::map<Key, std::weak_ptr<const runtime::Executable>>>();
+  const std::scoped_lock lock(mutex);
+  std::erase_if(shared, [](const auto& entry) { return entry.second.expired(); });
+  auto& known = shared[{client_, module}];
+  std::shared_ptr<const runtime::Executable> executable = known.lock();
+  if (!executable) known = executable = client_->compile(module, options);
+  return executable;
+}
+
+runtime::Buffers Team::upload(const runtime::HostArray& array, hlo::ShardingPtr sharding) const {
+  const hlo::Ints& shape = array.type.shape;
+  runtime::Buffers buffers;
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    buffers.push_back(client_->upload(
+        sharding == nullptr ? array
+                            : array.block(shard_start(sharding, shape, partitions_[i]),
+                                          shard_shape(sharding, shape)),
+        devices_[i]));
+  }
+  return buffers;
+}
+
+bool Team::holds_all(hlo::ShardingPtr sharding) const {
+  if (sharding == nullptr) return true;
+  std::set<hlo::Ints> tiles;
+  for (const int64_t partition : partitions_) tiles.insert(sharding->tile_of(partition));
+  return std::ssize(tiles) == hlo::product(sharding->tile_counts());
+}
+
+runtime::HostArray Team::download(const runtime::Buffers& buffers, const hlo::Type& type,
+                                  hlo::ShardingPtr sharding) const {
+  if (sharding == nullptr) return client_->download(*buffers.at(0), type);
+  const runtime::HostArray whole = runtime::HostArray::allocate(type);
+  const hlo::Type shard{type.dtype, shard_shape(sharding, type.shape)};
+  std::set<hlo::Ints> done;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const auto [start, is_new] = done.insert(shard_start(sharding, type.shape, partitions_[i]));
+    if (is_new) whole.set_block(*start, client_->download(*buffers[i], shard));
+  }
+  return whole;
+}
+
+}  // namespace podling::graph

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "runtime/client.h"
+#include "runtime/key_value.h"
+
+namespace podling {
+
+namespace py = pybind11;
+using ReleaseGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_parallel(py::module_& module);
+
+// Over a torch.distributed.Store, which it uses without the GIL.
+std::shared_ptr<runtime::KeyValueStore> adopt_store(const py::object& store);
+// Over an object like podling._jaxlib.Client.
+std::unique_ptr<runtime::Client> adopt_client(const py::object& client);
+
+}  // namespace podling

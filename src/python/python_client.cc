@@ -1,0 +1,171 @@
+// A Client whose work a Python object does. No call here is made with an engine lock held.
+#include <pybind11/stl.h>
+
+#include <iostream>
+#include <mutex>
+
+#include "graph/cache.h"
+#include "python/bindings.h"
+#include "runtime/process.h"
+#include "runtime/tiling.h"
+
+namespace podling {
+namespace {
+
+using runtime::Buffers;
+
+// Tensors die under engine locks, where the GIL cannot be awaited, so the next call frees these.
+struct Dropped {
+  std::mutex mutex;
+  std::vector<py::handle> objects;
+};
+Dropped& dropped = graph::immortal<Dropped>();
+
+struct Held {
+  explicit Held(py::object object) : handle(object.release()) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+  ~Held() {
+    if (runtime::forked_from_client()) return;
+    const std::scoped_lock lock(dropped.mutex);
+    dropped.objects.push_back(handle);
+  }
+  py::handle handle;
+};
+
+template <typename Call>
+auto in_python(Call call) {
+  const py::gil_scoped_acquire gil;
+  std::unique_lock lock(dropped.mutex);
+  const std::vector<py::handle> objects = std::exchange(dropped.objects, {});
+  lock.unlock();
+  for (const py::handle object : objects) object.dec_ref();
+  try {
+    return call();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    throw hlo::Error(py::str(error.value()));
+  }
+}
+
+struct PythonBuffer : runtime::Buffer, Held {
+  PythonBuffer(py::object array, int device_id) : Held(std::move(array)), id(device_id) {}
+  hlo::Ints shape() const override {
+    return in_python([&] { return handle.attr("shape").cast<hlo::Ints>(); });
+  }
+  int device_id() const override { return id; }
+  int id;
+};
+
+struct PythonExecutable : runtime::Executable, Held {
+  using Held::Held;
+  std::vector<hlo::Tiling> result_tilings() const override {
+    std::vector<hlo::Tiling> tilings;
+    for (const std::string& sharding : in_python(
+             [&] { return handle.attr("result_shardings")().cast<std::vector<std::string>>(); })) {
+      tilings.push_back(runtime::parse_tilings(sharding).at(0));
+    }
+    return tilings;
+  }
+  mutable std::atomic<bool> has_run = false;
+};
+
+// Gloo announces each new connection on standard output, which belongs to the user's program.
+class QuietGloo {
+ public:
+  QuietGloo() { std::cout.setstate(std::ios::failbit); }
+  ~QuietGloo() { std::cout.clear(); }
+  QuietGloo(const QuietGloo&) = delete;
+  QuietGloo& operator=(const QuietGloo&) = delete;
+};
+
+py::memoryview bytes_of(const runtime::HostArray& array) {
+  return py::memoryview::from_memory(array.bytes.get(), array.type.bytes());
+}
+
+class PythonClient : public runtime::Client {
+ public:
+  using Devices = std::vector<runtime::DeviceInfo>;
+
+  explicit PythonClient(const py::object& client)
+      : client_(client),
+        platform_(client.attr("platform").cast<std::string>()),
+        process_index_(client.attr("process_index").cast<int>()),
+        local_devices_(client.attr("local_devices").cast<Devices>()),
+        global_devices_(client.attr("global_devices").cast<Devices>()) {
+    runtime::note_client_started();
+  }
+
+  const std::string& platform() const override { return platform_; }
+  int process_index() const override { return process_index_; }
+  const Devices& local_devices() const override { return local_devices_; }
+  const Devices& global_devices() const override { return global_devices_; }
+
+  runtime::BufferPtr upload(const runtime::HostArray& array, int device) override {
+    return in_python([&] {
+      return std::make_shared<PythonBuffer>(
+          client_.handle.attr("upload")(bytes_of(array), name(array.type.dtype), array.type.shape,
+                                        device),
+          local_devices_[device].id);
+    });
+  }
+
+  runtime::HostArray download(const runtime::Buffer& buffer, const hlo::Type& type) override {
+    const auto array = runtime::HostArray::allocate(type);
+    in_python([&] {
+      client_.handle.attr("download")(static_cast<const PythonBuffer&>(buffer).handle,
+                                      bytes_of(array));
+    });
+    return array;
+  }
+
+  std::unique_ptr<runtime::Executable> compile(const std::string& module,
+                                               const runtime::CompileOptions& options) override {
+    return in_python([&] {
+      return std::make_unique<PythonExecutable>(client_.handle.attr("compile")(
+          module, py::bytes(options.serialize()), options.device_ids));
+    });
+  }
+
+  // It returns when the program has ended. Only the executor's own thread waits for that.
+  std::vector<Buffers> execute(const runtime::Executable& executable,
+                               std::span<const runtime::Launch> launches,
+                               std::span<const int64_t> keep, runtime::OnDone done) override {
+    std::vector<std::vector<py::handle>> arguments(launches[0].arguments.size());
+    for (const runtime::Launch& launch : launches) {
+      for (size_t i = 0; i < arguments.size(); ++i) {
+        arguments[i].push_back(static_cast<PythonBuffer&>(*launch.arguments[i]).handle);
+      }
+    }
+    const auto& program = static_cast<const PythonExecutable&>(executable);
+    std::optional<QuietGloo> quiet;
+    if (!program.has_run.exchange(true)) quiet.emplace();
+    std::vector<Buffers> results(launches.size());
+    in_python([&] {
+      const py::object run = program.handle.attr("run");
+      for (const py::handle shards : run(arguments, hlo::Ints(keep.begin(), keep.end()))) {
+        for (size_t i = 0; i < launches.size(); ++i) {
+          results[i].push_back(std::make_shared<PythonBuffer>(
+              shards[py::int_(i)], local_devices_[launches[i].device].id));
+        }
+      }
+    });
+    done(std::nullopt);
+    return results;
+  }
+
+ private:
+  Held client_;
+  std::string platform_;
+  int process_index_;
+  Devices local_devices_;
+  Devices global_devices_;
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::Client> adopt_client(const py::object& client) {
+  return std::make_unique<PythonClient>(client);
+}
+
+}  // namespace podling
