@@ -53,6 +53,7 @@ $(PEER)/.tools:
 
 bench: build $(PEER)/.tools
 	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python $(ARGS)
+	$(BIN)/python benchmarks/loader.py
 
 conformance: build
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)

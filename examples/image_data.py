@@ -15,6 +15,8 @@ IMAGE_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif
 HELD_OUT_FOLDERS = ("test", "val", "valid", "validation")
 IDX_NAME = re.compile(r"(?P<part>.*)(?P<kind>images|labels)[-._]idx\d([-._]ubyte)?(\.gz)?")
 
+Listing = list[tuple[Path, int]]  # files with their labels
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -174,7 +176,8 @@ def files_by_class(folder: Path) -> dict[str, list[Path]]:
     return files
 
 
-def image_folder(folder: Path, size: int) -> ImageData:
+def folder_listing(folder: Path) -> tuple[Listing, Listing, list[str]]:
+    """The training files, the held-out files and the classes."""
     subfolders = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
     test_folder = next((subfolders[n] for n in HELD_OUT_FOLDERS if n in subfolders), None)
     # Beside `car` and `boat`, a folder of images named `train` is a class.
@@ -185,14 +188,23 @@ def image_folder(folder: Path, size: int) -> ImageData:
     classes = list(training_files)
     require_two_classes(folder, classes)
 
-    def read(files: dict[str, list[Path]]) -> Samples:
-        images = [read_image(path, size) for paths in files.values() for path in paths]
-        labels = [classes.index(name) for name, paths in files.items() for _ in paths]
-        return Samples(torch.stack(images), torch.tensor(labels))
+    def labelled(files: dict[str, list[Path]]) -> Listing:
+        return [(path, label) for label, name in enumerate(classes) for path in files.get(name, ())]
 
+    listing = labelled(training_files)
     if not is_split or test_folder is None:
-        return split(read(training_files), classes)
+        training, held_out = hold_out(torch.tensor([label for _, label in listing]))
+        return [listing[i] for i in training], [listing[i] for i in held_out], classes
     test_files = files_by_class(test_folder)
     if unknown := set(test_files) - set(classes):
         raise ValueError(f"{test_folder / min(unknown)}: this class has no training images")
-    return ImageData(read(training_files), read(test_files), classes)
+    return listing, labelled(test_files), classes
+
+
+def image_folder(folder: Path, size: int) -> ImageData:
+    def read(listing: Listing) -> Samples:
+        images = [read_image(path, size) for path, _ in listing]
+        return Samples(torch.stack(images), torch.tensor([label for _, label in listing]))
+
+    training, held_out, classes = folder_listing(folder)
+    return ImageData(read(training), read(held_out), classes)

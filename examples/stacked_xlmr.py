@@ -44,8 +44,10 @@ class StackedEncoders(nn.Module):
         nn.init.zeros_(self.head.weight)
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        lower = self.first(input_ids, attention_mask=attention_mask).last_hidden_state
-        upper = self.second(inputs_embeds=lower, attention_mask=attention_mask).last_hidden_state
+        # Transformers reads a 2-D mask to see if it is all ones, which would split the step.
+        visible = attention_mask.bool()[:, None, None]
+        lower = self.first(input_ids, attention_mask=visible).last_hidden_state
+        upper = self.second(inputs_embeds=lower, attention_mask=visible).last_hidden_state
         # The second encoder was not pretrained on hidden states and at first loses most of what
         # they say, so the head sees both outputs.
         hidden = torch.cat([lower, upper], dim=-1)
@@ -67,6 +69,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add, count = parser.add_argument, arguments.at_least
     add("--device", type=arguments.device, default="xla", help="where to train")
+    add("--all-devices", action="store_true", help="split the weights and batches over all of xla")
     add("--model", default="FacebookAI/xlm-roberta-base", help="Hugging Face name or folder")
     add("--data", type=Path, help="CSV or JSON Lines file; without it, movie reviews")
     add("--text-column", default="text", help="column or key that holds the text")
@@ -81,7 +84,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--lr", type=arguments.positive_float, default=1e-5, help="the encoders' starting rate")
     add("--head-lr", type=arguments.positive_float, default=1e-3, help="the head's starting rate")
     add("--seed", type=int, default=0, help="for the head and the order of batches")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.all_devices and args.device != torch.device("xla"):
+        parser.error("--all-devices needs --device xla")
+    return args
 
 
 def load_data(args: argparse.Namespace) -> text_data.LabelledTexts:
@@ -105,6 +111,19 @@ def load_model(
     if max_length > limit:
         raise ValueError(f"--max-length is {max_length}, but {name} takes at most {limit} tokens")
     return tokenizer, model
+
+
+def spread(model: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Splits the weights over all xla devices, and returns the function that splits a batch."""
+    import torch_xla.distributed.spmd as xs
+    import torch_xla.runtime as xr
+    from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
+
+    xr.use_spmd()
+    mesh = xs.get_1d_mesh("fsdp")
+    SpmdFullyShardedDataParallel(model, mesh=mesh)  # marks the model's own parameters
+    print(f"split over {mesh.size()} devices")
+    return lambda batch: xs.mark_sharding(batch.to("xla"), mesh, ("fsdp", None))
 
 
 def train(
@@ -160,6 +179,7 @@ def main(argv: Sequence[str] | None = None) -> Result:
     )
     # A mistyped label shows here as a class of its own.
     print("classes:", textwrap.shorten(", ".join(data.classes), 200))
+    send = spread(model) if args.all_devices else lambda batch: batch.to(args.device)
     model.to(args.device)
 
     def logits_of(indices: torch.Tensor) -> torch.Tensor:
@@ -171,7 +191,7 @@ def main(argv: Sequence[str] | None = None) -> Result:
             max_length=args.max_length,
             return_tensors="pt",
         )
-        return model(tokens["input_ids"].to(args.device), tokens["attention_mask"].to(args.device))
+        return model(send(tokens["input_ids"]), send(tokens["attention_mask"]))
 
     speed = train(model, lambda batch: logits_of(training[batch]), data.labels[training], args)
     model.eval()

@@ -1,6 +1,8 @@
 """Each example, from files on disk to a trained model, on its default device."""
 
 import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import resnet_cifar
 import stacked_xlmr
+from jobs import run_script
 from torch_xla.debug import metrics
 
 SUBJECTS = ["film", "plot", "cast", "music", "ending"]
@@ -64,18 +67,21 @@ def test_resnet_learns_the_direction_of_stripes(stripes):
     assert metrics.executed_fallback_ops() == []
 
 
-def test_stacked_encoders_learn_verdicts_and_load_on_the_cpu(tmp_path, tiny_xlmr):
+@pytest.fixture
+def xlmr_flags(tmp_path, tiny_xlmr):
     data, output = tmp_path / "reviews.csv", tmp_path / "weights.pt"
     reviews = itertools.product(SUBJECTS, ADVERBS, VERDICTS)
     data.write_text("text,label\n" + "".join(f"{s} {a} {v},{VERDICTS[v]}\n" for s, a, v in reviews))
     paths = f"--model={tiny_xlmr}", f"--data={data}", f"--output={output}"
-    result = stacked_xlmr.main(
-        [*paths, "--max-length=6", "--epochs=10", "--lr=3e-3", "--head-lr=3e-2"]
-    )
+    return [*paths, "--max-length=6", "--epochs=10", "--lr=3e-3", "--head-lr=3e-2"]
+
+
+def test_stacked_encoders_learn_verdicts_and_load_on_the_cpu(tmp_path, tiny_xlmr, xlmr_flags):
+    result = stacked_xlmr.main(xlmr_flags)
     assert (result.accuracy, result.majority_accuracy) == (1.0, 0.5)
     assert metrics.executed_fallback_ops() == []
 
-    saved = torch.load(output, weights_only=True)
+    saved = torch.load(tmp_path / "weights.pt", weights_only=True)
     assert {tensor.device.type for tensor in saved["state_dict"].values()} == {"cpu"}
     model = stacked_xlmr.StackedEncoders(str(tiny_xlmr), classes=2).eval()
     for encoder in ("first", "second"):
@@ -85,3 +91,41 @@ def test_stacked_encoders_learn_verdicts_and_load_on_the_cpu(tmp_path, tiny_xlmr
     ids = torch.tensor([[WORDS.index("plot"), WORDS.index(word)] for word in ("great", "dull")])
     predictions = model(ids, torch.ones_like(ids)).argmax(1)
     assert [saved["classes"][i] for i in predictions] == ["praise", "blame"]
+
+
+def on_two_devices(example, *flags):
+    script = Path(resnet_cifar.__file__).with_name(f"{example}.py")
+    run = run_script(script, *flags, CPU_NUM_DEVICES=2)
+    assert run.returncode == 0, run.stderr
+    assert "ran on the CPU" not in run.stderr
+    return run.stdout
+
+
+def test_stacked_encoders_on_all_devices(xlmr_flags):
+    printed = on_two_devices("stacked_xlmr", "--all-devices", *xlmr_flags)
+    assert "split over 2 devices" in printed
+    assert "held-out accuracy: 100.0%" in printed
+
+
+def test_mnist_on_replicas(stripes):
+    printed = on_two_devices("mnist", f"--data={stripes}", "--batch-size=5", "--epochs=4")
+    assert re.search(r"epoch 4 on 2 replica.* held-out accuracy 100.0%", printed), printed
+
+
+@pytest.mark.parametrize(("flags", "logs"), [(["--sharding=batch"], 1), ([], 2)])
+def test_resnet_imagenet_logs_each_replica(flags, logs):
+    sizes = "--model=resnet18 --img_dim=32 --batch_size=2 --num_epochs=1 --num_steps=1"
+    printed = on_two_devices(
+        "resnet_imagenet", "--fake_data", "--num_workers=0", *sizes.split(), *flags
+    )
+    found = re.findall(r"Device=xla:0/(\d) Epoch=1 Step=1 Loss=(\S+) Rate=", printed)
+    assert sorted(int(ordinal) for ordinal, _ in found) == list(range(logs))
+    assert all(5 < float(loss) < 10 for _, loss in found)  # ln(1000) is 6.9
+
+
+def test_vit_learns_stripes_and_reports_its_shards(stripes):
+    sizes = "--image-size=8 --patch-size=4 --width=16 --depth=1 --heads=2 --batch-size=10"
+    flags = f"--data={stripes}", "--sharding=tensor", "--steps=30", "--lr=1e-2"
+    printed = on_two_devices("vit_spmd", *sizes.split(), *flags)
+    assert re.search(r"query\.weight .* \('model', None\) .* \[8, 16\]", printed), printed
+    assert "held-out accuracy: 100.0%" in printed

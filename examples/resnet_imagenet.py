@@ -1,0 +1,112 @@
+"""Trains ResNet-50 on every device of the host, as replicas or as one SPMD program."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+import arguments
+import evaluation
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from image_streams import Images, open_images
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+IMAGENET_SIZE = 1_281_167
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--datadir", type=Path, help="folder with a subfolder for each class")
+    source.add_argument("--fake_data", action="store_true", help="train on noise")
+    add, count = parser.add_argument, arguments.at_least
+    add("--sharding", choices=["batch"], help="run one SPMD program instead of replicas")
+    add("--model", choices=["resnet18", "resnet50"], default="resnet50", help="from torchvision")
+    add("--img_dim", type=count(32), default=224, help="side to scale the images to")
+    add("--batch_size", type=count(2), default=128, help="images per step on each device")
+    add("--num_epochs", type=count(1), default=18, help="passes over the training images")
+    add("--num_steps", type=count(1), help="most steps in an epoch")
+    add("--log_steps", type=count(1), default=20, help="steps between lines of the log")
+    add("--num_workers", type=count(0), default=4, help="loader processes for each replica")
+    add("--lr", type=arguments.positive_float, default=0.1, help="peak learning rate")
+    return parser.parse_args(argv)
+
+
+def log(ordinal: int, epoch: int, step: int, loss: torch.Tensor, tracker: xm.RateTracker) -> None:
+    # One write, so that the replicas' lines do not mix.
+    sys.stdout.write(
+        f"| Training Device={loss.device}/{ordinal} Epoch={epoch} Step={step} "
+        f"Loss={loss.item():.5f} Rate={tracker.rate():.2f} GlobalRate={tracker.global_rate():.2f} "
+        f"Time={time.strftime('%H:%M:%S')}\n"
+    )
+    sys.stdout.flush()
+
+
+def train(
+    ordinal: int, training: Images, held_out: Images | None, classes: int, args: argparse.Namespace
+) -> None:
+    device, batch_size = torch_xla.device(), args.batch_size
+    options: dict[str, Any] = {}
+    if args.sharding:
+        mesh = xs.get_1d_mesh("data")
+        options["input_sharding"] = xs.ShardingSpec(mesh, ("data", None, None, None))
+        batch_size *= mesh.size()
+    sampler: DistributedSampler[int] = DistributedSampler(training, xr.world_size(), ordinal)
+    batch_size = min(batch_size, len(sampler))
+    steps = min(len(sampler) // batch_size, args.num_steps or sys.maxsize)
+    loader = DataLoader(
+        training, batch_size, sampler=sampler, drop_last=True, num_workers=args.num_workers
+    )
+
+    torch.manual_seed(0)
+    model = torchvision.models.get_model(args.model, num_classes=classes).to(device)
+    xm.broadcast_master_param(model)
+    optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=1e-4)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, steps * args.num_epochs + 1)
+
+    for epoch in range(1, args.num_epochs + 1):
+        sampler.set_epoch(epoch)
+        tracker = xm.RateTracker()
+        batches = MpDeviceLoader(loader, device, **options)
+        for step, (images, labels) in zip(range(1, steps + 1), batches, strict=False):
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(images), labels)
+            loss.backward()
+            xm.optimizer_step(optimizer)
+            schedule.step()
+            tracker.add(batch_size)
+            if step % args.log_steps == 0 or step == steps:
+                xm.add_step_closure(log, (ordinal, epoch, step, loss, tracker))
+        torch_xla.sync()
+        if held_out is not None:
+            accuracy = evaluation.accuracy(model, held_out, batch_size, **options)
+            xm.master_print(f"| Test Epoch={epoch} Accuracy={accuracy:.1%}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    try:
+        data = open_images(args.datadir, args.img_dim, IMAGENET_SIZE)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    if args.sharding:
+        xr.use_spmd()
+        train(0, *data, args)
+    else:
+        torch_xla.launch(train, (*data, args))
+
+
+if __name__ == "__main__":
+    main()

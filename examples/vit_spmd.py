@@ -1,0 +1,126 @@
+"""Trains a Vision Transformer as one SPMD program, and shows where its weights are."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, RandomSampler
+
+import arguments
+import evaluation
+import podling
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from image_streams import open_images
+from torch_xla.distributed.parallel_loader import MpDeviceLoader
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
+from vit import Block, VisionTransformer
+
+# The batch is split along the first. FSDP expects that name, and splits the weights along it too.
+AXES = ("fsdp", "model")
+
+
+def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add, count = parser.add_argument, arguments.at_least
+    add("--data", type=Path, help="folder with a subfolder for each class; without it, fake data")
+    add("--sharding", choices=["data", "fsdp", "tensor"], default="fsdp", help="what to split")
+    add("--model-axis", type=count(1), help="devices that share a matrix; 2 if their count is even")
+    add("--steps", type=count(1), default=100, help="training steps")
+    add("--batch-size", type=count(1), default=64, help="images per step, over all devices")
+    add("--lr", type=arguments.positive_float, default=1e-4, help="learning rate")
+    add("--log-steps", type=count(1), default=10, help="steps between lines of the log")
+    add("--workers", type=count(0), default=0, help="loader processes")
+    add("--image-size", type=count(1), default=224, help="side to scale the images to")
+    add("--patch-size", type=count(1), default=16, help="side of a patch")
+    add("--width", type=count(1), default=768, help="features of a token")
+    add("--depth", type=count(1), default=12, help="Transformer blocks")
+    add("--heads", type=count(1), default=12, help="attention heads")
+    return parser.parse_args(argv)
+
+
+def make_mesh(sharding: str, model_axis: int | None = None) -> xs.Mesh:
+    count = xr.global_runtime_device_count()
+    across = (model_axis or math.gcd(count, 2)) if sharding == "tensor" else 1
+    if count % across:
+        raise ValueError(f"--model-axis is {across}, which does not divide {count} device(s)")
+    return xs.HybridMesh(ici_mesh_shape=(count // across, across), axis_names=AXES)
+
+
+def split_block(block: Block, mesh: xs.Mesh) -> None:
+    """Each device gets some heads and some hidden units, so only a block's outputs are summed."""
+    for layer in (block.query, block.key, block.value, block.expand):
+        xs.mark_sharding(layer.weight, mesh, ("model", "fsdp"))
+        xs.mark_sharding(layer.bias, mesh, ("model",))
+    for layer in (block.mix, block.contract):
+        xs.mark_sharding(layer.weight, mesh, ("fsdp", "model"))
+
+
+def shard(model: VisionTransformer, mesh: xs.Mesh, sharding: str) -> nn.Module:
+    model.to(torch_xla.device())  # the weights stay on the host until their shards are known
+    if sharding == "data":
+        return model
+    for block in model.blocks:
+        assert isinstance(block, Block)
+        if sharding == "tensor":
+            split_block(block, mesh)
+        # Keeping the tokens split by image makes XLA gather weights, not activations.
+        block.register_forward_hook(
+            lambda _block, _inputs, x: xs.mark_sharding_with_gradients(
+                x, mesh, ("fsdp", None, None)
+            )
+        )
+    return SpmdFullyShardedDataParallel(model, mesh=mesh)
+
+
+def main(argv: Sequence[str] | None = None) -> list[float]:
+    args = parse_arguments(argv)
+    xr.use_spmd()
+    torch.manual_seed(0)
+    samples = args.steps * args.batch_size
+    try:
+        training, held_out, classes = open_images(args.data, args.image_size, samples)
+        mesh = make_mesh(args.sharding, args.model_axis)
+        sizes = args.image_size, args.patch_size, args.width, args.depth, args.heads
+        model = shard(VisionTransformer(classes, *sizes), mesh, args.sharding)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    xm.master_print(f"{args.sharding} sharding on the mesh {dict(mesh.shape())}")
+
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr)
+    order = RandomSampler(training, num_samples=samples, generator=torch.Generator().manual_seed(0))
+    loader = DataLoader(training, args.batch_size, sampler=order, num_workers=args.workers)
+    by_image = xs.ShardingSpec(mesh, ("fsdp", None, None, None))
+    tracker, losses = xm.RateTracker(), []
+
+    def log(step: int, loss: torch.Tensor) -> None:
+        losses.append(loss.item())
+        xm.master_print(f"step {step}: loss {losses[-1]:.5f}, {tracker.rate():.1f} images/s")
+
+    batches = MpDeviceLoader(loader, torch_xla.device(), input_sharding=by_image)
+    for step, (images, labels) in enumerate(batches, 1):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        tracker.add(args.batch_size)
+        if step % args.log_steps == 0 or step == args.steps:
+            xm.add_step_closure(log, (step, loss))
+
+    xm.master_print(podling.sharding_report({"images": images, "model": model}))
+    if held_out is not None:
+        accuracy = evaluation.accuracy(model, held_out, args.batch_size, input_sharding=by_image)
+        xm.master_print(f"held-out accuracy: {accuracy:.1%}")
+    return losses
+
+
+if __name__ == "__main__":
+    main()
