@@ -55,8 +55,7 @@ class Twins {
   void write_back(const at::Tensor& tensor) {
     const at::Tensor twin = of(tensor);
     if (twin.sizes() != tensor.sizes() || twin.strides() != tensor.strides()) {
-      tensor.resize_(twin.sizes());
-      tensor.as_strided_(twin.sizes(), twin.strides());
+      tensor.set_(tensor.storage(), tensor.storage_offset(), twin.sizes(), twin.strides());
     }
     assign(tensor, twin);
   }

@@ -68,6 +68,7 @@ at::Tensor empty_like(const at::Tensor& self, std::optional<c10::ScalarType> dty
   return result;
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the signature is ATen's.
 const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
                           std::optional<c10::MemoryFormat> format) {
   TORCH_CHECK(format != c10::MemoryFormat::Preserve, "Unsupported memory format", *format);
@@ -76,6 +77,7 @@ const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
   grow_storage(self);
   return self;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
                         c10::IntArrayRef sizes, c10::IntArrayRef strides) {

@@ -44,11 +44,10 @@ std::optional<CppFunction> kernel_for(const c10::OperatorHandle& op) {
     const bool is_foreach = op.schema().name().starts_with("aten::_foreach_");
     if (is_foreach) return CppFunction::makeFromBoxedFunction<run_foreach>();
     if (is_lowered() || kHostComposites.contains(op.schema().name())) return recorded();
-  } else if (has(DispatchKey::CompositeExplicitAutogradNonFunctional)) {
+  } else if (has(DispatchKey::CompositeExplicitAutogradNonFunctional) && !has(DispatchKey::CPU) &&
+             !is_lowered()) {
     // PyTorch withholds these from XLA because they use views, which here are true ones.
-    if (!has(DispatchKey::CPU) && !is_lowered()) {
-      return CppFunction::makeFromBoxedFunction<run_composite>();
-    }
+    return CppFunction::makeFromBoxedFunction<run_composite>();
   }
   return std::nullopt;
 }

@@ -8,6 +8,8 @@
 #include <ATen/ops/from_blob.h>
 #include <torch/library.h>
 
+#include <utility>
+
 #include "aten/access.h"
 #include "aten/device.h"
 #include "aten/dtype.h"
@@ -28,7 +30,7 @@ at::Tensor fetch(const graph::ValuePtr& value, c10::ScalarType dtype, c10::Devic
 bool is_sliced_on_host(const at::Tensor& tensor, const Cell& cell) {
   const int64_t bytes =
       c10::multiply_integers(cell.sizes) * static_cast<int64_t>(c10::elementSize(cell.dtype));
-  return cell.value && bytes == static_cast<int64_t>(tensor.storage().nbytes()) &&
+  return cell.value && std::cmp_equal(bytes, tensor.storage().nbytes()) &&
          bytes <= std::max(kCheapDownloadBytes, 4 * tensor.numel() * tensor.element_size());
 }
 

@@ -209,6 +209,7 @@ void Executor::launch(const Job& job, const ProgramPtr& program, bool donate,
 
   program->for_each_output(job.step, [&](size_t i, Data& data) {
     runtime::Buffers buffers;
+    buffers.reserve(results.size());
     for (runtime::Buffers& of_device : results) buffers.push_back(std::move(of_device[i]));
     data.fill(std::move(buffers));
   });

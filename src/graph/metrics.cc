@@ -17,7 +17,7 @@ struct Store {
 
 // Not inside the template, where each instantiation would have a store of its own.
 Store& the_store() {
-  static Store& store = immortal<Store>();
+  static auto& store = immortal<Store>();
   return store;
 }
 

@@ -93,7 +93,6 @@ PODLING_BINARY(minimum, "stablehlo.minimum", is_ordered)
 PODLING_BINARY(pow, "stablehlo.power", is_number)
 PODLING_BINARY(atan2, "stablehlo.atan2", is_float)
 PODLING_BINARY(next_after, "chlo.next_after", is_float)
-PODLING_BINARY(polygamma, "chlo.polygamma", is_float)
 
 Value operator+(const Operand& a, const Operand& b) {
   const Values operands = aligned(a, b);

@@ -75,7 +75,6 @@ Value minimum(const Operand& a, const Operand& b);
 Value pow(const Operand& a, const Operand& b);
 Value atan2(const Operand& a, const Operand& b);
 Value next_after(const Operand& a, const Operand& b);
-Value polygamma(const Operand& n, const Operand& x);
 Value complex(const Operand& real, const Operand& imag);
 Value select(const Value& condition, const Operand& if_true, const Operand& if_false);
 Value clamp(const Value& x, const Operand& low, const Operand& high);

@@ -27,7 +27,7 @@ Value vector_norm(const Value& x, double p, const Ints& dims) {
   if (count == 1) return abs(x);
   if (p == kInf) return max(abs(x), dims, kKeepDim);
   if (p == -kInf) return min(abs(x), dims, kKeepDim);
-  const Value total = sum_of_powers(x, p, dims);
+  Value total = sum_of_powers(x, p, dims);
   if (p == 1) return total;
   return p == 2 ? sqrt(total) : pow(total, 1 / p);
 }

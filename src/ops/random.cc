@@ -148,7 +148,7 @@ Value random_below(const Value& x, const Scalar& from, const Scalar& to) {
   };
   const Value drawn = random_integers(x.shape(), from.cast(kI64), to.cast(kI64) - 1);
   // Only numbers that the program uses are worked out, and so checked.
-  const Value result = convert(select(derive(fits, from, to).cast(kBool), drawn, 0), dtype);
+  Value result = convert(select(derive(fits, from, to).cast(kBool), drawn, 0), dtype);
   if (!is_float(dtype)) return result;
   const Scalar least = derive([dtype](double low) { return round_up(low, dtype); }, from);
   const Scalar most = derive([dtype](double high) { return -round_up(1 - high, dtype); }, to);

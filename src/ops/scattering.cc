@@ -62,7 +62,7 @@ Scatter elements_at(const Value& self, int64_t dim, const Value& index) {
   };
 }
 
-std::string reduction_for(const std::string& operation) {
+const char* reduction_for(const std::string& operation) {
   require(operation == "add" || operation == "multiply", "there is no such reduction");
   return operation == "add" ? "sum" : "prod";
 }

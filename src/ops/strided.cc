@@ -150,7 +150,7 @@ Stored reinterpret(const Stored& stored, DType dtype) {
     return reinterpret(row_major(concatenate({real(pairs), imag(pairs)}, pairs.rank() - 1)), dtype);
   }
   const auto rows_of = [](const Stored& items, int64_t width) {
-    const Value memory = in_memory(items);
+    Value memory = in_memory(items);
     if (memory.rank() > 0 && memory.size(-1) == width) return memory;
     const int64_t rows = (memory.numel() + width - 1) / width;
     return reshape(flat(extend(items, rows * width)), {rows, width});

@@ -195,3 +195,10 @@ def quantize(x):
 def test_other_layouts_are_refused_by_name(layout, make):
     with pytest.raises(NotImplementedError, match=f"xla device has no {layout} tensors"):
         make()
+
+
+def test_a_fallback_may_leave_gaps_in_its_result():
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randn(4, 3, generator=generator) for _ in range(2))
+    solution = torch.linalg.lstsq(a.to("xla"), b.to("xla"), driver="gels").solution
+    torch.testing.assert_close(solution.cpu(), torch.linalg.lstsq(a, b, driver="gels").solution)
