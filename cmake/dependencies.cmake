@@ -11,7 +11,7 @@ function(ask_python variable code remedy)
 endfunction()
 
 set(how_to_install "Podling builds against the torch that is installed. Run:
-  pip install torch scikit-build-core xla-cpu-pjrt
+  pip install torch scikit-build-core cmake ninja xla-cpu-pjrt
   pip install --no-build-isolation PATH_TO_PODLING")
 set(locate "from importlib.util import find_spec; print(find_spec('@')")
 

@@ -72,7 +72,7 @@ def shard(model: VisionTransformer, mesh: xs.Mesh, sharding: str) -> nn.Module:
         assert isinstance(block, Block)
         if sharding == "tensor":
             split_block(block, mesh)
-        # Keeping the tokens split by image makes XLA gather weights, not activations.
+        # Without a mark, the tokens could take the weights' sharding instead of the batch's.
         block.register_forward_hook(
             lambda _block, _inputs, x: xs.mark_sharding_with_gradients(
                 x, mesh, ("fsdp", None, None)

@@ -6,9 +6,6 @@ import threading
 import torch
 from torch._decomp import decomposition_table
 
-# Their results differ from the CPU kernels', so the CPU runs them instead.
-_UNFAITHFUL: frozenset[str] = frozenset()
-
 _library = torch.library.Library("podling", "FRAGMENT")
 _lock = threading.Lock()
 
@@ -17,7 +14,7 @@ _lock = threading.Lock()
 def _define(op_name: str) -> str | None:
     name, _, overload = op_name.partition(".")
     op = getattr(getattr(torch.ops.aten, name), overload or "default")
-    if name in _UNFAITHFUL or op not in decomposition_table:
+    if op not in decomposition_table:
         return None
     # As an op of its own, so that the dispatcher converts the arguments and takes the GIL.
     alias = f"decomposed_{name}_{overload}"

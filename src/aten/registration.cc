@@ -2,8 +2,6 @@
 
 #include <torch/library.h>
 
-#include <set>
-
 #include "aten/record.h"
 #include "aten/route.h"
 #include "graph/cache.h"
@@ -13,9 +11,6 @@ namespace {
 
 using c10::DispatchKey;
 using torch::CppFunction;
-
-// Composite by declaration, but they read memory or call a kernel of the tensor's device directly.
-const std::set<std::string_view> kHostComposites = {};
 
 // PyTorch lists a composite kernel under every backend it serves, so the CPU's entry is that
 // kernel.
@@ -43,7 +38,7 @@ std::optional<CppFunction> kernel_for(const c10::OperatorHandle& op) {
   } else if (has(DispatchKey::CompositeExplicitAutograd)) {
     const bool is_foreach = op.schema().name().starts_with("aten::_foreach_");
     if (is_foreach) return CppFunction::makeFromBoxedFunction<run_foreach>();
-    if (is_lowered() || kHostComposites.contains(op.schema().name())) return recorded();
+    if (is_lowered()) return recorded();
   } else if (has(DispatchKey::CompositeExplicitAutogradNonFunctional) && !has(DispatchKey::CPU) &&
              !is_lowered()) {
     // PyTorch withholds these from XLA because they use views, which here are true ones.

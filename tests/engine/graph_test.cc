@@ -132,7 +132,8 @@ TEST_F(Steps, AReplicasReadLeavesItsCollectiveProgramAlone) {
   const std::vector<uint64_t> fingerprints = device.fingerprints();
   ASSERT_EQ(fingerprints.size(), 2);
   EXPECT_EQ(fingerprints[0], fingerprints[1]);
-  EXPECT_EQ(client.modules.size(), 3);
+  ASSERT_EQ(client.modules.size(), 4);  // the step, two reads, and the step again
+  EXPECT_EQ(client.modules.front(), client.modules.back());
 }
 
 TEST(Tape, FindsTheSmallestPeriod) {
