@@ -53,7 +53,11 @@ def _is_importable(fn: Function) -> bool:
 
 def _run_replica(device: int, fn: Function, args: Sequence[Any]) -> None:
     _engine.exchange_device(device)
-    fn(_ranks.global_ordinal(), *args)
+    try:
+        fn(_ranks.global_ordinal(), *args)
+    except SystemExit as leaving:
+        if leaving.code:  # else it has finished, and the others are waiting to hear so
+            raise
     _steps.sync(wait=True)
     _exchange.finish()
 
@@ -85,7 +89,7 @@ def _run_process(rank: int, variables: dict[str, str], work: Any) -> None:
         _run_replicas(*work)
     except BaseException as error:
         code = error.code if isinstance(error, SystemExit) else 1
-        atexit.register(_exiting.leave_now, code if isinstance(code, int) and code else 1)
+        atexit.register(_exiting.leave_now, code if isinstance(code, int) else 1)
         raise
     _exiting.leave_job()
 
@@ -122,7 +126,10 @@ def spawn(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> None:
-    """Call `fn(ordinal, *args)` on every device, and return when all have finished."""
+    """Call `fn(ordinal, *args)` on every device, and return when all have finished.
+    Under torchrun, which has started the processes, it runs this one's replicas."""
+    if _job.process().count > 1 and not _engine.variable("PODLING_STORE"):
+        return _run_replicas(fn, args)
     if nprocs == 1:
         fn(0, *args)
         return _steps.sync(wait=True)
@@ -161,11 +168,7 @@ def launch(
     start_method: str = "spawn",
     debug_single_process: bool = False,
 ) -> None:
-    """As `spawn`. Under torchrun, which has started the processes, it runs this one's replicas."""
-    if _job.process().count > 1 and not _engine.variable("PODLING_STORE"):
-        _run_replicas(fn, args)
-    else:
-        spawn(fn, args, 1 if debug_single_process else None, start_method=start_method)
+    spawn(fn, args, 1 if debug_single_process else None, start_method=start_method)
 
 
 class MpSerialExecutor:

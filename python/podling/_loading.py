@@ -3,6 +3,7 @@
 import itertools
 import queue
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -13,6 +14,20 @@ from podling import _batches, _steps
 from podling._devices import index_of
 
 _POLL_SECONDS = 0.05
+_JOIN_SECONDS = 5  # a thread that is stuck in the dataset for longer ends when that returns
+
+
+def _until_the_end(batches: Iterator[Any]) -> Iterator[Any]:
+    """DataLoader lets a StopIteration from a dataset's __getitem__ pass for its own."""
+    while True:
+        try:
+            yield next(batches)
+        except StopIteration as stop:
+            frames = traceback.walk_tb(stop.__traceback__)
+            in_dataset = any(frame.f_code.co_name == "__getitem__" for frame, _ in frames)
+            if in_dataset or "in __getitem__" in str(stop):  # the latter from a worker process
+                raise RuntimeError("the dataset raised StopIteration for a sample") from stop
+            return
 
 
 class _End:
@@ -34,7 +49,9 @@ class _Feed:
         self.stopped = threading.Event()
         # The caller's thread seeds the shuffle and forks the workers, as without this class.
         self.thread = threading.Thread(
-            target=self._fill, args=(iter(loader), input_sharding), name="podling-loader"
+            target=self._fill,
+            args=(_until_the_end(iter(loader)), input_sharding),
+            name="podling-loader",
         )
         self.thread.daemon = True
         self.thread.start()
@@ -72,7 +89,7 @@ class _Feed:
     def stop(self) -> None:
         self.stopped.set()
         if self.thread is not threading.current_thread():
-            self.thread.join()
+            self.thread.join(_JOIN_SECONDS)
 
 
 class ParallelLoader:

@@ -63,8 +63,7 @@ def test_failures_reach_the_caller_and_end_the_other_replicas():
             xm.rendezvous("never")
 
         def returns_early(ordinal):
-            if ordinal == 0:
-                xm.rendezvous("alone")
+            xm.rendezvous("alone") if ordinal == 0 else sys.exit(0)
 
         for fn in (raises, dies, returns_early):
             try:

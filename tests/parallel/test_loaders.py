@@ -89,6 +89,17 @@ def test_an_exception_arrives_in_order_with_its_traceback(error):
     assert raised.traceback[-1].name == "broken_dataset"
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stray_stop_iteration_is_not_the_end_of_the_epoch(workers):
+    class Exhausted:
+        def __getitem__(self, index):
+            return next(iter(()))
+
+    loader = torch.utils.data.DataLoader(Exhausted(), sampler=range(2), num_workers=workers)
+    with pytest.raises(RuntimeError, match="the dataset raised StopIteration"):
+        list(MpDeviceLoader(loader, "xla"))
+
+
 def test_leaving_early_leaks_no_thread():
     for _ in MpDeviceLoader(iter(int, 1), "xla"):
         assert len(loader_threads()) == 1
