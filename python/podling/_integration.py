@@ -10,6 +10,7 @@ from podling import (
     _device_module,
     _engine,
     _fallback,
+    _libraries,
     _patches,
     _plugins,
     _process_group,
@@ -26,4 +27,5 @@ def install() -> None:
     _saving.register_device()
     _process_group.register()
     _patches.apply()
+    _libraries.adapt()
     atexit.register(_engine.prepare_exit)

@@ -52,7 +52,7 @@ def test_jaxlib_reads_our_compile_options(partitioned):
     build = options.executable_build_options
     assert (build.num_replicas, build.num_partitions) == ((1, 2) if partitioned else (2, 1))
     assert build.use_spmd_partitioning == build.use_shardy_partitioner == partitioned
-    assert build.allow_spmd_sharding_propagation_to_output == [partitioned]
+    assert build.allow_spmd_sharding_propagation_to_output == ([True] if partitioned else [])
     assert "2048" in str(build.device_assignment)
     assert options.parameter_is_tupled_arguments
     assert dict(options.env_option_overrides) == {

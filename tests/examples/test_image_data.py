@@ -159,7 +159,7 @@ def test_bad_image_folders(tmp_path, names, message):
 
 @pytest.mark.parametrize("kept_bytes", [0, 45])
 def test_a_corrupt_image_is_named(tmp_path, kept_bytes):
-    write_images(tmp_path, {"cat/1.png": grey(0), "dog/2.png": grey(0)})
+    write_images(tmp_path, dict.fromkeys(["cat/1.png", "dog/2.png", "dog/3.png"], grey(0)))
     path = tmp_path / "dog/2.png"
     path.write_bytes(path.read_bytes()[:kept_bytes])
     with pytest.raises(ValueError, match=r"2\.png: not a readable image"):

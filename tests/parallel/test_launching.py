@@ -39,7 +39,8 @@ def test_a_notebook_launches_with_default_arguments_after_using_the_device():
     """)
     refusal, totals = run.stdout.splitlines()
     assert "Move every use of the device" in refusal
-    assert (totals, run.stderr, run.returncode) == ("3 3", "", 0)
+    noise = [line for line in run.stderr.splitlines() if "libtpu" not in line]  # it prints a tip
+    assert (totals, noise, run.returncode) == ("3 3", [], 0)
 
 
 def test_failures_reach_the_caller_and_end_the_other_replicas():
