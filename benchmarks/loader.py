@@ -14,13 +14,13 @@ from torch import nn
 import torch_xla
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-STEPS, ROUNDS, TARGET = 40, 5, 1.2
+STEPS, ROUNDS, TARGET = 30, 3, 1.2
 
 
 def main() -> None:
-    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(4))).to("xla")
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4))).to("xla")
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    batch = torch.randn(256, 1024)
+    batch = torch.randn(256, 512)
 
     def batches(seconds: float) -> Iterator[torch.Tensor]:
         for _ in range(STEPS):

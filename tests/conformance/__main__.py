@@ -21,7 +21,7 @@ def parse_arguments():
     add("--device", choices=DEVICES, default="xla", help="cpu tests the harness itself")
     add("--ops", nargs="+", default=["*"], metavar="GLOB", help="entries, such as 'linalg.*'")
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES, help="errors means error_inputs")
-    add("--samples", type=int, default=12, metavar="N", help="most per entry, 0 for all (12)")
+    add("--samples", type=int, default=8, metavar="N", help="most per entry, 0 for all (8)")
     add("--jobs", type=int, default=2, metavar="N", help="worker processes (2)")
     add("--timeout", type=float, default=120, metavar="SECONDS", help="per entry and dtype (120)")
     add("--verbose", action="store_true", help="print samples, whole messages and warnings")

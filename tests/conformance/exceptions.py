@@ -22,6 +22,11 @@ _NARROW_CHUNKS = Known(
 
 EXCEPTIONS = {
     "chalf": Known("XLA has no complex32, so that dtype is refused."),
+    "fft.hfft2": Known(
+        "Large terms cancel, and one element differs by 2.3e-5 where 1.8e-5 is allowed.",
+        ("int64",),
+        Outcome.WRONG,
+    ),
     "matrix_exp": Known(
         "The CPU's bfloat16 kernel returns NaN or huge numbers; the device computes in float32.",
         ("bfloat16",),

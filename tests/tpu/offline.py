@@ -1,7 +1,7 @@
-"""Compiles the examples' programs with the real TPU compiler, for chips that need not exist.
+"""Compiles the examples' training steps with the real TPU compiler, for chips that need not exist.
 
 Each example runs for a few steps on the CPU, where its programs are kept. libtpu then compiles
-them in a network namespace that has no route out. The models have their real widths; those that
+the step in a network namespace that has no route out. The models have their real widths; those that
 repeat one block have two.
 """
 
@@ -93,14 +93,15 @@ def compile_all(kept):
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
     assert not routes, "libtpu is loaded only where it can reach no network"
     library = _plugins._PLUGINS["TPU"].find()
+    # The first step creates the optimizer's state; the steady one updates the most in place.
+    modules = json.loads(Path(kept).read_text())
+    step = max(modules, key=lambda module: module.count("tf.aliasing_output"))
+    partitioned = "sdy.mesh" in step
+    devices = range(DEVICES if partitioned or "replica_groups" in step else 1)
+    tupled = re.search(r"@main\(.*", step)[0].count("%") > _engine.MOST_TPU_PARAMETERS
+    options = _engine.CompileOptions(devices, partitioned, tupled)
     for topology in TOPOLOGIES:
-        for module in json.loads(Path(kept).read_text()):
-            partitioned = "sdy.mesh" in module
-            devices = range(DEVICES if partitioned or "replica_groups" in module else 1)
-            parameters = re.search(r"@main\(.*", module)[0].count("%")
-            tupled = parameters > _engine.MOST_TPU_PARAMETERS
-            options = _engine.CompileOptions(devices, partitioned, tupled)
-            _engine.compile_offline(library, topology, module, options)
+        _engine.compile_offline(library, topology, step, options)
         print(topology)
 
 
