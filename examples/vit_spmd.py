@@ -103,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
 
     def log(step: int, loss: torch.Tensor) -> None:
         losses.append(loss.item())
-        xm.master_print(f"step {step}: loss {losses[-1]:.5f}, {tracker.rate():.1f} images/s")
+        xm.master_print(f"step {step}: loss {losses[-1]:.5f}, {tracker.rate():.2f} images/s")
 
     batches = MpDeviceLoader(loader, torch_xla.device(), input_sharding=by_image)
     for step, (images, labels) in enumerate(batches, 1):

@@ -52,6 +52,9 @@ _CANCELLING = {
     ("logcumsumexp", torch.float32): (0.0, 5e-3),
     ("linalg.householder_product", torch.float32): (3e-4, 0.0),
     ("matrix_exp", torch.float32): (3e-5, 0.0),
+    # The gradient squares the condition number. Against float64 the CPU's is off by up to 7e-5.
+    ("linalg.lstsq", torch.float32): (0.0, 7e-5),
+    ("linalg.lstsq.grad_oriented", torch.float32): (0.0, 7e-5),
 }
 
 

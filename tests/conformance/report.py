@@ -20,8 +20,10 @@ An entry is right if every sample agrees in values, dtypes, shapes, mutated inpu
 outputs with inputs and, for floating dtypes, gradients. "Wrong" means a difference with no
 exception. "With fallback" means that some op ran on the CPU.
 
-- Tolerances are PyTorch's defaults and the entry's own overrides. An element also passes if it is
-  no further from the float64 result than the CPU's is, give or take that tolerance.
+- Tolerances are PyTorch's defaults and the entry's own overrides. A few float32 entries in which
+  large terms cancel have wider ones, which `tests/conformance/entries.py` justifies.
+- An element also passes if it is no further from the float64 result than the CPU's is, give or take
+  that tolerance.
 - Samples that draw random numbers or return uninitialised memory are compared in all but values.
 - Indices among ties are compared by the elements they pick, and factorisations by their products.
 - Samples that the CPU cannot run are left out, as are entries with no other sample."""
