@@ -166,6 +166,7 @@ void Executor::salvage(const Job& job, const FailurePtr& failure) {
     }
     for (const auto half : {parts.first(parts.size() / 2), parts.subspan(parts.size() / 2)}) {
       std::vector<bool> only;
+      only.reserve(component.size());
       for (const size_t part : component) only.push_back(std::ranges::binary_search(half, part));
       ++attempts;
       if (attempt(job, only)) split(half);

@@ -64,7 +64,10 @@ def test_compiles(example, inputs, tmp_path):
 
     isolated = ["unshare", "--map-root-user", "--net", sys.executable, __file__, "compile", kept]
     variables = environment(
-        TPU_SKIP_MDS_QUERY=1, TPU_LOG_DIR=tmp_path, TPU_WORKER_HOSTNAMES="localhost"
+        TPU_SKIP_MDS_QUERY=1,
+        ALLOW_MULTIPLE_LIBTPU_LOAD=1,
+        TPU_LOG_DIR=tmp_path,
+        TPU_WORKER_HOSTNAMES="localhost",
     )
     run = subprocess.run(isolated, env=variables, capture_output=True, text=True)
     assert run.stdout.split() == TOPOLOGIES, run.stderr
