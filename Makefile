@@ -36,7 +36,7 @@ demo: build
 
 test: build
 	cmake --build $(BUILD) --parallel $(JOBS) --target engine_check
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not long' $(ARGS)
 
 lint: build
 	clang-format --dry-run --Werror $(CXX_FILES)

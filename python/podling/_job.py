@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from podling import _engine
+from podling._environment import variable, whole_number
 
 # One rank may download a dataset for hours while the others wait. Launchers end a job that fails.
 PATIENCE = timedelta(days=7)
@@ -16,17 +16,6 @@ _DEFAULT_PORT = "12355"
 
 _local = threading.local()
 _hosted: list[dist.Store] = []
-
-
-def whole_number(name: str, default: int, least: int = 0, most: int = 2**31) -> int:
-    text = _engine.variable(name)
-    if text is None:
-        return default
-    if not (text.isascii() and text.isdigit() and least <= int(text) <= most):
-        raise RuntimeError(
-            f"{name} is {text!r}, but must be a whole number from {least} to {most}."
-        )
-    return int(text)
 
 
 @dataclass(frozen=True)
@@ -48,25 +37,23 @@ def process() -> Process:
 
 
 def store_address() -> tuple[str, int]:
-    if own := _engine.variable("PODLING_STORE"):
+    if own := variable("PODLING_STORE"):
         host, _, port = own.rpartition(":")
         return host, int(port)
-    host = _engine.variable("MASTER_ADDR") or "localhost"
-    return host, int(_engine.variable("MASTER_PORT") or _DEFAULT_PORT)
+    host = variable("MASTER_ADDR") or "localhost"
+    return host, int(variable("MASTER_PORT") or _DEFAULT_PORT)
 
 
 def connect() -> dist.Store:
     """A new connection to the job's store. Rank 0 serves it if no launcher does."""
     host, port = store_address()
-    served = _engine.variable("PODLING_STORE") or (
-        _engine.variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    )
+    served = variable("PODLING_STORE") or (variable("TORCHELASTIC_USE_AGENT_STORE") == "True")
     if not served and process().rank == 0 and not _hosted:
         _hosted.append(dist.TCPStore(host, port, None, True, _CONNECTING, False, True))
     connection = dist.TCPStore(host, port, timeout=_CONNECTING)
     connection.set_timeout(PATIENCE)
     # torchrun keeps its store when it restarts a job.
-    attempt = _engine.variable("TORCHELASTIC_RESTART_COUNT") or "0"
+    attempt = variable("TORCHELASTIC_RESTART_COUNT") or "0"
     return dist.PrefixStore(f"podling/{attempt}", connection)
 
 

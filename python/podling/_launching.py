@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from podling import _engine, _exchange, _exiting, _job, _plugins, _ranks, _steps
 from podling._devices import is_xla
+from podling._environment import variable
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -95,7 +96,7 @@ def _run_process(rank: int, variables: dict[str, str], work: Any) -> None:
 
 
 def _check_start(start_method: str) -> None:
-    if _engine.variable("PODLING_STORE"):
+    if variable("PODLING_STORE"):
         raise RuntimeError("spawn: this process is already one of the replicas.")
     if _ranks.is_spmd():
         raise RuntimeError(
@@ -128,7 +129,7 @@ def spawn(
 ) -> None:
     """Call `fn(ordinal, *args)` on every device, and return when all have finished.
     Under torchrun, which has started the processes, it runs this one's replicas."""
-    if _job.process().count > 1 and not _engine.variable("PODLING_STORE"):
+    if _job.process().count > 1 and not variable("PODLING_STORE"):
         return _run_replicas(fn, args)
     if nprocs == 1:
         fn(0, *args)

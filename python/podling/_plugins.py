@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from podling import _engine, _job, _tpu
+from podling._environment import flag, variable, whole_number
 
 Options = dict[str, bool | int | float | str | list[int]]
 
@@ -23,13 +24,13 @@ def mode() -> _engine.Mode:
     """How the devices relate. Until the runtime has started, the environment can decide it."""
     if _engine.started() or _engine.mode() != _engine.Mode.INDEPENDENT:
         return _engine.mode()
-    if _engine.flag("XLA_USE_SPMD"):
+    if flag("XLA_USE_SPMD"):
         return _engine.Mode.SPMD
     return _engine.Mode.REPLICAS if _job.process().count > 1 else _engine.Mode.INDEPENDENT
 
 
 def _cpu_count(name: str = "CPU_NUM_DEVICES") -> int:
-    return _job.whole_number(name, 1, 1, _MOST_DEVICES)
+    return whole_number(name, 1, 1, _MOST_DEVICES)
 
 
 def _own_cpu_count() -> int:
@@ -67,7 +68,7 @@ class _Plugin:
     path_variable: str | None = None
 
     def find(self) -> str | None:
-        if self.path_variable and (path := _engine.variable(self.path_variable)):
+        if self.path_variable and (path := variable(self.path_variable)):
             return path
         for package, name in self.files:
             top, _, rest = package.partition(".")
@@ -104,13 +105,13 @@ _PLUGINS = {
 
 def device_type() -> str:
     """The kind of device in use, or that would be. Only an unknown plugin is started to ask."""
-    named = _engine.variable("PJRT_DEVICE")
-    if _engine.started() or (_engine.variable("PJRT_LIBRARY_PATH") and not named):
+    named = variable("PJRT_DEVICE")
+    if _engine.started() or (variable("PJRT_LIBRARY_PATH") and not named):
         return _engine.platform().upper()
     if named is None:
         present = (name for name, it in _PLUGINS.items() if it.has_hardware() and it.find())
         return next(present, "CPU")
-    if named.upper() not in _PLUGINS and not _engine.variable("PJRT_LIBRARY_PATH"):
+    if named.upper() not in _PLUGINS and not variable("PJRT_LIBRARY_PATH"):
         raise RuntimeError(
             f"PJRT_DEVICE is {named!r}, but the known devices are {', '.join(_PLUGINS)}. "
             "For another, set PJRT_LIBRARY_PATH to its PJRT plugin."
@@ -135,7 +136,7 @@ class Host:
 
 def host() -> Host:
     """What `spawn` has to start. It is found without starting a runtime."""
-    if _engine.variable("PJRT_LIBRARY_PATH") and not _engine.variable("PJRT_DEVICE"):
+    if variable("PJRT_LIBRARY_PATH") and not variable("PJRT_DEVICE"):
         kind = "unknown"
     else:
         kind = device_type()
@@ -187,7 +188,7 @@ def choose() -> Any:
     _engine.set_mode(mode())
     if _job.process().count == 1:
         return Choice(*_find_plugin(), None)
-    if _engine.variable("PJRT_LIBRARY_PATH") or device_type() != "CPU":
+    if variable("PJRT_LIBRARY_PATH") or device_type() != "CPU":
         return Choice(*_find_plugin(), _job.connect())
     _require_jaxlib()
     from podling import _jaxlib
@@ -198,11 +199,11 @@ def choose() -> Any:
 
 
 def _find_plugin() -> tuple[str, Options]:
-    if path := _engine.variable("PJRT_LIBRARY_PATH"):
+    if path := variable("PJRT_LIBRARY_PATH"):
         if not Path(path).is_file():
             raise RuntimeError(f"PJRT_LIBRARY_PATH is {path!r}, but there is no such file.")
         # A client refuses options that it does not know, so they need the device's name.
-        known = _PLUGINS.get((_engine.variable("PJRT_DEVICE") or "").upper())
+        known = _PLUGINS.get((variable("PJRT_DEVICE") or "").upper())
         is_cpu = Path(path).name == _PLUGINS["CPU"].files[0][1]
         options = known.options() if known else _cpu_options() if is_cpu else {}
         return os.path.abspath(path), options

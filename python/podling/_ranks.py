@@ -4,6 +4,7 @@ import sys
 from typing import IO, Any
 
 from podling import _engine, _job, _plugins
+from podling._environment import variable
 
 
 def is_spmd() -> bool:
@@ -21,7 +22,7 @@ def use_spmd(auto: bool = False) -> None:
             "use_spmd: XLA's Shardy partitioner does not search for shardings. Leave `auto` out "
             "and call mark_sharding, or wrap the model in SpmdFullyShardedDataParallel."
         )
-    if replicated() and _engine.variable("PODLING_STORE"):
+    if replicated() and variable("PODLING_STORE"):
         raise RuntimeError(
             "use_spmd: this process is one of several replicas, but SPMD drives all of a host's "
             "devices from one process. Call the function directly, without launch() or spawn()."

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from podling import _engine
+from podling._environment import variable
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -33,7 +33,7 @@ def device_count() -> int:
 def process_variables(rank: int) -> dict[str, str]:
     """For the process that owns the chip of this number."""
     count = len(chips())
-    grid = _engine.variable("TPU_CHIPS_PER_HOST_BOUNDS") or _GRIDS.get(count, f"{count},1,1")
+    grid = variable("TPU_CHIPS_PER_HOST_BOUNDS") or _GRIDS.get(count, f"{count},1,1")
     return {
         "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
         "TPU_PROCESS_BOUNDS": grid,

@@ -10,7 +10,7 @@ from jaxlib import xla_client
 
 import podling
 import torch_xla
-from podling import _engine, _installation
+from podling import _engine, _environment, _installation
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -37,7 +37,7 @@ def test_the_original_torch_xla_is_refused(monkeypatch, tmp_path):
 
 def test_every_variable_is_documented():
     documented = re.findall(r"`([A-Z][A-Z0-9_]+)`", (DOCS / "configuration.md").read_text())
-    assert set(_engine.VARIABLES) <= set(documented)
+    assert set(_environment.VARIABLES) <= set(documented)
 
 
 def test_every_lowering_names_an_op():

@@ -1,0 +1,3 @@
+from podling._cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The `podling` command. Each module here holds the options of one job, and no logic."""
+
+import sys
+
+import typer
+
+from podling._errors import CommandError
+
+app = typer.Typer(
+    help="PyTorch on XLA devices, from a laptop to a TPU pod.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _options() -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="podling")
+    except CommandError as error:
+        print(f"podling: {error}", file=sys.stderr)
+        sys.exit(error.status)

@@ -1,0 +1,56 @@
+"""Every environment variable that Podling reads. docs/configuration.md describes each."""
+
+import os
+
+VARIABLES = (
+    # The runtime
+    "CPU_NUM_DEVICES",
+    "PJRT_DEVICE",
+    "PJRT_LIBRARY_PATH",
+    "PODLING_DEVICES_PER_PROCESS",
+    "TF_CPP_MIN_LOG_LEVEL",
+    "TPU_LIBRARY_PATH",
+    "XLA_DOWNCAST_BF16",
+    "XLA_USE_BF16",
+    "XLA_USE_SPMD",
+    # A process's place in its job
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "PODLING_STORE",
+    "RANK",
+    "TORCHELASTIC_RESTART_COUNT",
+    "TORCHELASTIC_USE_AGENT_STORE",
+    "WORLD_SIZE",
+    # `podling run`
+    "PODLING_HOSTS",
+    "PODLING_HOST_INDEX",
+    "PODLING_PORT",
+    "PODLING_SIMULATE",
+    # TPUs and clusters
+    "TPU_CHIPS_PER_HOST_BOUNDS",
+    "TPU_SKIP_MDS_QUERY",
+)
+
+
+def variable(name: str) -> str | None:
+    """An empty one counts as unset."""
+    if name not in VARIABLES:
+        raise KeyError(f"{name} is not listed in {__name__}")
+    return os.environ.get(name) or None
+
+
+def flag(name: str) -> bool:
+    return variable(name) not in (None, "0", "false", "False")
+
+
+def whole_number(name: str, default: int, least: int = 0, most: int = 2**31) -> int:
+    text = variable(name)
+    if text is None:
+        return default
+    if not (text.isascii() and text.isdigit() and least <= int(text) <= most):
+        raise RuntimeError(
+            f"{name} is {text!r}, but must be a whole number from {least} to {most}."
+        )
+    return int(text)

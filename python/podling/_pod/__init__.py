@@ -1,0 +1,1 @@
+"""`podling run`: one command on every host of a cluster."""
