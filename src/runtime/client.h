@@ -28,6 +28,8 @@ struct Executable {
   virtual ~Executable() = default;
   // For a partitioned program: how each result is split.
   virtual std::vector<hlo::Tiling> result_tilings() const = 0;
+  // What Client::load takes. Nothing if the runtime cannot store programs.
+  virtual std::optional<std::string> serialize() const { return std::nullopt; }
 };
 
 using Attribute = std::variant<bool, int64_t, double, std::string, hlo::Ints>;
@@ -38,6 +40,20 @@ struct DeviceInfo {
   int process_index = 0;
   std::string kind;
   Attributes attributes;
+};
+
+// One device's memory, in bytes.
+struct MemoryStats {
+  int64_t used = 0;
+  int64_t peak = 0;
+  std::optional<int64_t> limit;
+};
+
+// A recording of what the devices do. It ends when it is stopped or destroyed.
+struct DeviceTrace {
+  virtual ~DeviceTrace() = default;
+  // Returns a tensorflow.profiler.XSpace.
+  virtual std::string stop() = 0;
 };
 
 // Called once, on any thread, when a program has ended; with the reason if it failed.
@@ -72,6 +88,18 @@ class Client {
   virtual std::vector<Buffers> execute(const Executable& executable,
                                        std::span<const Launch> launches,
                                        std::span<const int64_t> keep, OnDone done) = 0;
+
+  // Differs between compilers that could give different code. Empty if programs cannot be stored.
+  virtual std::string compiler_version() const { return {}; }
+  // Takes what Executable::serialize gave under the same compiler version and options.
+  virtual std::unique_ptr<Executable> load(const std::string& /*serialized*/,
+                                           const CompileOptions& /*options*/) {
+    return nullptr;
+  }
+
+  virtual MemoryStats memory_stats(int /*device*/) const { return {}; }
+  // Null if the runtime has no profiler.
+  virtual std::unique_ptr<DeviceTrace> start_trace() { return nullptr; }
 };
 
 }  // namespace podling::runtime
