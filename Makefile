@@ -14,7 +14,7 @@ BUILD_INPUTS := $(CXX_FILES) $(wildcard src/* cmake/*) CMakeLists.txt tests/engi
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test lint bench conformance test-pretrained tpu-compile
+.PHONY: build demo test lint bench conformance test-storage test-pretrained tpu-compile
 .DELETE_ON_ERROR:
 
 build: $(VENV)/.built
@@ -57,6 +57,9 @@ bench: build $(PEER)/.tools
 
 conformance: build
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)
+
+test-storage: build
+	$(BIN)/python -m pytest tests/data tests/checkpoints -m long $(ARGS)
 
 test-pretrained: build
 	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)

@@ -1,4 +1,19 @@
 import os
 
+import pytest
+
 # The tests run on whichever device is there; on the CPU, some need two.
 os.environ.setdefault("CPU_NUM_DEVICES", "2")
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """An empty bucket in the emulator. Its `pauses` are those that retries here did not wait."""
+    from bucket import Bucket, skip_pauses
+
+    started = Bucket()
+    for name, value in started.variables.items():
+        monkeypatch.setenv(name, value)
+    started.pauses = skip_pauses(monkeypatch)
+    yield started
+    started.close()
