@@ -2,8 +2,13 @@ import os
 
 import pytest
 
+from podling import _tpu_host
+
 # The tests run on whichever device is there; on the CPU, some need two.
 os.environ.setdefault("CPU_NUM_DEVICES", "2")
+if not _tpu_host.chips():
+    # Then not even a test that pretends to have chips can reach the real metadata server.
+    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 
 @pytest.fixture

@@ -53,8 +53,7 @@ def _cuda_options() -> Options:
 
 
 def _tpu_options() -> Options:
-    if (process := _job.process()).local_count > 1:
-        os.environ.update(_tpu.process_variables(process.local_rank))
+    _tpu.prepare(_job.process().local_rank, _job.process().local_count)
     return {}
 
 
@@ -141,7 +140,7 @@ def host() -> Host:
     else:
         kind = device_type()
     if kind == "TPU":
-        return Host(_tpu.device_count(), len(_tpu.chips()))
+        return Host(_tpu.device_count(), _tpu.process_count())
     if kind == "CUDA":
         count = max(torch.cuda.device_count(), 1)
         return Host(count, count)
@@ -185,6 +184,8 @@ def choose() -> Any:
     if not _tpu.chips():
         # Any plugin named by a path may be libtpu, which would ask the cloud's metadata server.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    if _job.process().rank == 0:
+        _tpu.explain_xrt_config()
     _engine.set_mode(mode())
     if _job.process().count == 1:
         return Choice(*_find_plugin(), None)

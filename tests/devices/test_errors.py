@@ -8,7 +8,7 @@ import torch
 
 import torch_xla
 from parity import run_python
-from podling import _plugins, _tpu
+from podling import _plugins, _tpu_host
 
 
 def refusal(monkeypatch, **variables):
@@ -39,7 +39,7 @@ def test_a_missing_plugin_says_what_to_install(monkeypatch):
 
 
 def test_the_tpu_is_chosen_only_with_its_chips(monkeypatch, tmp_path):
-    monkeypatch.setattr(_tpu, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(_tpu_host, "PCI_DEVICES", tmp_path)
     monkeypatch.setattr(_plugins, "NVIDIA_CONTROL", tmp_path / "absent")
     message = refusal(monkeypatch, PJRT_DEVICE="TPU", TPU_LIBRARY_PATH="libtpu.so")
     assert "this machine has no TPU device" in message

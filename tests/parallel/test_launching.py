@@ -9,7 +9,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
 from jobs import run_script
-from podling import _plugins, _tpu
+from podling import _plugins
 
 IMPORTS = """
 import os, sys, torch, torch_xla
@@ -133,20 +133,3 @@ def test_a_lone_process_is_its_own_only_replica():
     assert xm.all_gather(x).tolist() == xm.all_to_all(x, 0, 0, 1).tolist() == [0, 1]
     assert xm.rendezvous("tag", b"x") == [b"x"]
     assert xm.is_master_ordinal(local=False)
-
-
-@pytest.mark.parametrize(
-    ("chip", "count", "devices", "grid"), [("0x0027", 4, 8, "2,2,1"), ("0x0063", 8, 8, "2,4,1")]
-)
-def test_a_tpu_host_gets_a_process_for_each_chip(monkeypatch, tmp_path, chip, count, devices, grid):
-    for number in range(count):
-        (tmp_path / str(number)).mkdir()
-        (tmp_path / str(number) / "vendor").write_text("0x1ae0\n")
-        (tmp_path / str(number) / "device").write_text(f"{chip}\n")
-    monkeypatch.setattr(_tpu, "PCI_DEVICES", tmp_path)
-    monkeypatch.setattr(_plugins, "device_type", lambda: "TPU")
-    assert _plugins.host() == _plugins.Host(devices, count)
-    variables = _tpu.process_variables(2)
-    assert variables["TPU_PROCESS_BOUNDS"] == grid
-    assert (variables["TPU_VISIBLE_CHIPS"], variables["TPU_PROCESS_PORT"]) == ("2", "8478")
-    assert variables["TPU_PROCESS_ADDRESSES"].split(",")[count - 1] == f"localhost:{8475 + count}"

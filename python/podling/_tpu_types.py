@@ -1,0 +1,115 @@
+"""The TPU types that Google Cloud offers, and the shape of each."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+Grid = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class _Generation:
+    counted: int  # a type's name counts cores or chips: this many for each chip
+    devices: int  # of a chip
+    hbm_gib: int  # of a chip
+    bf16_teraflops: int  # of a chip
+    device_kind: str
+    compiler_name: str | None
+    grids: str
+
+
+_SQUARES = "4x4 4x8 8x8 8x16 16x16"
+_CUBES = "2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x4x12 4x8x8 8x8x8 8x8x12 8x8x16 8x16x16"
+_GENERATIONS = {
+    "v2": _Generation(2, 2, 16, 46, "TPU v2", None, "2x2 4x4 8x8 8x16 16x16"),
+    "v3": _Generation(2, 2, 32, 123, "TPU v3", None, f"2x2 {_SQUARES} 16x32 32x32"),
+    "v4": _Generation(2, 1, 32, 275, "TPU v4", "v4", _CUBES),
+    "v5e": _Generation(1, 1, 16, 197, "TPU v5 lite", "v5e", f"1x1 2x2 2x4 {_SQUARES}"),
+    "v5p": _Generation(2, 1, 95, 459, "TPU v5", "v5", f"{_CUBES} 16x16x16 16x16x24"),
+    "v6e": _Generation(1, 1, 32, 918, "TPU v6 lite", "v6e", f"1x1 2x2 2x4 {_SQUARES}"),
+}
+
+
+@dataclass(frozen=True)
+class TpuType:
+    name: str  # v5e-16
+    accelerator_type: str  # as gcloud spells it: v5litepod-16
+    generation: str  # v5e
+    chips: int
+    hosts: int
+    devices: int
+    devices_per_host: int
+    chip_grid: Grid
+    host_chip_grid: Grid  # the chips of one host
+    topology: str | None  # its name for libtpu's offline compiler
+    hbm_bytes: int  # of a device
+    bf16_flops: float  # a second, of a device
+    device_kind: str  # as PJRT reports it
+
+    @property
+    def host_grid(self) -> Grid:
+        x, y, z = (
+            all_ // own for all_, own in zip(self.chip_grid, self.host_chip_grid, strict=True)
+        )
+        return x, y, z
+
+
+def _describe(generation: str, shape: str) -> TpuType:
+    facts = _GENERATIONS[generation]
+    x, y, z = [*map(int, shape.split("x")), 1][:3]
+    chips = x * y * z
+    # A v5e or v6e of up to eight chips is one host. Every other host has four.
+    own = (x, y, z) if facts.counted == 1 and chips <= 8 else (2, 2, 1)
+    name = f"{generation}-{chips * facts.counted}"
+    return TpuType(
+        name=name,
+        accelerator_type=name.replace("v5e", "v5litepod"),
+        generation=generation,
+        chips=chips,
+        hosts=chips // math.prod(own),
+        devices=chips * facts.devices,
+        devices_per_host=math.prod(own) * facts.devices,
+        chip_grid=(x, y, z),
+        host_chip_grid=own,
+        topology=facts.compiler_name and f"{facts.compiler_name}:{shape}",
+        hbm_bytes=facts.hbm_gib * 2**30 // facts.devices,
+        bf16_flops=facts.bf16_teraflops * 1e12 / facts.devices,
+        device_kind=facts.device_kind,
+    )
+
+
+_ALL = [_describe(name, shape) for name, it in _GENERATIONS.items() for shape in it.grids.split()]
+TYPES = {it.name: it for it in _ALL}
+
+
+def find(name: str) -> TpuType | None:
+    return TYPES.get(name.strip().lower().replace("v5litepod", "v5e"))
+
+
+def parse(name: str) -> TpuType:
+    if found := find(name):
+        return found
+    known = "; ".join(
+        f"{generation}-" + ", -".join(it.name.partition("-")[2] for it in types)
+        for generation, types in itertools.groupby(_ALL, lambda it: it.generation)
+    )
+    raise ValueError(f"{name!r} is not a known TPU type. The known ones are {known}.")
+
+
+def _points(grid: Grid) -> list[tuple[int, ...]]:
+    """With x changing fastest."""
+    return [point[::-1] for point in itertools.product(*map(range, reversed(grid)))]
+
+
+def device_attributes(tpu: TpuType) -> list[dict[str, Any]]:
+    """Each device's place in the grid, host after host."""
+    return [
+        {
+            "coords": [h * n + c for h, n, c in zip(host, tpu.host_chip_grid, chip, strict=True)],
+            "core_on_chip": core,
+        }
+        for host in _points(tpu.host_grid)
+        for chip in _points(tpu.host_chip_grid)
+        for core in range(tpu.devices // tpu.chips)
+    ]
