@@ -1,5 +1,7 @@
 """The process's xla devices, and starting and awaiting their work."""
 
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,3 +56,22 @@ def manual_seed(seed: int, device: torch.device | str | None = None) -> None:
         _engine.seed_all(int(seed) % 2**64)
     else:
         _engine.default_generator(index_of(device)).manual_seed(int(seed))
+
+
+def set_replication(device: torch.device | str, devices: Sequence[torch.device | str]) -> None:
+    """Make `device` the default. The launcher has chosen the replicas, so `devices` must agree."""
+    own, named = index_of(device), sorted(index_of(each) for each in devices)
+    everything, replicas = list(range(device_count())), _ranks.world_size()
+    if named != everything and (replicas > 1 or named not in ([], [own])):
+        raise ValueError(
+            f"set_replication: expected all {len(everything)} device(s) of this process, but got "
+            f"{list(devices)}. Pass get_xla_supported_devices(); to work among some of the "
+            "replicas, give the collectives `groups`."
+        )
+    _engine.set_device(own)
+    if replicas == 1 and len(named) > 1:
+        warnings.warn(
+            f"set_replication: no launcher started this process, so it is the only replica and "
+            f"uses xla:{own} of {len(named)} devices. To use all, start it with torch_xla.launch.",
+            stacklevel=2,
+        )

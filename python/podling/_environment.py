@@ -1,6 +1,8 @@
 """Every environment variable that Podling reads. docs/configuration.md describes each."""
 
 import os
+from collections.abc import Callable
+from typing import Any
 
 VARIABLES = (
     # The runtime
@@ -78,3 +80,18 @@ def whole_number(name: str, default: int, least: int = 0, most: int = 2**31) -> 
             f"{name} is {text!r}, but must be a whole number from {least} to {most}."
         )
     return int(text)
+
+
+def getenv_as(name: str, type: Callable[[str], Any], defval: Any = None) -> Any:
+    """A variable of the user's own, converted. A bool is a number, `true` or `false`."""
+    text = os.environ.get(name)
+    if text is None:
+        return defval
+    try:
+        if type is not bool:
+            return type(text)
+        word = text.strip().lower()
+        return word == "true" if word in ("true", "false") else bool(int(word))
+    except ValueError:
+        kind = getattr(type, "__name__", type)
+        raise ValueError(f"getenv_as: {name} is {text!r}, which is no {kind}.") from None

@@ -8,6 +8,10 @@ Samples = tuple[tuple[float, float], ...]
 
 _SHORT_METRICS = ("CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime")
 _SHORT_COUNTERS = ("CachedCompile", "UncachedCompile", "MarkStep")
+_OLD_NAMES = {
+    "TransferToServerTime": "TransferToDeviceTime",
+    "TransferFromServerTime": "TransferFromDeviceTime",
+}
 
 
 def counter_names() -> list[str]:
@@ -24,7 +28,9 @@ def metric_names() -> list[str]:
 
 def metric_data(name: str) -> tuple[int, float, Samples] | None:
     """The number of samples, their sum in nanoseconds, and the latest (time, value) pairs."""
-    metric = _engine.metrics().get(name)
+    if name == "ExecuteReplicatedTime" and _engine.mode() == _engine.Mode.SPMD:
+        name = "ExecuteTime"
+    metric = _engine.metrics().get(_OLD_NAMES.get(name, name))
     return None if metric is None else (metric.count, metric.sum, tuple(metric.samples))
 
 

@@ -57,9 +57,13 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
     _engine.sync()
     if wait:
         _engine.wait()
-    _closures.run(len(_closures.queued))
+    run_closures()
     if wait:
         _closures.collect(0)
+
+
+def run_closures() -> None:
+    _closures.run(len(_closures.queued))
 
 
 def after_optimizer_step(*_: Any) -> None:

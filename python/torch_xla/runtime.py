@@ -49,3 +49,7 @@ def process_index() -> int:
 
 def process_count() -> int:
     return len({info.process_index for info in _engine.global_devices()})
+
+
+def using_pjrt() -> bool:
+    return True

@@ -15,6 +15,7 @@ from podling import (
     _plugins,
     _random,
     _ranks,
+    _recomputing,
     _saving,
     _steps,
 )
@@ -25,11 +26,13 @@ REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "or", "min", "max"
 mark_step = _steps.sync
 add_step_closure = _steps.add_step_closure
 RateTracker = _steps.RateTracker
+optimization_barrier_ = _recomputing.optimization_barrier_
 
 get_rng_state = _random.get_rng_state
 set_rng_state = _random.set_rng_state
 fork_rng = _random.fork_rng
 
+set_replication = _devices.set_replication
 get_local_ordinal = _ranks.local_ordinal
 is_master_ordinal = _ranks.is_master_ordinal
 master_print = _ranks.master_print

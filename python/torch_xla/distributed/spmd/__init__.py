@@ -1,5 +1,6 @@
 """Usually imported as `xs`."""
 
+from podling._dtensor import xla_distribute_module, xla_distribute_tensor
 from podling._mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
 from podling._spmd import (
     ShardingSpec,
@@ -10,6 +11,9 @@ from podling._spmd import (
     mark_sharding,
     mark_sharding_with_gradients,
 )
+from podling._submodules import on_demand
+
+__getattr__ = on_demand(__name__)
 
 __all__ = [
     "HybridMesh",
@@ -24,4 +28,6 @@ __all__ = [
     "mark_sharding",
     "mark_sharding_with_gradients",
     "set_global_mesh",
+    "xla_distribute_module",
+    "xla_distribute_tensor",
 ]

@@ -1,0 +1,58 @@
+"""`torch.compile` on xla. A graph's ops are recorded like any others, and join their step."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from podling import _engine, _regions
+from podling._devices import is_xla
+
+_aten = torch.ops.aten
+
+
+def _is_for_training(graph: torch.fx.Graph) -> bool:
+    # AOTAutograd names the inputs of its forward and backward graphs so.
+    inputs = graph.find_nodes(op="placeholder")
+    return any(node.name.startswith(("primals_", "tangents_")) for node in inputs)
+
+
+def _loosen_views(module: torch.fx.GraphModule) -> None:
+    # Tracing chose between a view and a copy by the strides that it expected, not the real ones.
+    for node in module.graph.nodes:
+        if node.target in (_aten.view.default, _aten._unsafe_view.default):
+            node.target = _aten.reshape.default
+    module.recompile()
+
+
+def extract_compiled_graph(
+    xla_model: torch.fx.GraphModule, xla_args: Sequence[Any]
+) -> Callable[..., Any]:
+    """A function that runs the graph, for any arguments that suit it."""
+    _loosen_views(xla_model)
+    for_training = _is_for_training(xla_model.graph)
+    as_one_program = _regions.compile(xla_model.forward, name="torch.compile")
+    last_tapes: dict[int, int] = {}
+
+    def run(*args: Any) -> Any:
+        if _regions.is_eager_mode():
+            return as_one_program(*args)
+        device = _engine.current_device()
+        if for_training:
+            _engine.begin_step()  # autograd records none of the graph's ops, so none would
+        elif last_tapes.get(device) == _engine.tape_number() and not _regions.inside():
+            # Inference has no optimizer to end its steps, so the next call does.
+            trains = torch.is_grad_enabled() and any(is_xla(x) and x.requires_grad for x in args)
+            if not trains:
+                _engine.flush()
+        outputs = xla_model.forward(*args)
+        last_tapes[device] = _engine.tape_number()
+        return outputs
+
+    return run
+
+
+def uses_xla(module: torch.fx.GraphModule) -> bool:
+    values = [node.meta.get("example_value") for node in module.graph.nodes]
+    return any(map(is_xla, tree_leaves(values)))

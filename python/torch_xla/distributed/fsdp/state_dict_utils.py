@@ -1,0 +1,8 @@
+"""Names of the first FSDP wrapper, which raise."""
+
+from podling._first_fsdp import (
+    consolidate_sharded_model_checkpoints,
+    consolidate_sharded_state_dicts,
+)
+
+__all__ = ["consolidate_sharded_model_checkpoints", "consolidate_sharded_state_dicts"]

@@ -1,0 +1,5 @@
+"""Activation checkpointing."""
+
+from podling._recomputing import checkpoint
+
+__all__ = ["checkpoint"]
