@@ -25,10 +25,11 @@ $(VENV)/.tools:
 	$(PIP) install torch torchvision scikit-build-core cmake ninja xla-cpu-pjrt
 	touch $@
 
-$(VENV)/.built: $(VENV)/.tools pyproject.toml $(BUILD_INPUTS)
+$(VENV)/.built: $(VENV)/.tools pyproject.toml packaging/torch_xla/pyproject.toml $(BUILD_INPUTS)
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) install --quiet --no-build-isolation \
 	  --config-settings build-dir=$(BUILD) --config-settings cmake.define.PODLING_TESTS=ON \
 	  --editable '.[examples,dev]'
+	$(PIP) install --quiet --no-build-isolation --no-deps ./packaging/torch_xla
 	touch $@
 
 demo: build
