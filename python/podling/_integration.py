@@ -1,6 +1,7 @@
 """Connects the engine to PyTorch and to the interpreter, once, at import."""
 
 import atexit
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -19,8 +20,13 @@ from podling import (
 )
 
 
+def _start() -> Any:
+    _patches.run_backward_on_callers_thread()
+    return _plugins.choose()
+
+
 def install() -> None:
-    _engine.install(_plugins.choose, _decompositions.find_decomposition, _fallback.warn_of_fallback)
+    _engine.install(_start, _decompositions.find_decomposition, _fallback.warn_of_fallback)
     _engine.seed_all(torch.initial_seed())
     register_optimizer_step_post_hook(_steps.after_optimizer_step)
     torch._register_device_module("xla", _device_module)

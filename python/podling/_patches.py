@@ -105,6 +105,20 @@ def _shard_loaded_optimizer_state() -> None:
     torch.optim.Optimizer._process_value_according_to_param_policy = staticmethod(load_sharded)  # type: ignore[assignment, method-assign]
 
 
+@functools.cache
+def run_backward_on_callers_thread() -> None:
+    """For the start of the runtime. Autograd makes its threads for devices at the first backward
+    pass, and has none for xla if that came earlier. Recording needs none."""
+    run = torch.autograd.graph._engine_run_backward
+
+    def run_here(*arguments: Any, **keywords: Any) -> Any:
+        with torch.autograd.set_multithreading_enabled(False):
+            return run(*arguments, **keywords)
+
+    for module in (torch.autograd, torch.autograd.graph):
+        module._engine_run_backward = functools.wraps(run)(run_here)  # type: ignore[attr-defined]
+
+
 def apply() -> None:
     _shard_loaded_optimizer_state()
     _adapt_optimizers()

@@ -19,8 +19,8 @@ constexpr int64_t kMostDevicesOfAHost = 16;
 std::atomic<c10::DeviceIndex> default_index = 0;
 thread_local c10::DeviceIndex thread_index = -1;
 
-// Autograd asks at the first backward of any kind and starts a thread for each. Starting the client
-// here would take the TPU from a process that only trains on the CPU, so this is an upper bound.
+// Starting the client here would take the TPU from a process that only trains on the CPU, so until
+// then this is an upper bound.
 c10::DeviceIndex device_count_bound() {
   int64_t count = std::ssize(graph::started_devices());
   if (count == 0) {
@@ -43,7 +43,11 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
     setDevice(device);
     return previous;
   }
-  c10::DeviceIndex deviceCount() const noexcept override { return device_count_bound(); }
+  // Autograd asks at the first backward of any kind, starts a thread for each device, and from then
+  // on forbids fork. So there are none until the client has started; _patches.py does the rest.
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(graph::started_devices().size());
+  }
 
   c10::Stream getStream(c10::Device device) const override {
     return c10::Stream(c10::Stream::DEFAULT, device);

@@ -29,6 +29,27 @@ def test_import_and_cpu_training_start_no_client():
     assert run.stdout == "False\n", run.stderr
 
 
+def test_a_backward_pass_on_the_cpu_forbids_neither_forking_nor_the_device():
+    run = run_python("""
+        import os, torch
+
+        def gradient(device):
+            x = torch.ones(2, device=device, requires_grad=True)
+            (3 * x).sum().backward()
+            print(x.grad.tolist(), flush=True)
+
+        import torch_xla
+        gradient("cpu")
+        if os.fork() == 0:
+            gradient("cpu")
+            gradient("xla")
+            os._exit(0)
+        os.wait()
+        gradient("xla")
+    """)
+    assert run.stdout == "[3.0, 3.0]\n" * 4, run.stderr
+
+
 def test_ctrl_c_interrupts_a_read_and_the_process_exits():
     code = BUSY + textwrap.dedent("""
         import os, signal, threading
