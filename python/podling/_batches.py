@@ -49,7 +49,18 @@ def map_tensors(data: Any, visit: Visitor, path: tuple[Any, ...] = ()) -> Any:
 
 
 def to_cpu(data: Any, convert: bool = True) -> Any:
-    return map_tensors(data, lambda t, _: t.cpu() if is_xla(t) else t) if convert else data
+    """Tensors that are the same view of one storage, as tied weights are, stay one tensor."""
+    copies: dict[tuple[Any, ...], torch.Tensor] = {}
+
+    def download(t: torch.Tensor, _: Any) -> torch.Tensor:
+        if not is_xla(t):
+            return t
+        view = t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg(), t.requires_grad
+        if view not in copies:
+            copies[view] = t.cpu()
+        return copies[view]
+
+    return map_tensors(data, download) if convert else data
 
 
 def to_device(data: Any, device: torch.device | str, input_sharding: InputSharding = None) -> Any:

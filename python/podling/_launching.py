@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from podling import _engine, _exchange, _exiting, _job, _plugins, _ranks, _steps
-from podling._devices import is_xla
+from podling._devices import index_of, is_xla
 from podling._environment import variable
 
 T = TypeVar("T")
@@ -186,10 +186,15 @@ class MpModelWrapper:
         self._model = model
 
     def to(self, device: torch.device | str) -> torch.nn.Module:
-        """A copy on the device. One tensor at a time passes through this host's memory."""
+        """A copy on the device. One tensor at a time passes through this host's memory.
+        A model that is already there is this replica's own, and is returned itself."""
+        tensors = (*self._model.parameters(), *self._model.buffers())
+        on_xla = torch.device(device).type == "xla" and tensors
+        if on_xla and all(is_xla(t) and t.device.index == index_of(device) for t in tensors):
+            return self._model
         copies: dict[int, Any] = {}
         with _exchange.turn():
-            for tensor in (*self._model.parameters(), *self._model.buffers()):
+            for tensor in tensors:
                 moved = tensor.detach().to(device, copy=True)
                 if is_xla(moved) and not _ranks.is_spmd():
                     _engine.prefetch(moved)
