@@ -1,5 +1,6 @@
 """Fully sharded data parallelism as SPMD marks. XLA adds the gathers and the scatters."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,13 @@ def _parameter_spec(shape: torch.Size, parts: int) -> tuple[str | None, ...]:
     divisible = [dim for dim, size in enumerate(shape) if size % parts == 0]
     chosen = max(divisible, key=lambda dim: shape[dim], default=None)
     return tuple(_AXIS if dim == chosen else None for dim in range(len(shape)))
+
+
+def _shard_batch(mesh: Mesh, axes: tuple[str, ...], _module: Any, _args: Any, output: Any) -> None:
+    """A forward hook. It marks the first output with a batch dimension: a loss may come before."""
+    first = next((t for t in tree_leaves(output) if is_xla(t) and t.dim() > 0), None)
+    if first is not None:
+        _spmd.mark_sharding(first, mesh, (axes, *[None] * (first.dim() - 1)))
 
 
 class SpmdFullyShardedDataParallel(nn.Module):
@@ -65,12 +73,8 @@ class SpmdFullyShardedDataParallel(nn.Module):
         output = self._orig_module(*args, **kwargs)
         if self._shard_output is not None:
             self._shard_output(output, self._mesh)
-            return output
-        # The first with a batch dimension: a loss may come before it.
-        if (
-            first := next((t for t in tree_leaves(output) if is_xla(t) and t.dim() > 0), None)
-        ) is not None:
-            _spmd.mark_sharding(first, self._mesh, (self._data_axes, *[None] * (first.dim() - 1)))
+        else:
+            _shard_batch(self._mesh, self._data_axes, self._orig_module, args, output)
         return output
 
     def __getattr__(self, name: str) -> Any:
@@ -81,6 +85,18 @@ class SpmdFullyShardedDataParallel(nn.Module):
 
     def __getitem__(self, key: Any) -> Any:
         return self._orig_module[key]  # type: ignore[index]
+
+
+def dissolve(module: nn.Module) -> nn.Module:
+    """The model with its own classes and parameter names again. Its parameters stay split, and
+    hooks split the outputs, as a wrapper without `shard_output` does."""
+    if isinstance(module, SpmdFullyShardedDataParallel):
+        hook = functools.partial(_shard_batch, module._mesh, module._data_axes)
+        module = module.module
+        module.register_forward_hook(hook)
+    for name, child in list(module.named_children()):
+        setattr(module, name, dissolve(child))
+    return module
 
 
 def _unwrapped_count(module: nn.Module) -> int:

@@ -1,10 +1,15 @@
-"""Changes to other libraries that refuse the device, made when they are imported."""
+"""Changes to other libraries that refuse or mistreat the device, made when they are imported."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
+
+import torch
+
+from podling import _exchange, _fsdp, _loading, _ranks
 
 
 def _let_kernels_pass_xla(module: Any) -> None:
@@ -14,8 +19,77 @@ def _let_kernels_pass_xla(module: Any) -> None:
         module._validate_device_type = lambda kind: None if kind == "xla" else validate(kind)
 
 
+def _wrap(owner: Any, name: str, change: Callable[..., Any]) -> None:
+    """Send calls to `change(original, ...)`. A release that lacks the name is left alone."""
+    if original := getattr(owner, name, None):
+
+        @functools.wraps(original)
+        def changed(*arguments: Any, **keywords: Any) -> Any:
+            return change(original, *arguments, **keywords)
+
+        setattr(owner, name, changed)
+
+
+def _mend_accelerate_state(module: Any) -> None:
+    def choose(original: Any, state: Any, cpu: bool = False, *rest: Any, **options: Any) -> Any:
+        # Once torch_xla can be imported, Accelerate picks it even when it is asked for the CPU.
+        is_available = module.is_torch_xla_available
+        if cpu:
+            module.is_torch_xla_available = lambda: False
+        try:
+            return original(state, cpu, *rest, **options)
+        finally:
+            module.is_torch_xla_available = is_available
+
+    def start(original: Any, state: Any, *arguments: Any, **options: Any) -> None:
+        # Off a TPU its local index is -1 without a launcher, so nothing would print or log.
+        original(state, *arguments, **options)
+        if state.backend == "xla" and state.local_process_index == -1:
+            state.local_process_index = _ranks.local_ordinal()
+
+    _wrap(getattr(module, "PartialState", None), "_prepare_backend", choose)
+    _wrap(getattr(module, "PartialState", None), "__init__", start)
+
+
+def _keep_accelerate_loaders_in_step(module: Any) -> None:
+    # gather_for_metrics and accumulate ask the inner loader whether this batch is its last. Read
+    # ahead by a thread, it would say so at the wrong batch, and samples would be lost or repeated.
+    if wrapper := getattr(module, "MpDeviceLoaderWrapper", None):
+        wrapper.__bases__ = (_loading.InStepLoader,)
+
+
+def _shard_transformers_models_in_place(module: Any) -> None:
+    # Trainer creates no optimizer for a model that FSDPv2 has wrapped, and would save it under the
+    # wrappers' names, which neither resuming nor from_pretrained reads.
+    def shard(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+        if not getattr(model, "_is_sharded_in_place", False):  # train() may be called again
+            model = _fsdp.dissolve(original(model, *arguments, **options))
+            model._is_sharded_in_place = True
+        return model
+
+    _wrap(module, "wrap_model_xla_fsdp", shard)
+
+
+def _broadcast_lightning_objects_on_host(module: Any) -> None:
+    # Lightning makes each replica's own object a tensor, and broadcasts among tensors of unequal
+    # lengths, which no device can do.
+    def broadcast(original: Any, strategy: Any, obj: Any, src: int = 0) -> Any:
+        if torch.is_tensor(obj) or not strategy._launched:
+            return original(strategy, obj, src)
+        sent = obj if _ranks.global_ordinal() == src else None
+        return _exchange.mesh_reduce("broadcast", sent, lambda objects: objects[src])
+
+    _wrap(getattr(module, "XLAStrategy", None), "broadcast", broadcast)
+
+
+_LIGHTNINGS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric")
+
 _CHANGES: dict[str, Callable[[Any], None]] = {
     "kernels._internals.layer.kernelize": _let_kernels_pass_xla,
+    "accelerate.state": _mend_accelerate_state,
+    "accelerate.data_loader": _keep_accelerate_loaders_in_step,
+    "transformers.integrations.tpu": _shard_transformers_models_in_place,
+    **{f"{name}.strategies.xla": _broadcast_lightning_objects_on_host for name in _LIGHTNINGS},
 }
 
 

@@ -174,3 +174,14 @@ class MpDeviceLoader:
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
+
+
+class InStepLoader(MpDeviceLoader):
+    """Reads each batch when it is asked for, for a loader whose position others look at."""
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        input_sharding = self._parallel_loader_kwargs.get("input_sharding")
+        _steps.sync()
+        for batch in self._loader:
+            yield _batches.to_device(batch, self._device, input_sharding)
+            _steps.sync()
