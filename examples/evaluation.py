@@ -1,4 +1,4 @@
-"""Accuracy over all replicas, with each sample counted once."""
+"""Accuracy over all replicas or hosts, with each sample loaded and counted once."""
 
 from collections.abc import Sized
 from typing import Any
@@ -9,20 +9,41 @@ from torch.utils.data import DataLoader, Dataset
 
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 
+class _Padded(Dataset[Any]):
+    """Past its end, samples have a label that no prediction equals."""
+
+    def __init__(self, data: Dataset[Any], count: int) -> None:
+        self.data, self.count = data, count
+
+    def __getitem__(self, index: int) -> Any:
+        image, label = self.data[min(index, self.count - 1)]
+        return image, int(label) if index < self.count else -1
+
+
 @torch.no_grad()
-def accuracy(model: nn.Module, data: Dataset[Any], batch_size: int, **loader_options: Any) -> float:
+def accuracy(
+    model: nn.Module,
+    data: Dataset[Any],
+    batch_size: int,
+    input_sharding: xs.ShardingSpec | None = None,
+) -> float:
     assert isinstance(data, Sized)
-    # No collective runs here, so the replicas' shares need not be equal.
-    share = range(xr.global_ordinal(), len(data), xr.world_size())
-    loader = DataLoader(data, batch_size, sampler=share)
+    if input_sharding:  # the hosts run one program, so the last batch is as large as the others
+        rows = input_sharding.local_rows(batch_size)
+        batches = [[start + row for row in rows] for start in range(0, len(data), batch_size)]
+        loader = DataLoader(_Padded(data, len(data)), batch_sampler=batches)
+    else:  # no collective runs here, so the replicas' shares need not be equal
+        share = range(xr.global_ordinal(), len(data), xr.world_size())
+        loader = DataLoader(data, batch_size, sampler=share)
     device = torch_xla.device()
     right = torch.zeros((), dtype=torch.int64, device=device)
     model.eval()
-    for images, labels in MpDeviceLoader(loader, device, **loader_options):
+    for images, labels in MpDeviceLoader(loader, device, input_sharding=input_sharding):
         right += (model(images).argmax(1) == labels).sum()
     model.train()
     count = right.item()

@@ -1,5 +1,6 @@
 """Image datasets that are too large for memory: a folder read as it is needed, or fake data."""
 
+import random
 from pathlib import Path
 
 import torch
@@ -13,6 +14,8 @@ FAKE_CLASSES = 1000
 
 
 class FolderImages(Dataset[Sample]):
+    """An index past the end is a later pass, and decides the flip alike in every process."""
+
     def __init__(self, listing: Listing, size: int, flip: bool) -> None:
         self.listing, self.size, self.flip = listing, size, flip
 
@@ -20,9 +23,9 @@ class FolderImages(Dataset[Sample]):
         return len(self.listing)
 
     def __getitem__(self, index: int) -> Sample:
-        path, label = self.listing[index]
+        path, label = self.listing[index % len(self.listing)]
         image = read_image(path, self.size) / 127.5 - 1
-        return image.flip(2) if self.flip and torch.rand(()) < 0.5 else image, label
+        return image.flip(2) if self.flip and random.Random(index).random() < 0.5 else image, label
 
 
 class FakeImages(Dataset[Sample]):
@@ -35,7 +38,7 @@ class FakeImages(Dataset[Sample]):
         return self.count
 
     def __getitem__(self, index: int) -> Sample:
-        generator = torch.Generator().manual_seed(index)
+        generator = torch.Generator().manual_seed(index % self.count)
         image = torch.rand(3, self.size, self.size, generator=generator) * 2 - 1
         return image, int(torch.randint(FAKE_CLASSES, (), generator=generator))
 

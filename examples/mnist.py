@@ -1,4 +1,4 @@
-"""Trains a small network on digits, with one replica for each device."""
+"""Trains a small network on digits, with one replica for each device of every host."""
 
 import argparse
 import sys

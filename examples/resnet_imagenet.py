@@ -1,16 +1,15 @@
-"""Trains ResNet-50 on every device of the host, as replicas or as one SPMD program."""
+"""Trains ResNet-50 on every device of every host, as replicas or as one SPMD program."""
 
 import argparse
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import torchvision
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader
 
 import arguments
 import evaluation
@@ -19,6 +18,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from image_streams import Images, open_images
+from sampling import share_of_batches
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 IMAGENET_SIZE = 1_281_167
@@ -45,6 +45,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def log(ordinal: int, epoch: int, step: int, loss: torch.Tensor, tracker: xm.RateTracker) -> None:
+    if xr.is_spmd() and not xm.is_master_ordinal(local=False):
+        return  # every host has the same loss
     # One write, so that the replicas' lines do not mix.
     sys.stdout.write(
         f"| Training Device={loss.device}/{ordinal} Epoch={epoch} Step={step} "
@@ -57,18 +59,15 @@ def log(ordinal: int, epoch: int, step: int, loss: torch.Tensor, tracker: xm.Rat
 def train(
     ordinal: int, training: Images, held_out: Images | None, classes: int, args: argparse.Namespace
 ) -> None:
-    device, batch_size = torch_xla.device(), args.batch_size
-    options: dict[str, Any] = {}
+    device = torch_xla.device()
+    count = xr.global_runtime_device_count() if args.sharding else xr.world_size()
+    batch_size = count * max(min(args.batch_size, len(training) // count), 1)  # on all devices
+    steps = min(max(len(training) // batch_size, 1), args.num_steps or sys.maxsize)
+    spec, rows = None, list(range(ordinal, batch_size, count))
     if args.sharding:
-        mesh = xs.get_1d_mesh("data")
-        options["input_sharding"] = xs.ShardingSpec(mesh, ("data", None, None, None))
-        batch_size *= mesh.size()
-    sampler: DistributedSampler[int] = DistributedSampler(training, xr.world_size(), ordinal)
-    batch_size = min(batch_size, len(sampler))
-    steps = min(len(sampler) // batch_size, args.num_steps or sys.maxsize)
-    loader = DataLoader(
-        training, batch_size, sampler=sampler, drop_last=True, num_workers=args.num_workers
-    )
+        spec = xs.ShardingSpec(xs.get_1d_mesh("data"), ("data", None, None, None), minibatch=True)
+        rows = spec.local_rows(batch_size)
+    each = batch_size // xr.world_size()  # of one replica
 
     torch.manual_seed(0)
     model = torchvision.models.get_model(args.model, num_classes=classes).to(device)
@@ -77,21 +76,22 @@ def train(
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, steps * args.num_epochs + 1)
 
     for epoch in range(1, args.num_epochs + 1):
-        sampler.set_epoch(epoch)
+        own = share_of_batches(len(training), batch_size, steps, rows, epoch - 1)
+        loader = DataLoader(training, batch_sampler=own, num_workers=args.num_workers)
         tracker = xm.RateTracker()
-        batches = MpDeviceLoader(loader, device, **options)
-        for step, (images, labels) in zip(range(1, steps + 1), batches, strict=False):
+        batches = MpDeviceLoader(loader, device, input_sharding=spec)
+        for step, (images, labels) in enumerate(batches, 1):
             optimizer.zero_grad()
             loss = nn.functional.cross_entropy(model(images), labels)
             loss.backward()
             xm.optimizer_step(optimizer)
             schedule.step()
-            tracker.add(batch_size)
+            tracker.add(each)
             if step % args.log_steps == 0 or step == steps:
                 xm.add_step_closure(log, (ordinal, epoch, step, loss, tracker))
         torch_xla.sync()
         if held_out is not None:
-            accuracy = evaluation.accuracy(model, held_out, batch_size, **options)
+            accuracy = evaluation.accuracy(model, held_out, each, spec)
             xm.master_print(f"| Test Epoch={epoch} Accuracy={accuracy:.1%}")
 
 

@@ -4,7 +4,8 @@ All batches of a pass have one size, because every new shape compiles another pr
 stay on the host, and the same seed gives the same ones on every device.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -32,6 +33,22 @@ def training_batches(count: int, batch_size: int, epochs: int) -> torch.Tensor:
     size = min(batch_size, count)
     whole = count - count % size
     return torch.cat([torch.randperm(count)[:whole] for _ in range(epochs)]).view(-1, size)
+
+
+def share_of_batches(
+    count: int, batch_size: int, steps: int, rows: Sequence[int], first_pass: int = 0
+) -> list[list[int]]:
+    """Some `rows` of each step's batch, which is the same however many hosts share it.
+
+    Each pass over the samples has its own order, and adds `count` times its number to the indices,
+    so that a dataset can vary a sample from pass to pass.
+    """
+    passes = range(first_pass, first_pass + math.ceil(steps * batch_size / count))
+    orders = [
+        torch.randperm(count, generator=torch.Generator().manual_seed(n)) + n * count
+        for n in passes
+    ]
+    return torch.cat(orders)[: steps * batch_size].view(steps, batch_size)[:, list(rows)].tolist()
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Trains a Vision Transformer as one SPMD program, and shows where its weights are."""
+"""Trains a Vision Transformer as one SPMD program on all hosts, and shows where its weights are."""
 
 import argparse
 import math
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, RandomSampler
+from torch.utils.data import DataLoader
 
 import arguments
 import evaluation
@@ -18,6 +18,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from image_streams import open_images
+from sampling import share_of_batches
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 from vit import Block, VisionTransformer
@@ -89,6 +90,8 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     try:
         training, held_out, classes = open_images(args.data, args.image_size, samples)
         mesh = make_mesh(args.sharding, args.model_axis)
+        by_image = xs.ShardingSpec(mesh, ("fsdp", None, None, None), minibatch=True)
+        rows = by_image.local_rows(args.batch_size)
         sizes = args.image_size, args.patch_size, args.width, args.depth, args.heads
         model = shard(VisionTransformer(classes, *sizes), mesh, args.sharding)
     except (OSError, ValueError) as error:
@@ -96,9 +99,8 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     xm.master_print(f"{args.sharding} sharding on the mesh {dict(mesh.shape())}")
 
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
-    order = RandomSampler(training, num_samples=samples, generator=torch.Generator().manual_seed(0))
-    loader = DataLoader(training, args.batch_size, sampler=order, num_workers=args.workers)
-    by_image = xs.ShardingSpec(mesh, ("fsdp", None, None, None))
+    own = share_of_batches(len(training), args.batch_size, args.steps, rows)
+    loader = DataLoader(training, batch_sampler=own, num_workers=args.workers)
     tracker, losses = xm.RateTracker(), []
 
     def log(step: int, loss: torch.Tensor) -> None:

@@ -66,11 +66,25 @@ def to_cpu(data: Any, convert: bool = True) -> Any:
 def to_device(data: Any, device: torch.device | str, input_sharding: InputSharding = None) -> Any:
     """Upload now, so that the step need not wait for it."""
 
-    def send(tensor: torch.Tensor, path: tuple[Any, ...]) -> torch.Tensor:
+    def spec_of(tensor: torch.Tensor, path: tuple[Any, ...]) -> ShardingSpec | None:
         spec = input_sharding
         if isinstance(input_sharding, Mapping):
             spec = next((input_sharding[key] for key in path if key in input_sharding), None)
-        if isinstance(spec, ShardingSpec) and spec.can_apply(tensor):
+        return spec if isinstance(spec, ShardingSpec) and spec.can_apply(tensor) else None
+
+    # Left replicated, a minibatch's labels would be too few, and differ from host to host.
+    minibatches: dict[int, ShardingSpec] = {}
+
+    def note(tensor: torch.Tensor, path: tuple[Any, ...]) -> torch.Tensor:
+        if tensor.dim() and (spec := spec_of(tensor, path)) and spec._joins_processes():
+            minibatches.setdefault(len(tensor), spec)
+        return tensor
+
+    def send(tensor: torch.Tensor, path: tuple[Any, ...]) -> torch.Tensor:
+        spec = spec_of(tensor, path)
+        if spec is None and minibatches and tensor.dim() and len(tensor) in minibatches:
+            spec = minibatches[len(tensor)]._along_rows(tensor.dim())
+        if spec:
             tensor = spec.send(tensor)
         else:
             tensor = tensor.to(device)
@@ -80,6 +94,8 @@ def to_device(data: Any, device: torch.device | str, input_sharding: InputShardi
             _engine.prefetch(tensor)
         return tensor
 
+    if input_sharding:
+        map_tensors(data, note)
     return map_tensors(data, send)
 
 

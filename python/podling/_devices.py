@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from podling import _engine, _ranks
+from podling import _engine, _ranks, _topology
 
 
 def device_count() -> int:
@@ -18,7 +18,7 @@ def devices() -> list[torch.device]:
 
 
 def real_devices() -> list[str]:
-    return [f"{_engine.platform().upper()}:{info.id}" for info in _engine.local_devices()]
+    return [_topology.name_of(number) for number in _topology.local_numbers()]
 
 
 def device(index: int | None = None) -> torch.device:

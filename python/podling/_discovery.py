@@ -34,7 +34,8 @@ def _index(name: str, addresses: tuple[str, ...]) -> int:
 
 def _tpu_slice() -> _tpu_host.Slice | None:
     # One who asks for another device on a host of a pod does not mean to wait for the others.
-    wanted = variable("TPU_WORKER_HOSTNAMES") or (variable("PJRT_DEVICE") or "TPU").upper() == "TPU"
+    device = "CPU" if variable("PODLING_SIMULATE") else variable("PJRT_DEVICE") or "TPU"
+    wanted = variable("TPU_WORKER_HOSTNAMES") or device.upper() == "TPU"
     found = _tpu_host.own_slice() if wanted else None
     if found and found.count > 1:
         raise RuntimeError(

@@ -14,6 +14,7 @@ from podling import (
     _libraries,
     _patches,
     _plugins,
+    _presentation,
     _process_group,
     _saving,
     _steps,
@@ -34,4 +35,5 @@ def install() -> None:
     _process_group.register()
     _patches.apply()
     _libraries.adapt()
+    _presentation.announce_simulation()
     atexit.register(_engine.prepare_exit)

@@ -7,14 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from podling import _engine
+from podling import _engine, _placing, _topology
 
 Axis = int | str
 PartitionSpec = Sequence[Axis | Sequence[Axis] | None]
-
-
-def _device_count() -> int:
-    return len(_engine.global_devices())
 
 
 class Mesh:
@@ -26,7 +22,7 @@ class Mesh:
         self.device_ids = np.asarray(device_ids).reshape(-1)
         self.mesh_shape = tuple(int(size) for size in mesh_shape)
         self.axis_names = None if axis_names is None else tuple(axis_names)
-        count = _device_count()
+        count = _topology.count()
         if min(self.mesh_shape, default=0) < 1 or math.prod(self.mesh_shape) != count:
             raise ValueError(
                 f"Mesh: the shape {self.mesh_shape} must hold all {count} device(s). Build it from "
@@ -42,6 +38,7 @@ class Mesh:
             raise ValueError(
                 f"Mesh: expected {len(self.mesh_shape)} different axis names, but got {names}."
             )
+        _topology.announce()  # every host makes the mesh, but perhaps only one a sharding report
 
     def size(self) -> int:
         return len(self.device_ids)
@@ -86,17 +83,12 @@ class Mesh:
         return _engine.sharding(self.mesh_shape, self.device_ids.tolist(), names, axes)
 
 
-def _nearby_first(devices: Sequence[_engine.DeviceInfo]) -> list[list[int]]:
-    """The device numbers of each slice, ordered so that consecutive ones are neighbours."""
-    slices: dict[Any, list[tuple[Any, int]]] = {}
-    for number, info in enumerate(devices):
-        coords: Any = info.attributes.get("coords", [])
-        # Back and forth through the grid, as an ox ploughs.
-        path: list[int] = []
-        for coordinate in reversed(coords):
-            path.append(-coordinate if sum(path) % 2 else coordinate)
-        slices.setdefault(info.attributes.get("slice_index", 0), []).append((path, number))
-    return [[number for _, number in sorted(found)] for _, found in sorted(slices.items())]
+def _slices() -> list[dict[int, dict[str, Any]]]:
+    """For each, the attributes of its devices by their numbers."""
+    found: dict[int, dict[int, dict[str, Any]]] = {}
+    for number, attributes in enumerate(_topology.attributes()):
+        found.setdefault(attributes.get("slice_index", 0), {})[number] = attributes
+    return [devices for _, devices in sorted(found.items())]
 
 
 class HybridMesh(Mesh):
@@ -112,22 +104,26 @@ class HybridMesh(Mesh):
     ) -> None:
         ici = tuple(ici_mesh_shape)
         dcn = tuple(dcn_mesh_shape or [1] * len(ici))
-        slices = _nearby_first(_engine.global_devices())
         if len(dcn) != len(ici):
             raise ValueError(f"HybridMesh: {ici} and {dcn} must have the same number of axes.")
-        shape = tuple(across * within for across, within in zip(dcn, ici, strict=True))
-        # Devices without slices, such as simulated ones, are dealt into as many as are asked for.
-        if math.prod(shape) != _device_count() or len(slices) not in (1, math.prod(dcn)):
+        slices, each = _slices(), math.prod(ici)
+        found = f"{len(slices)} slice(s) of {len(slices[0])} device(s)"
+        if len(slices) == 1 and each > 0:  # it is dealt into as many as are asked for
+            devices = list(slices[0].items())
+            slices = [dict(devices[i : i + each]) for i in range(0, len(devices), each)]
+        if min(ici + dcn, default=0) < 1 or list(map(len, slices)) != [each] * math.prod(dcn):
             raise ValueError(
-                f"HybridMesh: there are {len(slices)} slice(s) of {len(slices[0])} device(s), but "
-                f"dcn_mesh_shape is {dcn} and ici_mesh_shape is {ici}."
+                f"HybridMesh: there are {found}, but dcn_mesh_shape is {dcn} and ici_mesh_shape "
+                f"is {ici}."
             )
+        placed = [_placing.arrange(devices, ici) for devices in slices]
+        shape = tuple(across * within for across, within in zip(dcn, ici, strict=True))
         interleaved = [i + side * len(ici) for i in range(len(ici)) for side in (0, 1)]
-        super().__init__(np.reshape(slices, dcn + ici).transpose(interleaved), shape, axis_names)
+        super().__init__(np.reshape(placed, dcn + ici).transpose(interleaved), shape, axis_names)
 
 
 def get_1d_mesh(axis_name: str | None = None) -> Mesh:
-    count = _device_count()
+    count = _topology.count()
     return Mesh(range(count), (count,), None if axis_name is None else (axis_name,))
 
 

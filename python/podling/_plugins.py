@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from podling import _engine, _job, _tpu
+from podling import _engine, _job, _tpu, _tpu_types
 from podling._environment import flag, variable, whole_number
 
 Options = dict[str, bool | int | float | str | list[int]]
@@ -29,13 +29,18 @@ def mode() -> _engine.Mode:
     return _engine.Mode.REPLICAS if _job.process().count > 1 else _engine.Mode.INDEPENDENT
 
 
-def _cpu_count(name: str = "CPU_NUM_DEVICES") -> int:
-    return whole_number(name, 1, 1, _MOST_DEVICES)
+def cpu_count() -> int:
+    """How many devices the CPU of this host plays."""
+    tpu = _tpu_types.find(variable("PODLING_SIMULATE") or "")
+    return whole_number("CPU_NUM_DEVICES", tpu.devices_per_host if tpu else 1, 1, _MOST_DEVICES)
+
+
+def _cpus_per_replica_process() -> int:
+    return whole_number("PODLING_DEVICES_PER_PROCESS", 1, 1, _MOST_DEVICES)
 
 
 def _own_cpu_count() -> int:
-    is_replica = mode() == _engine.Mode.REPLICAS
-    return _cpu_count("PODLING_DEVICES_PER_PROCESS") if is_replica else _cpu_count()
+    return _cpus_per_replica_process() if mode() == _engine.Mode.REPLICAS else cpu_count()
 
 
 def _cpu_options() -> Options:
@@ -102,9 +107,14 @@ _PLUGINS = {
 }
 
 
+def _named() -> str | None:
+    # A framework that takes the simulated TPU for a real one may set PJRT_DEVICE.
+    return "CPU" if variable("PODLING_SIMULATE") else variable("PJRT_DEVICE")
+
+
 def device_type() -> str:
     """The kind of device in use, or that would be. Only an unknown plugin is started to ask."""
-    named = variable("PJRT_DEVICE")
+    named = _named()
     if _engine.started() or (variable("PJRT_LIBRARY_PATH") and not named):
         return _engine.platform().upper()
     if named is None:
@@ -119,7 +129,8 @@ def device_type() -> str:
 
 
 def set_device_type(pjrt_device: str) -> None:
-    if _engine.started() and pjrt_device.upper() != device_type():
+    is_played = pjrt_device.upper() == "TPU" and variable("PODLING_SIMULATE")
+    if _engine.started() and pjrt_device.upper() != device_type() and not is_played:
         raise RuntimeError(
             f"set_device_type: the {device_type()} runtime has already started. "
             f"Choose {pjrt_device} before the first use of an xla device."
@@ -135,10 +146,7 @@ class Host:
 
 def host() -> Host:
     """What `spawn` has to start. It is found without starting a runtime."""
-    if variable("PJRT_LIBRARY_PATH") and not variable("PJRT_DEVICE"):
-        kind = "unknown"
-    else:
-        kind = device_type()
+    kind = "unknown" if variable("PJRT_LIBRARY_PATH") and not _named() else device_type()
     if kind == "TPU":
         return Host(_tpu.device_count(), _tpu.process_count())
     if kind == "CUDA":
@@ -149,7 +157,7 @@ def host() -> Host:
             "spawn: Podling cannot count the devices of a plugin that it does not know. Set "
             "PJRT_DEVICE to TPU, CUDA or CPU if it is one of those, or use SPMD."
         )
-    count, each = _cpu_count(), _cpu_count("PODLING_DEVICES_PER_PROCESS")
+    count, each = cpu_count(), _cpus_per_replica_process()
     if each not in (1, count):
         raise RuntimeError(
             f"PODLING_DEVICES_PER_PROCESS is {each}, but on the CPU must be 1 or all {count}."
@@ -204,7 +212,7 @@ def _find_plugin() -> tuple[str, Options]:
         if not Path(path).is_file():
             raise RuntimeError(f"PJRT_LIBRARY_PATH is {path!r}, but there is no such file.")
         # A client refuses options that it does not know, so they need the device's name.
-        known = _PLUGINS.get((variable("PJRT_DEVICE") or "").upper())
+        known = _PLUGINS.get((_named() or "").upper())
         is_cpu = Path(path).name == _PLUGINS["CPU"].files[0][1]
         options = known.options() if known else _cpu_options() if is_cpu else {}
         return os.path.abspath(path), options

@@ -3,8 +3,10 @@
 import sys
 from typing import IO, Any
 
-from podling import _engine, _job, _plugins
+from podling import _engine, _job, _plugins, _topology
 from podling._environment import variable
+
+host_index = _topology.host_index
 
 
 def is_spmd() -> bool:
@@ -33,14 +35,11 @@ def use_spmd(auto: bool = False) -> None:
 
 
 def world_size() -> int:
-    return len(_engine.global_devices()) if replicated() else 1
+    return _topology.count() if replicated() else 1
 
 
 def global_ordinal() -> int:
-    if not replicated():
-        return 0
-    own = _engine.local_devices()[_engine.current_device()].id
-    return [info.id for info in _engine.global_devices()].index(own)
+    return _topology.local_numbers()[_engine.current_device()] if replicated() else 0
 
 
 def local_ordinal() -> int:
@@ -49,15 +48,13 @@ def local_ordinal() -> int:
     return _job.process().local_rank * len(_engine.local_devices()) + _engine.current_device()
 
 
-def host_index() -> int:
-    process = _job.process()
-    return process.rank // process.local_count
-
-
 def is_master_ordinal(local: bool = True) -> bool:
-    """Whether this is the first replica of its host, or with `local=False` of the job."""
+    """Whether this is the first replica of its host, or with `local=False` of the job.
+    Under SPMD the job's master is the process with device 0."""
     if replicated():
         return (local_ordinal() if local else global_ordinal()) == 0
+    if not local and is_spmd() and (_engine.started() or _job.process().count > 1):
+        return _topology.process_index() == 0
     return (_job.process().local_rank if local else _job.process().rank) == 0
 
 

@@ -5,9 +5,8 @@ import html
 import io
 import itertools
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from podling import _engine, _job, _ranks, _spmd
+from podling import _engine, _ranks, _readings, _spmd, _topology
 from podling._devices import is_xla
 
 LARGE_BYTES = 1 << 20
@@ -32,6 +31,7 @@ class TensorReport:
     holders: tuple[tuple[int, ...], ...]  # for each shard, the devices that have it
     hosts: tuple[int, ...]
     large_and_replicated: bool
+    host_shards: tuple[tuple[int, ...], ...] = ()  # for each of `hosts`, places in `holders`
 
 
 def _size(count: float) -> str:
@@ -42,14 +42,14 @@ def _size(count: float) -> str:
     return f"{count:.4g} GiB"
 
 
-def _ranges(numbers: Iterable[int]) -> str:
+def ranges(numbers: Iterable[int]) -> str:
     runs = itertools.groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])
     spans = [[number for _, number in run] for _, run in runs]
     return ",".join(f"{s[0]}-{s[-1]}" if len(s) > 2 else ",".join(map(str, s)) for s in spans)
 
 
-def _host_of(device: int) -> int:
-    return _engine.global_devices()[device].process_index // _job.process().local_count
+def _joined(cells: Sequence[str]) -> str:
+    return " | ".join(cells if len(cells) <= 8 else [*cells[:3], "...", cells[-1]])
 
 
 def _table(rows: Sequence[Sequence[str]], **options: Any) -> Table:
@@ -63,29 +63,56 @@ def _table(rows: Sequence[Sequence[str]], **options: Any) -> Table:
 class ShardingReport:
     tensors: tuple[TensorReport, ...]
     bytes_per_device: dict[int, int]
+    host_of_device: dict[int, int] = field(default_factory=dict)
+    silent_hosts: tuple[int, ...] = ()  # they made no report, so their figures are inferred
+
+    @property
+    def bytes_per_host(self) -> dict[int, int]:
+        totals: collections.Counter[int] = collections.Counter()
+        for device, size in self.bytes_per_device.items():
+            totals[self.host_of_device.get(device, 0)] += size
+        return dict(sorted(totals.items()))
+
+    def _holdings(self) -> list[list[str]]:
+        hosts, sizes = self.bytes_per_host, self.bytes_per_device
+        if len(hosts) <= 1:
+            rows = [[str(d), ranges(hosts), _size(size)] for d, size in sizes.items()]
+            return [["Device", "Host", "Bytes"], *rows]
+        rows = [["Host", "Devices", "Most on a device", "Bytes", "From"]]
+        for host, total in hosts.items():
+            own = [device for device in sizes if self.host_of_device[device] == host]
+            most = max(sizes[device] for device in own)
+            source = "inferred" if host in self.silent_hosts else "its buffers"
+            rows.append([str(host), ranges(own), _size(most), _size(total), source])
+        return rows
 
     def _tables(self) -> list[list[list[str]]]:
         tensors = [["Tensor", "Shape", "Spec", "Shard", "Each", "Hosts", "Devices of each shard"]]
+        has_hosts = len(set(self.host_of_device.values())) > 1
+        tensors[0] += ["Shards of each host"] * has_hosts
         for it in self.tensors:
-            shown = [_ranges(devices) for devices in it.holders]
-            shown = shown if len(shown) <= 8 else [*shown[:3], "...", shown[-1]]
             spec = str(it.spec) if len(it.holders) > 1 else "replicated"
-            cells = it.name, list(it.shape), spec + " (!)" * it.large_and_replicated
-            cells += list(it.shard_shape), _size(it.shard_bytes), _ranges(it.hosts)  # type: ignore[assignment]
-            tensors.append([*map(str, cells), " | ".join(shown)])
-        devices = [["Device", "Host", "Bytes"]]
-        devices += [[str(d), str(_host_of(d)), _size(n)] for d, n in self.bytes_per_device.items()]
-        return [tensors, devices]
+            cells = [it.name, str(list(it.shape)), spec + " (!)" * it.large_and_replicated]
+            cells += [str(list(it.shard_shape)), _size(it.shard_bytes), ranges(it.hosts)]
+            cells += [_joined([ranges(devices) for devices in it.holders])]
+            cells += [_joined([ranges(shards) for shards in it.host_shards])] * has_hosts
+            tensors.append(cells)
+        return [tensors, self._holdings()]
 
     def _advice(self) -> str:
-        flagged = [it for it in self.tensors if it.large_and_replicated]
-        if not flagged:
-            return ""
-        return (
-            f"(!) Every device holds all of {len(flagged)} large tensor(s), "
-            f"{_size(sum(it.shard_bytes for it in flagged))} in all. To split one, call "
-            "mark_sharding with a dimension that the mesh axis divides."
-        )
+        lines = []
+        if flagged := [it for it in self.tensors if it.large_and_replicated]:
+            lines.append(
+                f"(!) Every device holds all of {len(flagged)} large tensor(s), "
+                f"{_size(sum(it.shard_bytes for it in flagged))} in all. To split one, call "
+                "mark_sharding with a dimension that the mesh axis divides."
+            )
+        if self.silent_hosts:
+            lines.append(
+                f"Host {ranges(self.silent_hosts)} did not report on these tensors. To read every "
+                "host's buffers, call this on all: xm.master_print(podling.sharding_report(model))"
+            )
+        return "\n".join(lines)
 
     def __str__(self) -> str:
         text = io.StringIO()
@@ -138,30 +165,61 @@ def _spec(sharding: _engine.Sharding | None, rank: int) -> tuple[Any, ...]:
     return tuple(entry[0] if len(entry) == 1 else entry or None for entry in entries)
 
 
-def _inspect(name: str, tensor: torch.Tensor, large_bytes: int) -> TensorReport:
+def _inspect(
+    name: str, tensor: torch.Tensor, hosts: Mapping[int, int], large_bytes: int
+) -> tuple[TensorReport, dict[int, int]]:
+    """With the bytes of each of this process's buffers, by device."""
     sharding, element_bytes, buffers = _engine.placement(tensor)
-    device_id, shard_shape = buffers[0]
-    if _ranks.is_spmd():
-        holders = tuple(map(tuple, _spmd.holders(sharding).values()))
-    else:
-        holders = (([info.id for info in _engine.global_devices()].index(device_id),),)
-    size = math.prod(shard_shape) * element_bytes
-    return TensorReport(
+    sizes = {_topology.number_of(id): math.prod(shape) * element_bytes for id, shape in buffers}
+    holders = list(_spmd.holders(sharding).values()) if _ranks.is_spmd() else [list(sizes)]
+    shards: dict[int, set[int]] = {}
+    for shard, devices in enumerate(holders):
+        for device in devices:
+            shards.setdefault(hosts[device], set()).add(shard)
+    size = max(sizes.values())
+    report = TensorReport(
         name,
         tuple(tensor.shape),
         tensor.dtype,
         _spec(sharding, tensor.dim()),
-        tuple(shard_shape),
+        tuple(buffers[0][1]),
         size,
-        holders,
-        tuple(sorted({_host_of(device) for devices in holders for device in devices})),
+        tuple(map(tuple, holders)),
+        tuple(sorted(shards)),
         len(holders) == 1 and len(holders[0]) > 1 and size >= large_bytes,
+        tuple(tuple(sorted(shards[host])) for host in sorted(shards)),
     )
+    return report, sizes
+
+
+def _measure(named: Sequence[tuple[str, torch.Tensor]], large_bytes: int) -> ShardingReport:
+    hosts = dict.fromkeys(_topology.local_numbers(), _ranks.host_index())
+    if _ranks.is_spmd():
+        hosts = dict(enumerate(_topology.hosts()))
+    reports, counted = [], set()
+    totals: collections.Counter[int] = collections.Counter()
+    for name, tensor in named:
+        report, sizes = _inspect(name, tensor, hosts, large_bytes)
+        reports.append(report)
+        if (key := (tensor.data_ptr(), tensor.numel())) not in counted:  # tied weights count once
+            counted.add(key)
+            totals.update(sizes)
+    return ShardingReport(tuple(reports), dict(sorted(totals.items())), hosts)
+
+
+def _add_other_hosts(own: ShardingReport, pooled: Sequence[Any]) -> ShardingReport:
+    measured = {device: size for reading in pooled for device, size in reading}
+    # All shards of a tensor have one size.
+    expected = max(own.bytes_per_device.values())
+    sizes = {device: measured.get(device, expected) for device in own.host_of_device}
+    silent = {host for device, host in own.host_of_device.items() if device not in measured}
+    return ShardingReport(own.tensors, sizes, own.host_of_device, tuple(sorted(silent)))
 
 
 def sharding_report(model_or_tensors: Any, large_bytes: int = LARGE_BYTES) -> ShardingReport:
     """How a module's, an optimizer's or any nested tensors are split, and where the parts are.
-    It runs pending work and uploads what is still on the host."""
+    It runs pending work and uploads what is still on the host. Under SPMD on several hosts, call
+    it on all: it waits some seconds for their figures, and infers those that do not come."""
     named = _named_tensors(model_or_tensors)
     if not named:
         raise ValueError(
@@ -170,64 +228,12 @@ def sharding_report(model_or_tensors: Any, large_bytes: int = LARGE_BYTES) -> Sh
     for name, tensor in named:
         if not is_xla(tensor):
             raise ValueError(f"sharding_report: {name} is on {tensor.device}. Move it to 'xla'.")
-    reports, counted = [], set()
-    totals: collections.Counter[int] = collections.Counter()
-    for name, tensor in named:
-        if tensor.numel() == 0:
-            continue
-        reports.append(report := _inspect(name, tensor, large_bytes))
-        if (key := (tensor.data_ptr(), tensor.numel())) not in counted:  # tied weights count once
-            counted.add(key)
-            totals.update({d: report.shard_bytes for devices in report.holders for d in devices})
-    return ShardingReport(tuple(reports), dict(sorted(totals.items())))
-
-
-_COLORS = ("#1f5f8b", "#a1501a", "#2e7d32", "#8e2f5c", "#5b4b9e", "#00796b", "#7a5c00", "#546e7a")
-
-
-def visualize_sharding(
-    sharding: str,
-    use_color: bool = True,
-    scale: float = 1.0,
-    min_width: int = 9,
-    max_width: int = 80,
-) -> Table:
-    """Draw the grid of a sharding as XLA prints it. Dimensions after the first go across."""
-    tiled = re.fullmatch(
-        r"\{devices=\[([\d,]+)\]([\d,]+)( last_tile_dim_replicate)?\}", sharding.strip()
-    )
-    if sharding.strip() == "{replicated}":
-        counts, devices = [1], list(range(len(_engine.global_devices())))
-    elif tiled:
-        counts, devices = ([int(n) for n in tiled[i].split(",")] for i in (1, 2))
-        counts = counts[:-1] if tiled[3] else counts
-    if not (tiled or sharding.strip() == "{replicated}") or len(devices) % math.prod(counts):
-        raise ValueError(
-            "visualize_sharding: expected '{replicated}' or a sharding such as "
-            f"'{{devices=[2,2]0,1,2,3}}', but got {sharding!r}."
-        )
-    copies = len(devices) // math.prod(counts)
-    kind = _engine.platform().upper()
-    cells = [
-        Text(
-            f"{kind} {_ranges(devices[i : i + copies])}",
-            f"white on {_COLORS[n % len(_COLORS)]}" * use_color,
-        )
-        for n, i in enumerate(range(0, len(devices), copies))
-    ]
-    across = len(cells) if len(counts) == 1 else len(cells) // counts[0]
-    table = Table(show_header=False, show_lines=True)
-    for _ in range(across):
-        table.add_column(
-            justify="center", min_width=min(round(min_width * scale), max_width // across)
-        )
-    for start in range(0, len(cells), across):
-        table.add_row(*cells[start : start + across])
-    Console().print(table)
-    return table
-
-
-def visualize_tensor_sharding(t: torch.Tensor, **kwargs: Any) -> Table:
-    """Draw which devices hold which part of the tensor."""
-    placed = _engine.placement(_spmd.unwrap("visualize_tensor_sharding", t))
-    return visualize_sharding(_spmd.hlo_text(placed[0]), **kwargs)
+    named = [(name, tensor) for name, tensor in named if tensor.numel()]
+    own = _measure(named, large_bytes)
+    if not (_ranks.is_spmd() and named and len(_topology.numbers_by_process()) > 1):
+        return own
+    subject = repr([(it.name, it.shape, it.shard_bytes, it.holders) for it in own.tensors])
+    pooled = _readings.pool(subject, list(own.bytes_per_device.items()))
+    if dict(enumerate(_topology.hosts())) != own.host_of_device:  # some have only now said which
+        own = _measure(named, large_bytes)
+    return _add_other_hosts(own, pooled)

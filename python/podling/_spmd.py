@@ -1,13 +1,14 @@
 """Marking how tensors are split, and reaching their shards."""
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 import torch
 
-from podling import _engine, _ranks
+from podling import _engine, _ranks, _topology
 from podling._devices import require_xla
 from podling._mesh import Mesh, PartitionSpec
 
@@ -37,7 +38,7 @@ class XLAShard:
 def holders(sharding: _engine.Sharding | None) -> dict[tuple[int, ...], list[int]]:
     """The devices that hold each tile, in row-major order of the tiles."""
     tiles: dict[tuple[int, ...], list[int]] = {}
-    for number in range(len(_engine.global_devices())):
+    for number in range(_topology.count()):
         tiles.setdefault(tuple(sharding.tile_of(number)) if sharding else (), []).append(number)
     return dict(sorted(tiles.items()))
 
@@ -51,11 +52,6 @@ def hlo_text(sharding: _engine.Sharding | None) -> str:
     counts = ",".join(map(str, sharding.tile_counts() + copies))
     devices = ",".join(str(number) for tile in tiles for number in tile)
     return f"{{devices=[{counts}]{devices}{' last_tile_dim_replicate' * len(copies)}}}"
-
-
-def _local_numbers() -> list[int]:
-    ids = [info.id for info in _engine.global_devices()]
-    return [ids.index(info.id) for info in _engine.local_devices()]
 
 
 def _indices(sharding: _engine.Sharding, shape: Sequence[int], number: int) -> list[slice]:
@@ -103,14 +99,16 @@ class XLAShardedTensor(torch.Tensor):
             XLAShard(
                 data,
                 _indices(sharding, self.shape, number) if sharding else ...,
-                f"{_engine.platform().upper()}:{number}",
+                _topology.name_of(number),
                 copies[number],
             )
-            for number, data in zip(_local_numbers(), _engine.local_shards(self), strict=False)
+            for number, data in zip(
+                _topology.local_numbers(), _engine.local_shards(self), strict=False
+            )
         ]
 
     def load_local_shards_(self, shards: Sequence[XLAShard]) -> None:
-        names = [f"{_engine.platform().upper()}:{number}" for number in _local_numbers()]
+        names = [_topology.name_of(number) for number in _topology.local_numbers()]
         by_device = {shard.shard_device: shard.data for shard in shards}
         if sorted(shard.shard_device for shard in shards) != sorted(names):
             raise ValueError(
@@ -194,6 +192,7 @@ class ShardingSpec:
     mesh: Mesh
     partition_spec: PartitionSpec
     minibatch: bool = False
+    _may_share_rows: bool = field(default=False, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self.mesh.sharding("ShardingSpec", self.partition_spec)
@@ -204,26 +203,69 @@ class ShardingSpec:
     def apply(self, t: torch.Tensor) -> None:
         _mark("ShardingSpec", t, self.mesh, self.partition_spec)
 
-    def send(self, t: torch.Tensor) -> torch.Tensor:
-        numbers = _local_numbers()
-        if not self.minibatch or len(numbers) == self.mesh.size():
-            self.apply(moved := t.to("xla"))
-            return moved
+    def _own_parts(self) -> tuple[list[int], int]:
+        """The parts of the first dimension that this process holds, and how many there are."""
         sharding = self.mesh.sharding("ShardingSpec", self.partition_spec)
-        own = sorted({sharding.tile_of(number)[0] for number in numbers})
-        rows, rest = divmod(len(t), len(own))
-        shape = (rows * sharding.tile_counts()[0], *t.shape[1:])
-        stored = _engine.at_boundary(sharding, shape)
-        if rest or stored is None or stored.tile_counts()[0] == 1:
+        own = {sharding.tile_of(number)[0] for number in _topology.local_numbers()}
+        return sorted(own), sharding.tile_counts()[0]
+
+    def _joins_processes(self) -> bool:
+        """Whether what this process loads is only its share of a batch."""
+        return self.minibatch and len(_topology.numbers_by_process()) > 1
+
+    def local_rows(self, batch_size: int) -> list[int]:
+        """The rows of a global batch that this process must load, in that order."""
+        if not self._joins_processes():
+            return list(range(batch_size))
+        own, parts = self._own_parts()
+        rows, rest = divmod(batch_size, parts)
+        if rest or rows < 1:
+            raise ValueError(
+                f"ShardingSpec: the mesh splits a batch into {parts} parts, so on several hosts "
+                f"its size must be a multiple of that, but it is {batch_size}."
+            )
+        self._may_share_rows = True
+        return [part * rows + row for part in own for row in range(rows)]
+
+    def _along_rows(self, rank: int) -> "ShardingSpec":
+        """For the labels that go with a minibatch, whatever their number of dimensions."""
+        spec = ShardingSpec(self.mesh, (self.partition_spec[0], *[None] * (rank - 1)), True)
+        spec._may_share_rows = True
+        return spec
+
+    def _check_minibatch(self, rows: int, own: int, parts: int) -> None:
+        if rows % own or (parts == 1 and not self._may_share_rows):
             raise ValueError(
                 f"ShardingSpec: with minibatch=True the spec must split the first dimension, and "
-                f"this process's {len(t)} rows must divide among its {len(own)} part(s) of it."
+                f"this process's {rows} rows must divide among its {own} part(s) of it. "
+                "For a short last batch, give the DataLoader drop_last=True."
             )
+        if own * len(_topology.numbers_by_process()) > parts and not self._may_share_rows:
+            self._may_share_rows = True
+            warnings.warn(
+                "ShardingSpec: on this mesh several hosts hold the same rows of a batch, so with "
+                "minibatch=True they must load the same ones. spec.local_rows(batch_size) gives "
+                "each host's.",
+                stacklevel=1,
+            )
+
+    def send(self, t: torch.Tensor) -> torch.Tensor:
+        if not self._joins_processes() or t.dim() == 0:
+            self.apply(moved := t.to("xla"))
+            return moved
+        own, count = self._own_parts()
+        self._check_minibatch(len(t), len(own), count)
+        shape = (len(t) // len(own) * count, *t.shape[1:])
         self.apply(whole := torch.empty(shape, dtype=t.dtype, device="xla"))
-        parts = dict(zip(own, t.split(rows), strict=True))
+        if whole.numel() == 0:
+            return whole
+        stored = _engine.at_boundary(self.mesh.sharding("ShardingSpec", self.partition_spec), shape)
+        parts = dict(zip(own, t.chunk(len(own)), strict=True))
         shards = [
             parts[stored.tile_of(n)[0]][(slice(None), *_indices(stored, shape, n)[1:])]
-            for n in numbers
+            if stored
+            else t
+            for n in _topology.local_numbers()
         ]
         _engine.load_local_shards(whole, shards)
         return whole

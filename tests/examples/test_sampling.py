@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sampling import accuracy, hold_out, training_batches
+from sampling import accuracy, hold_out, share_of_batches, training_batches
 
 
 def test_a_fifth_of_each_class_is_held_out_whatever_the_seed():
@@ -26,6 +26,13 @@ def test_an_epoch_has_whole_batches_and_repeats_no_sample():
 
 def test_a_set_smaller_than_a_batch_is_one_batch():
     assert training_batches(3, batch_size=50, epochs=1).sort().values.tolist() == [[0, 1, 2]]
+
+
+def test_hosts_share_the_batches_that_one_host_would_load():
+    whole = torch.tensor(share_of_batches(6, 4, steps=3, rows=range(4)))
+    assert [sorted(each) for each in whole.view(2, 6).tolist()] == [[*range(6)], [*range(6, 12)]]
+    assert share_of_batches(6, 4, steps=3, rows=[1, 3]) == whole[:, [1, 3]].tolist()
+    assert share_of_batches(6, 6, 1, range(6), first_pass=1) == whole.view(2, 6)[1:].tolist()
 
 
 @pytest.mark.parametrize(("batch_size", "sizes"), [(4, [4, 4]), (5, [5]), (50, [5])])

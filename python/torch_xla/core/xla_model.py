@@ -13,6 +13,7 @@ from podling import (
     _engine,
     _exchange,
     _plugins,
+    _presentation,
     _random,
     _ranks,
     _recomputing,
@@ -69,7 +70,7 @@ def send_cpu_data_to_device(
 
 
 def xla_device(n: int | None = None, devkind: str | None = None) -> torch.device:
-    if devkind is not None and devkind.upper() != _plugins.device_type():
+    if devkind and devkind.upper() not in (_presentation.device_type(), _plugins.device_type()):
         raise RuntimeError(
             f"xla_device: asked for {devkind}, but the runtime is {_plugins.device_type()}. "
             f"Set PJRT_DEVICE={devkind}."
@@ -82,7 +83,7 @@ def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
 
 
 def xla_device_hw(device: torch.device | str) -> str:
-    return _plugins.device_type() if torch.device(device).type == "xla" else "CPU"
+    return _presentation.device_type() if torch.device(device).type == "xla" else "CPU"
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:
