@@ -7,8 +7,6 @@ from podling._environment import variable, whole_number
 
 DEFAULT_PORT = 12355
 
-slurm_process = _slurm.process
-
 
 @dataclass(frozen=True)
 class Pod:
@@ -55,3 +53,8 @@ def pod() -> Pod:
         reached = addresses if len(addresses) > 1 else ("localhost",)
         return Pod(reached, index, _port(_slurm.port()), "Slurm")
     return Pod(("localhost",), 0, _port(), "this host alone")
+
+
+def slurm_process() -> tuple[int, int, int, int] | None:
+    """Rank, count, local rank and local count, if `srun` has started several tasks on a node."""
+    return None if variable("PODLING_HOSTS") else _slurm.process()

@@ -50,9 +50,11 @@ def _step() -> int:
 
 
 def hosts() -> tuple[str, ...]:
-    """None in a batch script or an allocation's shell, which run on one host only."""
+    """None in a batch script or an interactive shell, where a command runs only once."""
     hostlist = variable("SLURM_STEP_NODELIST")
-    return expand(hostlist) if hostlist and _step() < _FIRST_SPECIAL_STEP else ()
+    if not hostlist or variable("SLURM_PTY_PORT") or _step() >= _FIRST_SPECIAL_STEP:
+        return ()
+    return expand(hostlist)
 
 
 def port() -> int:

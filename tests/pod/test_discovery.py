@@ -165,8 +165,10 @@ def test_an_srun_step_with_a_task_on_each_node(host):
     assert 1024 < pod().port != first.port
 
 
-@pytest.mark.parametrize("step", [{}, STEP | {"SLURM_STEP_ID": "4294967290"}])
-def test_a_batch_script_or_an_allocations_shell_is_one_host(host, step):
+@pytest.mark.parametrize(
+    "step", [{}, STEP | {"SLURM_STEP_ID": "4294967290"}, STEP | {"SLURM_PTY_PORT": "4000"}]
+)
+def test_a_batch_script_or_an_interactive_shell_is_one_host(host, step):
     os.environ.update(step, SLURM_JOB_NODELIST="n[1-4]", SLURM_NTASKS="8", SLURM_NODEID="0")
     assert (pod().addresses, _discovery.slurm_process()) == (("localhost",), None)
 
@@ -178,3 +180,5 @@ def test_several_tasks_on_a_node_count_as_under_torchrun(host):
     os.environ["SLURM_STEP_TASKS_PER_NODE"] = "5,3"
     with pytest.raises(RuntimeError, match=r"unevenly.*--ntasks-per-node"):
         _discovery.slurm_process()
+    os.environ["PODLING_HOSTS"] = "localhost"  # the tasks are to run independently
+    assert (pod().addresses, _discovery.slurm_process()) == (("localhost",), None)
