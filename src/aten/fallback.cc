@@ -97,6 +97,7 @@ void run_on_cpu(const Route& route, const Signature& signature, const std::strin
                            }),
       schema.name(), " returns a view, and has no implementation for xla tensors");
 
+  const graph::Span span("fallback", schema.name());
   const PlainDispatch plain;
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, route.arguments.size());
   Twins twins(route, signature);

@@ -179,12 +179,11 @@ class Planner {
     std::vector<size_t> used;
     hlo::Fragment fragment = call_.builder.finish(outputs_, &used);
     if (outputs_.empty() && fragment.checks.empty()) return std::move(plan_);
-    for (hlo::Check& check : fragment.checks) {
-      const std::string& name = route_.base.schema().name();
-      check.complaint.message.insert(0, name.substr(name.find("::") + 2) + ": ");
-    }
+    const std::string& qualified = route_.base.schema().name();
+    const std::string name = qualified.substr(qualified.find("::") + 2);
+    for (hlo::Check& check : fragment.checks) check.complaint.message.insert(0, name + ": ");
     for (const size_t parameter : used) plan_.sources.push_back(call_.sources[parameter]);
-    plan_.op = graph::intern(std::move(fragment));
+    plan_.op = graph::intern(std::move(fragment), name);
     plan_.draws = call_.draws;
     return std::move(plan_);
   }

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "aten/access.h"
+#include "aten/device.h"
 #include "aten/fallback.h"
 #include "aten/generator.h"
 #include "aten/number.h"
@@ -176,6 +177,9 @@ void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       return;
     }
     if (plan->op) append_to_tape(signature, *plan, results);
+    if (graph::eager.load(std::memory_order_relaxed) && ScratchTape::current() == nullptr) {
+      raising_as_pytorch([&] { graph::device(signature.device.index()).flush("eager"); });
+    }
     return_results(route, std::move(results), *stack);
   }
   // Only now: a call may have been refused for a run-time number that the next one will not have.

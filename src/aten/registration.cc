@@ -54,6 +54,7 @@ TORCH_LIBRARY_FRAGMENT(podling, library) {
   library.def("reduce_scatter(Tensor x, str op, Scalar? scale, int dim, int[][] groups) -> Tensor");
   library.def("all_to_all(Tensor x, int split_dim, int concat_dim, int[][] groups) -> Tensor");
   library.def("collective_permute(Tensor x, int[][] pairs) -> Tensor");
+  library.def("optimization_barrier(Tensor[] xs) -> Tensor[]");
 }
 
 torch::Library& library_for(const char* name_space, DispatchKey key) {

@@ -6,6 +6,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/GradMode.h>
 #include <torch/library.h>
 
 #include <utility>
@@ -23,6 +24,7 @@ namespace {
 constexpr int64_t kCheapDownloadBytes = int64_t{4} << 20;
 
 at::Tensor fetch(const graph::ValuePtr& value, c10::ScalarType dtype, c10::Device device) {
+  const graph::Span span("read", c10::GradMode::is_enabled() ? "grad" : "no_grad");
   const auto read = [&] { return graph::device(device.index()).read(value); };
   return as_tensor(raising_as_pytorch(read)).to(dtype);
 }

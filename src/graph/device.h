@@ -5,6 +5,9 @@
 
 namespace podling::graph {
 
+// While set, each op runs as soon as it has been recorded.
+inline std::atomic<bool> eager = false;
+
 // One device's tape, and the rules for when it is cut. Thread-safe.
 class Device {
  public:
@@ -29,10 +32,20 @@ class Device {
   void arm();
   bool armed() const { return armed_.load(std::memory_order_relaxed); }
 
+  // Within a region the armed cut does not fire. Within a whole one nothing cuts: what would,
+  // raises.
+  struct Region {
+    std::string name;
+    bool whole = false;
+  };
+  void set_region(std::optional<Region> region);
+  // Of the ops and wiring of all steps that have been cut in a region since the last call.
+  uint64_t take_digest();
+
   // Starts all recorded work.
   void sync();
   // The same, as a read does it: one replica may do so without changing the others' next step.
-  void flush() { flush(lock()); }
+  void flush(const char* cause = "read") { flush(lock(), cause); }
   // Waits for all started work.
   void wait();
   bool idle() { return executor_.progress().idle(); }
@@ -42,14 +55,17 @@ class Device {
   // Has the value computed, if it is on the tape, and waits for it.
   DataPtr compute(const ValuePtr& value);
   runtime::HostArray read(const ValuePtr& value);
-  std::vector<uint64_t> fingerprints() { return executor_.progress().fingerprints(); }
+  Standing standing(uint64_t known = 0) { return executor_.progress().standing(known); }
 
  private:
-  // Both release the lock.
-  void flush(Recording recording);
-  void cut(Recording recording, bool keep_pins = false);
-  // Among replicas: runs only what the slot needs. Null if a cut must do instead.
-  DataPtr peek(Ref slot);
+  // These three release the lock.
+  void flush(Recording recording, const char* cause);
+  void cut(Recording recording, const char* cause, bool keep_pins = false);
+  void start(Recording recording, Step step, const char* cause);
+  // Among replicas: runs only what the slot needs. If a cut must do instead, it returns null and
+  // keeps the lock.
+  DataPtr peek(Recording& recording, Ref slot);
+  void require_cuttable() const;
 
   runtime::Client& client_;
   int index_;
@@ -57,6 +73,8 @@ class Device {
   TeamPtr team_;
   Tape tape_;
   std::map<Ref, DataPtr> peeked_;
+  std::optional<Region> region_;
+  uint64_t digest_ = 0;
   // Whether the host has been reading one value after another, as when it generates text.
   bool reads_cut_ = false;
   std::atomic<bool> armed_ = false;

@@ -1,9 +1,12 @@
 #include "graph/executor.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <future>
 
+#include "graph/hooks.h"
 #include "graph/metrics.h"
+#include "runtime/process.h"
 
 namespace podling::graph {
 namespace {
@@ -39,6 +42,26 @@ void place_outputs(const Step& step, const Program& program) {
                           [&](size_t i, Data& data) { data.place(program.results[i].sharding); });
 }
 
+// As torch_xla's guides ask for it: TF_CPP_VMODULE=xla_graph_executor=5.
+bool logs_executions() {
+  constexpr std::string_view kModule = "xla_graph_executor=";
+  const std::string levels = runtime::variable("TF_CPP_VMODULE").value_or("");
+  const size_t at = levels.find(kModule);
+  return at != std::string::npos && std::strtol(&levels[at + kModule.size()], nullptr, 10) >= 3;
+}
+
+void log_execution(const Program& program, const Team& team) {
+  std::string platform = team.client().platform();
+  for (char& letter : platform) letter = static_cast<char>(std::toupper(letter));
+  std::string devices;
+  for (const int64_t partition : team.partitions()) {
+    devices += hlo::format("{}{}:{}", devices.empty() ? "" : ",", platform, partition);
+  }
+  const std::string line =
+      hlo::format("Executing IR graph hash {:016x} on devices: {}\n", program.hash, devices);
+  std::fputs(line.c_str(), stderr);
+}
+
 }  // namespace
 
 runtime::Buffers resident(Data& data, const Team& team) {
@@ -51,12 +74,14 @@ runtime::Buffers resident(Data& data, const Team& team) {
       buffers.empty() ? data.host() : team.download(buffers, data.type, nullptr);
   if (!host.bytes) return data.buffers();  // another thread has just uploaded it
   buffers = team.upload(host, data.sharding().value_or(nullptr));
-  stopwatch.sample("TransferToDeviceTime");
+  stopwatch.sample("TransferToDeviceTime", host.type.bytes());
+  sample("OutboundData", static_cast<double>(host.type.bytes()));
   data.fill(buffers);
   return buffers;
 }
 
-Executor::Executor() : scalars_(kMostScalars), worker_([this] { work(); }) {}
+Executor::Executor(int device)
+    : device_(device), scalars_(kMostScalars), worker_([this] { work(); }) {}
 
 Executor::~Executor() {
   progress_.wait(progress_.last_step());
@@ -68,21 +93,25 @@ Executor::~Executor() {
   worker_.join();
 }
 
-uint64_t Executor::submit(Step step) {
+Executor::Submitted Executor::submit(Step step, const char* cause) {
   const uint64_t id = progress_.begin_step();
   for (const Step::Output& output : step.outputs) output.data->step = id;
   ProgramPtr program = programs_.find(step);
-  const uint64_t wait_for = program ? id - std::min(id, kStepsInFlight) : id;
+  sample("TensorsGraphSize", static_cast<double>(step.ops.size()));
+  Submitted submitted{id};
   if (program) {
+    submitted.wait_for -= std::min(id, kStepsInFlight);
     count("CachedCompile");
     place_outputs(step, *program);
+  } else {
+    submitted.recipe = std::make_shared<Recipe>(step, device_, cause);
   }
   {
     const std::scoped_lock lock(mutex_);
-    jobs_.push_back({id, std::move(step), std::move(program)});
+    jobs_.push_back({id, std::move(step), std::move(program), submitted.recipe});
   }
   queued_.notify_one();
-  return wait_for;
+  return submitted;
 }
 
 void Executor::work() {
@@ -127,7 +156,7 @@ void Executor::run(const Job& job) {
 // with the inputs intact, is what lets salvage() save unrelated tensors.
 FailurePtr Executor::attempt(const Job& job, const std::vector<bool>& only) {
   try {
-    const ProgramPtr program = compile(job.step, only);
+    const ProgramPtr program = compile(job.step, *job.recipe, only);
     if (!program->executable) return nullptr;
     place_outputs(job.step, *program);
     const auto outcome = std::make_shared<std::promise<std::optional<std::string>>>();
@@ -200,13 +229,21 @@ void Executor::launch(const Job& job, const ProgramPtr& program, bool donate,
       keep.push_back(static_cast<int64_t>(i));
     }
   }
-  if (program->fingerprint) progress_.add_fingerprint(*program->fingerprint);
-  std::vector<runtime::Buffers> results = team.client().execute(
-      *program->executable, launches, keep,
-      [done = std::move(done), stopwatch = Stopwatch()](std::optional<std::string> error) {
-        stopwatch.sample("ExecuteTime");
-        done(std::move(error));
-      });
+  if (program->fingerprint) {
+    const uint64_t count = progress_.add_meeting({*program->fingerprint, program->number});
+    if (job.recipe && hooks.admit) hooks.admit(device_, count);
+  }
+  static const bool logs = logs_executions();
+  if (logs) log_execution(*program, team);
+  std::vector<runtime::Buffers> results =
+      team.client().execute(*program->executable, launches, keep,
+                            [done = std::move(done), number = static_cast<int64_t>(program->number),
+                             partitioned = team.partitioned(),
+                             stopwatch = Stopwatch()](std::optional<std::string> error) {
+                              stopwatch.sample("ExecuteTime", number);
+                              if (partitioned) stopwatch.sample("ExecuteReplicatedTime", number);
+                              done(std::move(error));
+                            });
 
   program->for_each_output(job.step, [&](size_t i, Data& data) {
     runtime::Buffers buffers;

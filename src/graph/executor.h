@@ -10,14 +10,18 @@ namespace podling::graph {
 // thus pays for neither, and can be interrupted while XLA compiles.
 class Executor {
  public:
-  Executor();
+  explicit Executor(int device);
   ~Executor();
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  // Queues a step. Returns the step that the caller should wait for before it records more: this
-  // one if it must be compiled, else the one that keeps the number in flight bounded.
-  uint64_t submit(Step step);
+  struct Submitted {
+    // The step that the caller should wait for before it records more: this one if it must be
+    // compiled, else the one that keeps the number in flight bounded.
+    uint64_t wait_for = 0;
+    RecipePtr recipe;  // null unless it must be compiled
+  };
+  Submitted submit(Step step, const char* cause);
 
   Progress& progress() { return progress_; }
 
@@ -25,7 +29,9 @@ class Executor {
   struct Job {
     uint64_t id;
     Step step;
-    ProgramPtr program;  // null if it must be compiled
+    // It has one of these.
+    ProgramPtr program;
+    RecipePtr recipe;
   };
 
   void work();
@@ -36,6 +42,7 @@ class Executor {
   void launch(const Job& job, const ProgramPtr& program, bool donate, runtime::OnDone done);
   runtime::Buffers buffers_of(const Step::Input& input, const Team& team);
 
+  int device_;
   Progress progress_;
   ProgramCache programs_;
   Cache<std::array<uint64_t, 4>, runtime::Buffers> scalars_;

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "graph/cache.h"
+#include "graph/trace.h"
 
 namespace podling::graph {
 namespace {
@@ -61,9 +62,12 @@ void clear_metrics() {
   with_store([](Store& store) { store.metrics.clear(); });
 }
 
-void Stopwatch::sample(std::string_view metric) const {
+void Stopwatch::sample(std::string_view metric, int64_t amount) const {
   const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start_;
   graph::sample(metric, time.count());
+  if (notes(kEvents)) {
+    add_event({std::string(metric), {}, amount, now() - static_cast<int64_t>(time.count())});
+  }
 }
 
 }  // namespace podling::graph

@@ -27,8 +27,8 @@ void clear_metrics();
 
 class Stopwatch {
  public:
-  // Samples the nanoseconds since construction.
-  void sample(std::string_view metric) const;
+  // Samples the nanoseconds since construction, and adds them to the trace with `amount`.
+  void sample(std::string_view metric, int64_t amount = 0) const;
 
  private:
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();

@@ -18,9 +18,10 @@ struct HashText {
 
 using Body = std::function<hlo::Value(const hlo::Values&)>;
 
-OpPtr new_op(const hlo::Fragment& fragment, hlo::ShardingPtr sharding) {
+OpPtr new_op(const hlo::Fragment& fragment, hlo::ShardingPtr sharding, std::string name) {
   static std::atomic<int32_t> next_id = 0;
-  return std::make_shared<const Op>(Op{next_id++, fragment, communicates(fragment), sharding});
+  return std::make_shared<const Op>(
+      Op{next_id++, fragment, communicates(fragment), sharding, std::move(name)});
 }
 
 hlo::Fragment write(const std::vector<hlo::Type>& parameters, const Body& body) {
@@ -32,16 +33,16 @@ hlo::Fragment write(const std::vector<hlo::Type>& parameters, const Body& body) 
 
 }  // namespace
 
-OpPtr intern(hlo::Fragment fragment) {
+OpPtr intern(hlo::Fragment fragment, std::string name) {
   static auto& ops = immortal<Cache<hlo::Fragment, OpPtr, HashText>>(kMostOps);
   if (OpPtr known = ops.find(fragment)) return known;
-  OpPtr op = new_op(fragment, nullptr);
+  OpPtr op = new_op(fragment, nullptr, std::move(name));
   ops.insert(std::move(fragment), op);
   return op;
 }
 
 OpPtr make_op(const std::vector<hlo::Type>& parameters, const Body& body) {
-  return intern(write(parameters, body));
+  return intern(write(parameters, body), "view");
 }
 
 OpPtr constraint(const hlo::Type& type, hlo::ShardingPtr sharding) {
@@ -50,7 +51,7 @@ OpPtr constraint(const hlo::Type& type, hlo::ShardingPtr sharding) {
       {static_cast<int64_t>(type.dtype), reinterpret_cast<intptr_t>(sharding)}, type.shape);
   if (OpPtr known = ops.find(key)) return known;
   OpPtr op = new_op(write({type}, [&](const hlo::Values& x) { return constrain(x[0], *sharding); }),
-                    sharding);
+                    sharding, "mark_sharding");
   ops.insert(std::move(key), op);
   return op;
 }

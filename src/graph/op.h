@@ -14,12 +14,14 @@ struct Op {
   bool communicates;
   // Set if all that it does is to give its operand this sharding.
   hlo::ShardingPtr sharding;
+  // For diagnostics: the first of the ops that gave this fragment.
+  std::string name;
 };
 using OpPtr = std::shared_ptr<const Op>;
 
-OpPtr intern(hlo::Fragment fragment);
+OpPtr intern(hlo::Fragment fragment, std::string name);
 
-// The op that applies `body` to parameters of these types.
+// The op that applies `body` to parameters of these types. It goes by the name "view".
 OpPtr make_op(const std::vector<hlo::Type>& parameters,
               const std::function<hlo::Value(const hlo::Values&)>& body);
 

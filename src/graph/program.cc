@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/metrics.h"
+#include "hlo/location.h"
 #include "hlo/module.h"
 #include "hlo/ops.h"
 
@@ -121,23 +122,30 @@ bool Program::serves(const Step& step) const {
   return wanted == step.outputs.end() && spare >= 0;
 }
 
-ProgramPtr compile(const Step& step, const std::vector<bool>& only) {
+ProgramPtr compile(const Step& step, Recipe& recipe, const std::vector<bool>& only) {
   const Stopwatch stopwatch;
   auto program = std::make_shared<Program>();
   const hlo::Module module = write(step, only, *program);
   if (module.main.results.empty()) return program;
-  const std::string text = module.print();
+  std::string text = module.print();
   {
     const std::scoped_lock lock(module_observer.mutex);
     if (module_observer.notify) module_observer.notify(text);
   }
   program->executable = step.team->compile(text, program->inputs.size(), step.communicates);
   if (module.partitioned) read_shardings(module, *program);
+  program->number = recipe.number;
+  program->hash = hlo::hash_without_locations(text);
   if (step.team->depends_on_others(step.communicates)) {
-    program->fingerprint = step.communicates ? step.fingerprint() : std::hash<std::string>()(text);
+    program->fingerprint =
+        step.communicates ? step.fingerprint() : Fingerprint{program->hash, program->hash};
+  }
+  if (!recipe.compiled) {
+    recipe.module = std::move(text);
+    recipe.compiled = true;
   }
   count("UncachedCompile");
-  stopwatch.sample("CompileTime");
+  stopwatch.sample("CompileTime", static_cast<int64_t>(recipe.number));
   return program;
 }
 

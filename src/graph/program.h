@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "graph/cache.h"
-#include "graph/step.h"
+#include "graph/recipe.h"
 
 namespace podling::graph {
 
@@ -24,7 +24,9 @@ struct Program {
   std::vector<hlo::Complaint> complaints;
   std::shared_ptr<const runtime::Executable> executable;
   // Set if others take part in running it. Theirs must be equal.
-  std::optional<uint64_t> fingerprint;
+  std::optional<Fingerprint> fingerprint;
+  uint64_t number = 0;  // its recipe's
+  uint64_t hash = 0;    // of its text
 
   // Whether it yields the step's outputs and little else.
   bool serves(const Step& step) const;
@@ -43,7 +45,7 @@ struct Program {
 using ProgramPtr = std::shared_ptr<const Program>;
 
 // Compiles the ops of `step` for which `only` is true, or all if it is empty.
-ProgramPtr compile(const Step& step, const std::vector<bool>& only = {});
+ProgramPtr compile(const Step& step, Recipe& recipe, const std::vector<bool>& only = {});
 
 // The programs of one device.
 class ProgramCache {

@@ -4,17 +4,15 @@
 #include <cstring>
 #include <utility>
 
+#include "graph/hooks.h"
+
 namespace podling::graph {
 namespace {
 
 constexpr std::chrono::milliseconds kInterruptInterval{50};
-constexpr size_t kKeptFingerprints = 1024;
-
-auto& interrupt_check = immortal<std::function<void()>>();
+constexpr size_t kKeptMeetings = 1024;
 
 }  // namespace
-
-void set_interrupt_check(std::function<void()> check) { interrupt_check = std::move(check); }
 
 uint64_t Progress::begin_step() {
   const std::scoped_lock lock(mutex_);
@@ -38,15 +36,20 @@ void Progress::add_failure(FailurePtr failure) {
   if (!failure_ || failure_->raised) failure_ = std::move(failure);
 }
 
-void Progress::add_fingerprint(uint64_t fingerprint) {
+uint64_t Progress::add_meeting(Meeting meeting) {
   const std::scoped_lock lock(mutex_);
-  if (fingerprints_.size() == kKeptFingerprints) fingerprints_.pop_front();
-  fingerprints_.push_back(fingerprint);
+  if (meetings_.size() == kKeptMeetings) meetings_.pop_front();
+  meetings_.push_back(meeting);
+  return ++meeting_count_;
 }
 
-std::vector<uint64_t> Progress::fingerprints() {
+Standing Progress::standing(uint64_t known) {
   const std::scoped_lock lock(mutex_);
-  return {fingerprints_.begin(), fingerprints_.end()};
+  const auto wanted = static_cast<ptrdiff_t>(std::min(meeting_count_ - known, meetings_.size()));
+  return {meeting_count_,
+          {meetings_.end() - wanted, meetings_.end()},
+          !unfinished_.empty(),
+          waiters_ > 0};
 }
 
 uint64_t Progress::last_step() {
@@ -62,9 +65,12 @@ bool Progress::idle() {
 void Progress::wait(uint64_t step) {
   const auto reached = [&] { return unfinished_.empty() || *unfinished_.begin() > step; };
   std::unique_lock lock(mutex_);
+  if (reached()) return;
+  ++waiters_;
+  const std::shared_ptr<void> leave(nullptr, [this](void*) { --waiters_; });
   while (!finished_.wait_for(lock, kInterruptInterval, reached)) {
     lock.unlock();
-    if (interrupt_check) interrupt_check();
+    if (hooks.check_interrupt) hooks.check_interrupt();
     lock.lock();
   }
 }

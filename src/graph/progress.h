@@ -2,7 +2,6 @@
 
 #include <condition_variable>
 #include <deque>
-#include <functional>
 #include <set>
 
 #include "graph/program.h"
@@ -16,8 +15,20 @@ struct CheckFailed : hlo::Error {
   hlo::Complaint::Kind kind;
 };
 
-// Waits call `check` a few times a second, holding no lock. It throws to end the wait.
-void set_interrupt_check(std::function<void()> check);
+// One run of a program that others take part in.
+struct Meeting {
+  Fingerprint fingerprint;
+  uint64_t program;  // its number
+};
+
+// What the watchdog needs to know of a device.
+struct Standing {
+  uint64_t meeting_count;
+  std::vector<Meeting> latest;  // oldest first
+  // Whether a step has not finished, and whether a thread waits for that.
+  bool busy;
+  bool awaited;
+};
 
 // Which steps of a device have finished, and what they have to report. Steps count from 1.
 class Progress {
@@ -27,9 +38,10 @@ class Progress {
   void add_status(uint64_t step, runtime::BufferPtr status, ProgramPtr program);
   void add_failure(FailurePtr failure);
 
-  // Of the latest programs that others took part in, oldest first.
-  void add_fingerprint(uint64_t fingerprint);
-  std::vector<uint64_t> fingerprints();
+  // Returns how many there have been.
+  uint64_t add_meeting(Meeting meeting);
+  // With the meetings after the first `known`, as far as they have been kept.
+  Standing standing(uint64_t known = 0);
 
   uint64_t last_step();
   bool idle();
@@ -51,7 +63,9 @@ class Progress {
   uint64_t last_step_ = 0;
   std::set<uint64_t> unfinished_;
   std::deque<Status> statuses_;
-  std::deque<uint64_t> fingerprints_;
+  std::deque<Meeting> meetings_;
+  uint64_t meeting_count_ = 0;
+  std::atomic<int> waiters_ = 0;
   FailurePtr failure_;
 };
 

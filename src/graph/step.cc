@@ -4,10 +4,15 @@
 
 #include "graph/cache.h"
 #include "hlo/collective.h"
+#include "hlo/location.h"
 
 namespace podling::graph {
 
-void Step::append(const OpPtr& op, std::span<const Ref> operands) {
+void Step::append(const OpPtr& op, std::span<const Ref> operands, Origin origin) {
+  if (origin != Origin()) {
+    origins.resize(ops.size());
+    origins.push_back(origin);
+  }
   ops.push_back(op);
   code.push_back(op->id);
   code.insert(code.end(), operands.begin(), operands.end());
@@ -28,7 +33,11 @@ Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<b
     // Each collective waits for the one before, so that replicas whose programs differ in other
     // ways still run all of them, and in one order.
     if (ops[index]->communicates && token) operands.at(0) = select(*token, operands[0], 0);
-    for (hlo::Value& result : hlo::Builder::current().paste(op, operands)) {
+    std::optional<hlo::Fragment> named;
+    if (const int32_t scope = origin(index).scope) {
+      named = located(op, scope_name(scope) + "/" + ops[index]->name);
+    }
+    for (hlo::Value& result : hlo::Builder::current().paste(named ? *named : op, operands)) {
       slots.push_back(std::move(result));
     }
     if (ops[index]->communicates) token = token_of(slots.at(first));
@@ -62,25 +71,28 @@ Step Step::ancestors(Ref slot) const {
       if (is_new) part.inputs.push_back(inputs[~ref]);
       own.push_back(entry->second);
     }
-    part.append(ops[index], own);
+    part.append(ops[index], own, origin(index));
     for (Ref i = 0; i < std::ssize(op.results); ++i) renamed[first + i] = next_slot++;
   });
   part.outputs.push_back({renamed[slot], -1, nullptr});
   return part;
 }
 
-uint64_t Step::fingerprint() const {
+Fingerprint Step::fingerprint() const {
   std::vector<uint64_t> slots;
   std::vector<uint64_t> collectives;
+  std::vector<uint64_t> with_ancestors;
   for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref /*first*/) {
     // The text holds the types of the inputs.
     std::vector<uint64_t> words = {std::hash<std::string>()(op.text)};
     for (const Ref ref : refs) words.push_back(ref < 0 ? 0 : slots[ref]);
     const uint64_t digest = HashWords()(words);
     for (size_t i = 0; i < op.results.size(); ++i) slots.push_back(digest + i);
-    if (ops[index]->communicates) collectives.push_back(digest);
+    if (!ops[index]->communicates) return;
+    collectives.push_back(words[0]);
+    with_ancestors.push_back(digest);
   });
-  return HashWords()(collectives);
+  return {HashWords()(collectives), HashWords()(with_ancestors)};
 }
 
 std::vector<size_t> Step::components() const {

@@ -5,12 +5,20 @@
 
 #include "graph/op.h"
 #include "graph/team.h"
+#include "graph/trace.h"
 #include "graph/value.h"
 
 namespace podling::graph {
 
 // Memory that is worth spending, for one step, to avoid a compile or to keep a retry possible.
 inline constexpr int64_t kSpareBytes = int64_t{256} << 20;
+
+// Digests that are equal in every process that runs the same.
+struct Fingerprint {
+  // Where these differ, the programs cannot meet.
+  uint64_t collectives = 0;
+  uint64_t with_ancestors = 0;
+};
 
 // What a tape recorded, with everything that running it needs.
 struct Step {
@@ -54,17 +62,18 @@ struct Step {
 
   // The step that computes just this slot, overwriting nothing. Its output has no Data yet.
   Step ancestors(Ref slot) const;
-  // A digest of the collectives and all that they depend on, equal in every process.
-  uint64_t fingerprint() const;
+  Fingerprint fingerprint() const;
 
   // For each op, the lowest-numbered op that it is connected to through slots.
   std::vector<size_t> components() const;
 
-  void append(const OpPtr& op, std::span<const Ref> operands);
+  void append(const OpPtr& op, std::span<const Ref> operands, Origin origin = {});
+  Origin origin(size_t op) const { return op < origins.size() ? origins[op] : Origin(); }
 
   std::vector<OpPtr> ops;
   // For each op its id, then its operands. This is all that a program's body depends on.
   std::vector<int32_t> code;
+  std::vector<Origin> origins;  // up to the last op that has one
   std::vector<Input> inputs;
   std::vector<Output> outputs;  // by ascending slot
   bool has_checks = false;

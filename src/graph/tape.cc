@@ -63,7 +63,7 @@ std::array<Ref, 3> Tape::random_state(uint64_t seed, uint64_t offset) {
 
 Ref Tape::append(const OpPtr& op, std::span<const Ref> operands) {
   const auto first = static_cast<Ref>(slot_types_.size());
-  step_.append(op, operands);
+  step_.append(op, operands, origin_);
   for (const hlo::Type& type : op->fragment.results) {
     slot_types_.push_back(&type);
     slot_values_.emplace_back();

@@ -35,7 +35,10 @@ class Tape {
 
   bool communicates() const { return step_.communicates; }
   uint64_t epoch() const { return epoch_; }
+  size_t size() const { return step_.ops.size(); }
   bool empty() const { return step_.ops.empty(); }
+  // Of the ops that are appended from now on.
+  void set_origin(Origin origin) { origin_ = origin; }
   // Whether it is time for a cut that nobody asked for.
   bool full() { return step_.ops.size() >= next_review_ && review(); }
 
@@ -54,6 +57,7 @@ class Tape {
 
   uint64_t epoch_;
   Step step_;
+  Origin origin_;
   std::vector<ValuePtr> input_values_;  // null for scalars
   std::vector<const hlo::Type*> slot_types_;
   std::vector<ValuePtr> slot_values_;  // null where never held

@@ -1,8 +1,9 @@
-// The ops behind torch_xla's collectives. aten/registration.cc declares them.
+// The ops behind torch_xla's collectives and its barrier. aten/registration.cc declares them.
 #include "hlo/collective.h"
 
 #include <algorithm>
 
+#include "hlo/barrier.h"
 #include "ops/lowering.h"
 
 namespace podling::ops {
@@ -112,6 +113,10 @@ LOWER("all_to_all", kWithoutMeta)(Value x, Dim split_dim, Dim concat_dim, Groups
 
 LOWER("collective_permute", kWithoutMeta)(Value x, std::vector<Ints> pairs) {
   return convert(collective_permute(held(x), pairs), x.dtype());
+};
+
+LOWER("optimization_barrier", kWithoutMeta)(Values xs) {
+  return together(xs, optimization_barrier);
 };
 
 }  // namespace

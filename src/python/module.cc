@@ -13,10 +13,10 @@
 #include "aten/hooks.h"
 #include "aten/registration.h"
 #include "aten/signature.h"
+#include "graph/hooks.h"
 #include "graph/metrics.h"
 #include "python/bindings.h"
 #include "runtime/pjrt_client.h"
-#include "runtime/process.h"
 
 namespace podling {
 namespace {
@@ -90,16 +90,13 @@ void bind_setup(py::module_& module) {
                            decltype(aten::PythonHooks::warn_of_fallback) warn_of_fallback) {
     graph::set_client_chooser([choose = std::move(choose)] { return ask_for_client(choose); });
     // Only the main thread runs signal handlers; others need not queue for the GIL.
-    graph::set_interrupt_check([] {
+    graph::hooks.check_interrupt = [] {
       if (gettid() == getpid()) check_signals();
-    });
+    };
     aten::python_hooks = {std::move(find_decomposition), std::move(warn_of_fallback), is_interrupt};
     aten::register_kernels();
   });
   module.def("prepare_exit", [] { on_exit(skip_destructors_if_busy, nullptr); });
-  module.def("variable", runtime::variable);
-  module.def("flag", runtime::flag);
-  module.attr("VARIABLES") = runtime::kVariables;
   module.def("lowered_ops", ops::lowered_names);
   py::class_<runtime::CompileOptions>(module, "CompileOptions")
       .def(py::init<std::vector<int>, bool, bool>())
@@ -151,6 +148,19 @@ void bind_steps(py::module_& module) {
         return graph::device(aten::current_device()).lock().tape.epoch();
       },
       ReleaseGil());
+  module.def("eager", [] { return graph::eager.load(); });
+  module.def("set_eager", [](bool enabled) { graph::eager = enabled; });
+  module.def(
+      "set_region",
+      [](std::optional<std::string> name, bool whole) {
+        std::optional<graph::Device::Region> region;
+        if (name) region = {*name, whole};
+        graph::device(aten::current_device()).set_region(region);
+      },
+      ReleaseGil());
+  module.def(
+      "graph_digest", [] { return graph::device(aten::current_device()).take_digest(); },
+      ReleaseGil());
   module.def("wait", [] { on_devices(&graph::Device::wait); });
   module.def("arm_cut", [] { on_devices(&graph::Device::arm); });
   module.def("default_generator", [](c10::DeviceIndex index) -> at::Generator {
@@ -161,26 +171,6 @@ void bind_steps(py::module_& module) {
              [](int level) { aten::set_product_precision(static_cast<hlo::Precision>(level)); });
 }
 
-void bind_diagnostics(py::module_& module) {
-  py::class_<graph::Metric>(module, "Metric")
-      .def_readonly("count", &graph::Metric::count)
-      .def_readonly("sum", &graph::Metric::sum)
-      .def_readonly("samples", &graph::Metric::samples);
-  module.def("counters", graph::counters);
-  module.def("metrics", graph::metrics);
-  module.def("clear_counters", graph::clear_counters);
-  module.def("clear_metrics", graph::clear_metrics);
-
-  static auto& modules = graph::immortal<std::vector<std::string>>();
-  module.def("start_keeping_modules", [] {
-    graph::observe_modules([](const std::string& text) { modules.push_back(text); });
-  });
-  module.def("stop_keeping_modules", [] {
-    graph::observe_modules(nullptr);
-    return std::exchange(modules, {});
-  });
-}
-
 }  // namespace
 }  // namespace podling
 
@@ -189,5 +179,6 @@ PYBIND11_MODULE(_engine, module) {
   podling::bind_devices(module);
   podling::bind_steps(module);
   podling::bind_parallel(module);
+  podling::bind_store(module);
   podling::bind_diagnostics(module);
 }

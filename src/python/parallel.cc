@@ -1,13 +1,13 @@
-// The bindings for many devices: modes, shardings and the store.
+// The bindings for many devices: modes, shardings, and what the watchdog sees.
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
-
 #include "aten/device.h"
 #include "aten/sharding.h"
 #include "aten/storage.h"
+#include "graph/hooks.h"
 #include "python/bindings.h"
 
 namespace podling {
@@ -18,27 +18,6 @@ using hlo::Sharding;
 using hlo::ShardingPtr;
 
 constexpr auto kInterned = py::return_value_policy::reference;
-
-class TorchStore : public runtime::KeyValueStore {
- public:
-  explicit TorchStore(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
-
-  void put(const std::string& key, const std::string& value) override { store_->set(key, value); }
-
-  // Polls, because a store that waits serves no other thread meanwhile.
-  std::optional<std::string> get(const std::string& key,
-                                 std::chrono::milliseconds patience) override {
-    const auto deadline = std::chrono::steady_clock::now() + patience;
-    while (!store_->check({key})) {
-      if (std::chrono::steady_clock::now() >= deadline) return std::nullopt;
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    }
-    return store_->get_to_str(key);
-  }
-
- private:
-  c10::intrusive_ptr<c10d::Store> store_;
-};
 
 // The sharding, the bytes of an element, and the device id and shape of each local buffer.
 using Placement = std::tuple<ShardingPtr, int64_t, std::vector<std::pair<int, Ints>>>;
@@ -79,11 +58,37 @@ void bind_shardings(py::module_& module) {
   module.def("load_local_shards", wrap_pybind_function_no_gil(aten::load_local_shards));
 }
 
-}  // namespace
-
-std::shared_ptr<runtime::KeyValueStore> adopt_store(const py::object& store) {
-  return std::make_shared<TorchStore>(store.cast<c10::intrusive_ptr<c10d::Store>>());
+void bind_meetings(py::module_& module) {
+  py::class_<graph::Meeting>(module, "Meeting")
+      .def_property_readonly("collectives",
+                             [](const graph::Meeting& it) { return it.fingerprint.collectives; })
+      .def_property_readonly("with_ancestors",
+                             [](const graph::Meeting& it) { return it.fingerprint.with_ancestors; })
+      .def_readonly("program", &graph::Meeting::program);
+  py::class_<graph::Standing>(module, "Standing")
+      .def_readonly("meeting_count", &graph::Standing::meeting_count)
+      .def_readonly("latest", &graph::Standing::latest)
+      .def_readonly("busy", &graph::Standing::busy)
+      .def_readonly("awaited", &graph::Standing::awaited);
+  module.def(
+      "standing", [](int device, uint64_t known) { return graph::device(device).standing(known); },
+      ReleaseGil());
+  module.def(
+      "fingerprints",
+      [] {
+        std::vector<uint64_t> digests;
+        for (const graph::Meeting& it : graph::device(aten::current_device()).standing().latest) {
+          digests.push_back(it.fingerprint.with_ancestors);
+        }
+        return digests;
+      },
+      ReleaseGil());
+  module.def("admit_by", [](std::function<void(int, uint64_t)> admit) {
+    graph::hooks.admit = std::move(admit);
+  });
 }
+
+}  // namespace
 
 void bind_parallel(py::module_& module) {
   py::enum_<graph::Mode>(module, "Mode")
@@ -92,9 +97,7 @@ void bind_parallel(py::module_& module) {
       .value("SPMD", graph::Mode::kSpmd);
   module.def("mode", graph::mode);
   module.def("set_mode", graph::set_mode, ReleaseGil());
-  module.def(
-      "fingerprints", [] { return graph::device(aten::current_device()).fingerprints(); },
-      ReleaseGil());
+  bind_meetings(module);
   bind_shardings(module);
 }
 

@@ -2,11 +2,8 @@
 
 #include <pthread.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstdlib>
-
-#include "hlo/error.h"
 
 namespace podling::runtime {
 namespace {
@@ -15,15 +12,13 @@ std::atomic<bool> forked = false;
 
 }  // namespace
 
-std::optional<std::string> variable(std::string_view name) {
-  const auto* declared = std::ranges::find(kVariables, name);
-  hlo::require(declared != kVariables.end(), "{} is not listed in runtime/process.h", name);
-  const char* value = std::getenv(*declared);
+std::optional<std::string> variable(const char* name) {
+  const char* value = std::getenv(name);
   if (value == nullptr || *value == '\0') return std::nullopt;
   return value;
 }
 
-bool flag(std::string_view name) {
+bool flag(const char* name) {
   const std::string value = variable(name).value_or("0");
   return value != "0" && value != "false" && value != "False";
 }

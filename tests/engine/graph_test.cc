@@ -129,9 +129,9 @@ TEST_F(Steps, AReplicasReadLeavesItsCollectiveProgramAlone) {
     if (reads) device.read(apply(hlo::exp, loss));
     finish();
   }
-  const std::vector<uint64_t> fingerprints = device.fingerprints();
-  ASSERT_EQ(fingerprints.size(), 2);
-  EXPECT_EQ(fingerprints[0], fingerprints[1]);
+  const std::vector<Meeting> meetings = device.standing().latest;
+  ASSERT_EQ(meetings.size(), 2);
+  EXPECT_EQ(meetings[0].fingerprint.with_ancestors, meetings[1].fingerprint.with_ancestors);
   ASSERT_EQ(client.modules.size(), 4);  // the step, two reads, and the step again
   EXPECT_EQ(client.modules.front(), client.modules.back());
 }

@@ -1,0 +1,28 @@
+// What this layer tells or asks of the layers above. None is called with an engine lock held.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "graph/cache.h"
+
+namespace podling::graph {
+
+struct Recipe;
+
+struct Hooks {
+  // Waits call it a few times a second. It throws to end the wait.
+  std::function<void()> check_interrupt;
+  // A number for the calling thread's stack.
+  std::function<int32_t()> locate;
+  // On the thread that has cut a step which must be compiled. It calls `wait`, which returns once
+  // that step has run.
+  std::function<void(std::shared_ptr<Recipe>, std::function<void()> wait)> on_compile;
+  // On a device's own thread, before a program that others take part in first runs, as the
+  // device's n-th meeting. It returns once they are known to run the same.
+  std::function<void(int device, uint64_t n)> admit;
+};
+
+inline Hooks& hooks = immortal<Hooks>();
+
+}  // namespace podling::graph

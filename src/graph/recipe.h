@@ -1,0 +1,33 @@
+#pragma once
+
+#include "graph/step.h"
+
+namespace podling::graph {
+
+// A step that must be compiled, as diagnostics see it. It holds no data.
+struct Recipe {
+  struct Input {
+    hlo::Type type;
+    hlo::ShardingPtr sharding;
+    bool is_scalar;
+  };
+
+  Recipe(const Step& step, int device, std::string cause);
+
+  // Counts the process's compiles from 1. The program gets this number.
+  const uint64_t number;
+  const int device;
+  // What cut the step, and the name of the region that it was recorded in.
+  const std::string cause;
+  std::string region;
+  Step body;  // without inputs and outputs
+  std::vector<Input> inputs;
+  std::vector<Ref> outputs;
+
+  // `module` may be read once `compiled` is set.
+  std::string module;
+  std::atomic<bool> compiled = false;
+};
+using RecipePtr = std::shared_ptr<Recipe>;
+
+}  // namespace podling::graph
