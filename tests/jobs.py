@@ -20,7 +20,7 @@ from pathlib import Path
 from torch.multiprocessing import start_processes
 
 import torch_xla
-from podling import _exiting, _launching
+from podling import _exiting, _job
 
 PATHS = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "examples")]
 
@@ -102,7 +102,7 @@ def main(file, how, devices, folder):
         os.environ["PODLING_STORE"] = f"127.0.0.1:{listener.getsockname()[1]}"
         os.environ.update(XLA_USE_SPMD="1", WORLD_SIZE="2", CPU_NUM_DEVICES=str(int(devices) // 2))
         hosts = start_processes(_run_host, (cases, folder), 2, join=False, start_method="fork")
-        _store = _launching._serve(listener)
+        _store = _job.serve(listener)
         while not hosts.join():
             pass
     else:

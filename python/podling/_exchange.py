@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from podling import _batches, _job, _ranks, _steps
+from podling import _batches, _job, _ranks, _steps, _watchdog
 
 T = TypeVar("T")
 
@@ -31,7 +31,8 @@ def place() -> tuple[int, int]:
     """This thread's number among those that exchange, and their count."""
     if _ranks.replicated():
         return _ranks.global_ordinal(), _ranks.world_size()
-    return _job.process().rank, _job.process().count
+    # Hosts on which neither `launch` nor SPMD has been asked for each work alone.
+    return (_job.process().rank, _job.process().count) if _ranks.is_spmd() else (0, 1)
 
 
 def _all_gather(message: bytes, members: Sequence[int]) -> list[bytes]:
@@ -65,7 +66,8 @@ def gather(tag: str, payload: bytes = b"", members: Sequence[int] = ()) -> list[
         )
     if len(members) == 1:
         return [payload]
-    messages = _all_gather(_WAITING + payload, members)
+    with _watchdog.waiting(f"rendezvous {tag!r}"):
+        messages = _all_gather(_WAITING + payload, members)
     gone = [m for m, message in zip(members, messages, strict=True) if message == _FINISHED]
     if gone:
         raise RuntimeError(
@@ -77,8 +79,9 @@ def gather(tag: str, payload: bytes = b"", members: Sequence[int] = ()) -> list[
 
 def finish() -> None:
     """Wait until all have finished. Those that wait for this one at a rendezvous raise."""
-    while any(message != _FINISHED for message in _all_gather(_FINISHED, range(place()[1]))):
-        pass
+    with _watchdog.waiting(None):
+        while any(it != _FINISHED for it in _all_gather(_FINISHED, range(place()[1]))):
+            pass
 
 
 def rendezvous(tag: str, payload: bytes | str = b"", replicas: Sequence[int] = ()) -> list[bytes]:

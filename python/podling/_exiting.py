@@ -6,16 +6,25 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from podling import _engine
+
 _farewells: list[Callable[[], None]] = []
 
 
 def before_leaving_job(farewell: Callable[[], None]) -> None:
+    """They run in the order in which they were added."""
     _farewells.append(farewell)
 
 
 def leave_job() -> None:
     while _farewells:
-        _farewells.pop()()
+        _farewells.pop(0)()
+
+
+def abandon_job() -> None:
+    """Let the process end with its own status, but without waiting for others or for XLA."""
+    _farewells.clear()
+    _engine.skip_destructors()
 
 
 def leave_now(status: int) -> NoReturn:

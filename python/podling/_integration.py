@@ -7,6 +7,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from podling import (
+    _compiles,
     _decompositions,
     _device_module,
     _engine,
@@ -28,6 +29,7 @@ def _start() -> Any:
 
 def install() -> None:
     _engine.install(_start, _decompositions.find_decomposition, _fallback.warn_of_fallback)
+    _engine.on_compile(_compiles.observe)
     _engine.seed_all(torch.initial_seed())
     register_optimizer_step_post_hook(_steps.after_optimizer_step)
     torch._register_device_module("xla", _device_module)

@@ -3,11 +3,8 @@
 It is started without jax.distributed, which would look for a cloud's metadata server.
 """
 
-import atexit
 import contextlib
 import functools
-import socket
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,10 +26,10 @@ _DTYPES = {
     "complex<f32>": np.complex64,
     "complex<f64>": np.complex128,
 }
-# The launcher watches the processes. jaxlib's own watch would abort them with no traceback.
+# The watchdog watches the processes. jaxlib's own watch would abort them with no traceback.
 _NO_HEARTBEAT = 10**6
 _SECONDS_TO_START = 900
-_SECONDS_TO_LEAVE = 60
+_SECONDS_TO_LEAVE = 10
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,24 +77,15 @@ class Executable:
         return results
 
 
-def _own_address() -> str:
-    """The address by which this host reaches the store: loopback in a local job."""
-    host, port = _job.store_address()
-    if _job.process().local_count == _job.process().count:
-        return "127.0.0.1"
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((host, port))
-        return str(probe.getsockname()[0])
-
-
 class Client:
     platform = "cpu"
 
     def __init__(self, device_count: int) -> None:
-        process, store, host = _job.process(), _job.store(), _own_address()
+        process, store, host = _job.process(), _job.store(), _job.own_address()
         if process.rank == 0:
-            with socket.create_server((host, 0)) as free:
-                address = f"{host}:{free.getsockname()[1]}"
+            with _job.listen(host, 0) as free:
+                address = f"[{host}]" if ":" in host else host
+                address += f":{free.getsockname()[1]}"
             self._service = _jax.get_distributed_runtime_service(
                 address, process.count, _NO_HEARTBEAT, _SECONDS_TO_START, _SECONDS_TO_LEAVE
             )
@@ -130,19 +118,10 @@ class Client:
             info for info in self.global_devices if info.process_index == self.process_index
         ]
         _exiting.before_leaving_job(self._close)
-        atexit.register(self._at_exit)
-
-    def _at_exit(self) -> None:
-        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):
-            _exiting.leave_now(1)  # the others may never reach the collective in flight
-        _exiting.leave_job()
 
     def _close(self) -> None:
-        try:
-            _engine.wait()
-        finally:
-            with contextlib.suppress(RuntimeError):  # a rank that is gone has been reported
-                self._coordinator.shutdown()
+        with contextlib.suppress(RuntimeError):  # a rank that is gone has been reported
+            self._coordinator.shutdown()
 
     def upload(self, data: memoryview, dtype: str, shape: list[int], device: int) -> Any:
         return _put(np.frombuffer(data, _DTYPES[dtype]).reshape(shape), self._local[device])

@@ -1,13 +1,11 @@
-"""Runs a function once for each device of this host: a process per chip, a thread per device."""
+"""Runs a function once for each device of each host: a process per chip, a thread per device."""
 
-import atexit
 import collections
 import copy
 import io
 import os
 import pickle
 import queue
-import socket
 import sys
 import threading
 import warnings
@@ -17,16 +15,13 @@ from typing import Any, ClassVar, TypeVar
 
 import cloudpickle
 import torch
-import torch.distributed as dist
 
-from podling import _engine, _exchange, _exiting, _job, _plugins, _ranks, _steps
+from podling import _engine, _exchange, _job, _plugins, _ranks, _replica_processes, _steps
 from podling._devices import index_of, is_xla
 from podling._environment import variable
 
 T = TypeVar("T")
 Function = Callable[..., Any]
-
-_LOOPBACK = "127.0.0.1"
 
 
 class _ByValue:
@@ -84,17 +79,6 @@ def _run_replicas(fn: Function, args: Sequence[Any]) -> None:
             raise error
 
 
-def _run_process(rank: int, variables: dict[str, str], work: Any) -> None:
-    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank))
-    try:
-        _run_replicas(*work)
-    except BaseException as error:
-        code = error.code if isinstance(error, SystemExit) else 1
-        atexit.register(_exiting.leave_now, code if isinstance(code, int) else 1)
-        raise
-    _exiting.leave_job()
-
-
 def _check_start(start_method: str) -> None:
     if variable("PODLING_STORE"):
         raise RuntimeError("spawn: this process is already one of the replicas.")
@@ -103,20 +87,14 @@ def _check_start(start_method: str) -> None:
             "spawn: SPMD drives all of a host's devices from one process. Call the function "
             "directly, or leave out use_spmd() and XLA_USE_SPMD."
         )
-    if _engine.started() and (start_method == "fork" or _engine.platform() == "tpu"):
+    if _engine.started() and (
+        start_method == "fork" or _engine.platform() == "tpu" or _job.process().count > 1
+    ):
         raise RuntimeError(
             "spawn: this process has already started the xla runtime, which the replicas could "
             "then not start. Move every use of the device, torch_xla.device() and device_count() "
             "too, into the function that is launched. In a notebook, restart the kernel first."
         )
-
-
-def _serve(listener: socket.socket) -> dist.Store:
-    """The job's store. Left to itself, it would listen on every interface."""
-    host, port = listener.getsockname()
-    return dist.TCPStore(
-        host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
 
 
 def spawn(
@@ -129,38 +107,24 @@ def spawn(
 ) -> None:
     """Call `fn(ordinal, *args)` on every device, and return when all have finished.
     Under torchrun, which has started the processes, it runs this one's replicas."""
-    if _job.process().count > 1 and not variable("PODLING_STORE"):
+    if _job.has_given_rank() and not variable("PODLING_STORE"):
         return _run_replicas(fn, args)
     if nprocs == 1:
-        fn(0, *args)
+        with _job.standing_alone():
+            fn(0, *args)
         return _steps.sync(wait=True)
-    host = _plugins.host()
-    if nprocs is not None and nprocs != host.device_count:
+    host, hosts = _plugins.host(), _job.process().count
+    if nprocs is not None and nprocs not in (host.device_count, host.device_count * hosts):
         found = f"nprocs is {nprocs}, but this host has {host.device_count} device(s)"
         if nprocs < host.device_count:
             raise ValueError(f"spawn: {found}. Pass None for all of them, or 1 for one.")
         warnings.warn(f"spawn: {found}, so that many replicas run.", stacklevel=2)
-    if host.device_count == 1 and _engine.started():
+    if host.device_count * hosts == 1 and _engine.started():
         return spawn(fn, args, 1)
     _check_start(start_method)
 
-    # Listening before the processes start, and serving after, keeps threads out of a fork.
-    with socket.create_server((_LOOPBACK, 0), backlog=1024) as listener:
-        port, count = listener.getsockname()[1], host.process_count
-        variables = {"PODLING_STORE": f"{_LOOPBACK}:{port}"}
-        variables |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
-        work = (fn, args) if start_method == "fork" or _is_importable(fn) else _ByValue((fn, args))
-        context = torch.multiprocessing.start_processes(
-            _run_process, (variables, work), count, False, daemon, start_method
-        )
-        try:
-            _store = _serve(listener)
-            while not context.join():
-                pass
-        finally:
-            for process in context.processes:
-                process.kill()
-                process.join()
+    work = (fn, args) if start_method == "fork" or _is_importable(fn) else _ByValue((fn, args))
+    _replica_processes.run(_run_replicas, work, host.process_count, daemon, start_method)
 
 
 def launch(

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from podling import _engine, _job, _tpu, _tpu_types
+from podling import _engine, _job, _tpu, _tpu_types, _watchdog
 from podling._environment import flag, variable, whole_number
 
 Options = dict[str, bool | int | float | str | list[int]]
@@ -26,7 +26,7 @@ def mode() -> _engine.Mode:
         return _engine.mode()
     if flag("XLA_USE_SPMD"):
         return _engine.Mode.SPMD
-    return _engine.Mode.REPLICAS if _job.process().count > 1 else _engine.Mode.INDEPENDENT
+    return _engine.Mode.REPLICAS if _job.has_given_rank() else _engine.Mode.INDEPENDENT
 
 
 def cpu_count() -> int:
@@ -58,7 +58,7 @@ def _cuda_options() -> Options:
 
 
 def _tpu_options() -> Options:
-    _tpu.prepare(_job.process().local_rank, _job.process().local_count)
+    _tpu.prepare(_job.process().local_rank, _job.process().local_count, _job.stands_alone())
     return {}
 
 
@@ -195,6 +195,7 @@ def choose() -> Any:
     if _job.process().rank == 0:
         _tpu.explain_xrt_config()
     _engine.set_mode(mode())
+    _watchdog.start()
     if _job.process().count == 1:
         return Choice(*_find_plugin(), None)
     if variable("PJRT_LIBRARY_PATH") or device_type() != "CPU":

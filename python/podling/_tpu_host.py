@@ -30,6 +30,10 @@ _SECONDS_BETWEEN = 0.2
 _MOST_BYTES = 1 << 20  # the server holds values of up to 256 KiB
 
 
+def is_chip(vendor: str, model: str) -> bool:
+    return vendor == _GOOGLE and model in GENERATIONS
+
+
 def chips() -> list[str]:
     """The PCI device number of each."""
     found = []
@@ -38,7 +42,7 @@ def chips() -> list[str]:
             vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
         except OSError:
             continue
-        if vendor == _GOOGLE and model in GENERATIONS:
+        if is_chip(vendor, model):
             found.append(model)
     return found
 

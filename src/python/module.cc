@@ -75,12 +75,15 @@ bool is_interrupt(const std::exception& error) {
   return !raised->matches(PyExc_Exception);
 }
 
+void skip_destructors(int status, void* /*argument*/) {
+  std::fflush(nullptr);
+  _exit(status);
+}
+
 // Static destructors would tear XLA down under a running compile, and waiting could take minutes.
-void skip_destructors_if_busy(int status, void* /*argument*/) {
+void skip_destructors_if_busy(int status, void* argument) {
   for (const auto& device : graph::started_devices()) {
-    if (device->idle()) continue;
-    std::fflush(nullptr);
-    _exit(status);
+    if (!device->idle()) skip_destructors(status, argument);
   }
 }
 
@@ -97,6 +100,7 @@ void bind_setup(py::module_& module) {
     aten::register_kernels();
   });
   module.def("prepare_exit", [] { on_exit(skip_destructors_if_busy, nullptr); });
+  module.def("skip_destructors", [] { on_exit(skip_destructors, nullptr); });
   module.def("lowered_ops", ops::lowered_names);
   py::class_<runtime::CompileOptions>(module, "CompileOptions")
       .def(py::init<std::vector<int>, bool, bool>())
@@ -161,6 +165,7 @@ void bind_steps(py::module_& module) {
   module.def(
       "graph_digest", [] { return graph::device(aten::current_device()).take_digest(); },
       ReleaseGil());
+  module.def("begin_step", [] { on_devices([](graph::Device& device) { device.record(true); }); });
   module.def("wait", [] { on_devices(&graph::Device::wait); });
   module.def("arm_cut", [] { on_devices(&graph::Device::arm); });
   module.def("default_generator", [](c10::DeviceIndex index) -> at::Generator {

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from podling._cli import run
 from podling._errors import CommandError
 
 app = typer.Typer(
@@ -15,9 +16,9 @@ app = typer.Typer(
 )
 
 
-@app.callback()
-def _options() -> None:
-    pass
+app.command(context_settings=run.SETTINGS)(run.run)
+app.command()(run.logs)
+app.command()(run.stop)
 
 
 def main() -> None:

@@ -19,6 +19,8 @@ class Cluster(ABC):
     """It is pickled into the job's record, so that `podling stop` can release it later.
     Methods raise CommandError, and say what they do on standard error."""
 
+    is_local = False
+
     @abstractmethod
     def __str__(self) -> str: ...
 
