@@ -123,6 +123,8 @@ def spawn(
         return spawn(fn, args, 1)
     _check_start(start_method)
 
+    if start_method == "fork" and host.process_count > 1:
+        _plugins.import_before_fork()
     work = (fn, args) if start_method == "fork" or _is_importable(fn) else _ByValue((fn, args))
     _replica_processes.run(_run_replicas, work, host.process_count, daemon, start_method)
 

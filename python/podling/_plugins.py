@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -172,6 +173,12 @@ def _require_jaxlib() -> None:
         raise RuntimeError(
             "several processes on the CPU need Podling's extra `simulate`. Run: pip install jax"
         )
+
+
+def import_before_fork() -> None:
+    """What each replica would otherwise import for itself."""
+    if device_type() == "CPU" and find_spec("jax"):
+        import_module("podling._jaxlib")
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,13 @@ def test_metrics_count_compiles_runs_and_transfers():
     counters = {name: metrics.counter_value(name) for name in metrics.counter_names()}
     assert counters == {"UncachedCompile": 1, "CachedCompile": 2, "MarkStep": 3}
     samples = {name: metrics.metric_data(name)[0] for name in metrics.metric_names()}
-    assert samples == {"CompileTime": 1, "ExecuteTime": 3, "TransferToDeviceTime": 1}
+    assert samples == {
+        "CompileTime": 1,
+        "ExecuteTime": 3,
+        "TransferToDeviceTime": 1,
+        "OutboundData": 1,
+        "TensorsGraphSize": 3,
+    }
     assert "Metric: ExecuteTime\n  TotalSamples: 3\n" in metrics.metrics_report()
     assert "Counter: MarkStep\n  Value: 3\n" in metrics.short_metrics_report()
     assert metrics.counter_value("unknown") is metrics.metric_data("unknown") is None

@@ -49,7 +49,8 @@ def _ask_hosts(record: Record, request: str, answer: str, **fields: object) -> i
                 console.say(f"{hosts[index].name} has ended with status {message['status']}")
             if message["kind"] == "lost" and index in waiting:
                 losses.append(crew.describe_loss(index, message))
-            waiting -= {index} if message["kind"] in (answer, "lost") else set()
+            if message["kind"] in (answer, "lost"):
+                waiting.discard(index)
     if losses:
         raise Unreachable("\n".join(losses))
     return next((it if it > 0 else 128 - it for it in statuses.values() if it), 0)
