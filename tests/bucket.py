@@ -94,6 +94,9 @@ class Bucket:
         self.variables = {"STORAGE_EMULATOR_HOST": self.address, "NO_GCE_CHECK": "true"}
 
     def close(self):
+        for thread in threading.enumerate():
+            if thread.name == "podling-prefetch":  # with the variables gone, it would ask Google
+                thread.join()
         self._proxy.shutdown()
         self._proxy.server_close()
         threading.Thread(target=self._emulator.stop).start()  # it takes up to half a second

@@ -1,5 +1,8 @@
 """PyTorch on XLA devices. Importing it adds the device `xla`, which starts at its first use."""
 
+import importlib
+from types import ModuleType
+
 from podling._installation import check_installation
 
 __version__ = check_installation()
@@ -11,3 +14,9 @@ from podling._report import ShardingReport, sharding_report
 install()
 
 __all__ = ["FallbackWarning", "ShardingReport", "__version__", "sharding_report"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "data":  # which loads Pillow, so only when it is used
+        raise AttributeError(f"module 'podling' has no attribute {name!r}")
+    return importlib.import_module("podling.data")

@@ -40,6 +40,8 @@ VARIABLES = (
     # Buckets and datasets
     "CLOUDSDK_CONFIG",
     "GOOGLE_APPLICATION_CREDENTIALS",
+    "PODLING_DATA_CACHE",
+    "PODLING_DATA_CACHE_SIZE",
     "STORAGE_EMULATOR_HOST",
     # TPUs and clusters
     "CLOUD_TPU_TASK_ID",

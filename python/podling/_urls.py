@@ -253,6 +253,17 @@ def files_below(url: Url) -> dict[str, Details]:
     return _below(url, files)
 
 
+def is_pattern(url: Url) -> bool:
+    return bool(re.search(r"[*?[]", os.fspath(url))) and protocol(url) not in ("http", "https")
+
+
+def glob(pattern: Url) -> dict[str, Details]:
+    """The files and folders that match, by URL."""
+    scheme = "" if is_local(normalize(pattern)) else f"{protocol(normalize(pattern))}://"
+    found = attempt(pattern, "list", lambda fs, path: fs.glob(path, detail=True))
+    return {scheme + path: found[path] for path in sorted(found)}
+
+
 def remove(url: Url, recursive: bool = False) -> None:
     """Removes a file, or with `recursive` a folder. One that is already gone is no error."""
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from podling._cli import run
+from podling._cli import pack, run
 from podling._errors import CommandError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(run.logs)
 app.command()(run.stop)
+app.command()(pack.pack)
 
 
 def main() -> None:

@@ -1,0 +1,75 @@
+"""The options of `podling pack`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from podling._errors import CommandError
+from podling._packing.options import Options
+
+_INTERRUPTED = 130
+
+
+def pack(
+    source: Annotated[
+        str, Argument(metavar="SRC", help="A folder or URL, with a subfolder for each class.")
+    ],
+    dest: Annotated[str, Argument(metavar="DEST", help="A folder or URL, such as gs://BUCKET/x.")],
+    labels: Annotated[
+        str | None, Option(metavar="CSV", help="A table with the label of each file or folder.")
+    ] = None,
+    file_column: Annotated[str | None, Option(help="The table's column of files.")] = None,
+    label_column: Annotated[str | None, Option(help="The table's column of labels.")] = None,
+    encoding: Annotated[str, Option(help="The table's encoding.")] = Options.encoding,
+    extensions: Annotated[
+        str | None, Option(help="The kinds of file to pack, such as wav,flac. By default, images.")
+    ] = None,
+    test_fraction: Annotated[
+        float, Option(help="The share of each class to hold out, in whole videos.")
+    ] = 0.0,
+    video: Annotated[
+        str | None,
+        Option(help="What makes files one video: folder, name, a column of the table, or file."),
+    ] = None,
+    resize: Annotated[
+        str | None, Option(help="Shrink to a shorter side (256), or scale and crop (224x224).")
+    ] = None,
+    shard_size: Annotated[str, Option(help="About how large.")] = str(Options.shard_size),
+    seed: Annotated[int, Option(help="For the split and the order.")] = 0,
+    skip_corrupt: Annotated[
+        bool, Option("--skip-corrupt", help="List unreadable images and go on.")
+    ] = False,
+    skip_unlabelled: Annotated[
+        bool, Option("--skip-unlabelled", help="Leave out files that the table lacks.")
+    ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace another dataset in DEST.")
+    ] = False,
+) -> None:
+    """Pack a folder of files into shards for podling.data.ShardedDataset.
+
+    If it is interrupted, run it again: it goes on where it stopped.
+    """
+    from podling._packing import writer
+
+    try:
+        options = Options(
+            labels=labels,
+            file_column=file_column,
+            label_column=label_column,
+            encoding=encoding,
+            extensions=extensions,
+            test_fraction=test_fraction,
+            video=video,
+            resize=resize,
+            shard_size=shard_size,
+            seed=seed,
+            skip_corrupt=skip_corrupt,
+            skip_unlabelled=skip_unlabelled,
+            overwrite=overwrite,
+        )
+        print(writer.describe(writer.pack(source, dest, options)))
+    except (OSError, ValueError) as error:
+        raise CommandError(str(error)) from error
+    except KeyboardInterrupt:
+        raise CommandError("interrupted. The same command goes on.", _INTERRUPTED) from None

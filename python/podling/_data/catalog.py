@@ -1,0 +1,215 @@
+"""Finds the shards that a URL names, and how many samples each holds."""
+
+import dataclasses
+import hashlib
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from podling import _urls
+from podling._data import layout
+from podling._data.cache import Cache, format_size, key_of
+from podling._data.decoding import is_clutter
+from podling._data.shards import Shard, is_gzipped
+
+Source = _urls.Url | Sequence[_urls.Url]
+
+MOST_SHARDS = 1_000_000
+UNFINISHED = "packing.json"  # lies in a folder while it is being packed
+
+_SHARD_NAME = re.compile(r".*\.(tar|tar\.gz|tgz)(\?.*)?", re.IGNORECASE | re.DOTALL)
+_VERSIONS = ("generation", "ETag", "etag", "md5Hash", "mtime", "LastModified", "created")
+_WORTH_AN_INDEX = 10**9
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalog:
+    shards: list[Shard]
+    classes: list[str] | None = None
+    splits: tuple[str, ...] = ()
+
+
+def version_of(url: str, details: _urls.Details) -> str:
+    return key_of(url, details["size"], *(str(details.get(name)) for name in _VERSIONS))
+
+
+def _is_web(url: str) -> bool:
+    return _urls.protocol(url) in ("http", "https")
+
+
+def _indexed(folder: str, entry: layout.Entry) -> Shard:
+    url = _urls.join(folder, entry.name)
+    return Shard(url, entry.size, entry.tar_size, key_of(entry.sha256), entry.samples, entry)
+
+
+def _unindexed(url: str, details: _urls.Details) -> Shard:
+    size = tar_size = details["size"]
+    if size is None:
+        raise ValueError(f"{url}: the server does not tell its size. Copy it to a bucket.")
+    if is_gzipped(url):  # which ends with its unpacked size
+        tar_size = int.from_bytes(_urls.read(url, max(0, size - 4), size)[-4:], "little")
+    return Shard(url, size, tar_size, version_of(url, details), None)
+
+
+def _expand(pattern: str) -> list[str]:
+    if pattern.startswith("pipe:"):
+        raise ValueError(f"{pattern}: a dataset runs no commands. Give the shards' URL itself.")
+    if _urls.is_local(pattern) and os.path.exists(_urls.normalize(pattern)):
+        return [_urls.normalize(pattern)]
+    ranges = re.findall(r"\{(\d+)\.\.(\d+)", pattern)  # braceexpand would build a range whole
+    try:
+        too_many = any(abs(int(last) - int(first)) >= MOST_SHARDS for first, last in ranges)
+        urls = [] if too_many else list(itertools.islice(braceexpand(pattern), MOST_SHARDS + 1))
+    except UnbalancedBracesError:
+        raise ValueError(f"{pattern}: its braces do not pair, as in {{000..099}}.") from None
+    if too_many or len(urls) > MOST_SHARDS:
+        raise ValueError(f"{pattern}: expected at most {MOST_SHARDS:,} shards.")
+    return [_urls.normalize(url) for url in urls]
+
+
+def _glob(pattern: str) -> dict[str, _urls.Details]:
+    matches = _urls.glob(pattern).items()
+    shards = {url: it for url, it in matches if _is_shard(url.rpartition("/")[2], it)}
+    if not shards:
+        raise FileNotFoundError(f"no .tar shard matches {pattern}.")
+    return shards
+
+
+def _is_shard(name: str, details: _urls.Details) -> bool:
+    return (
+        bool(_SHARD_NAME.fullmatch(name))
+        and details["type"] != "directory"
+        and not is_clutter(name)
+    )
+
+
+def _in_folder(folder: str) -> dict[str, _urls.Details]:
+    listing = _urls.children(folder)
+    if UNFINISHED in listing:
+        raise ValueError(f"{folder} is only partly packed. Run the same `podling pack` again.")
+    found = {_urls.join(folder, name): it for name, it in listing.items() if _is_shard(name, it)}
+    if not listing:
+        raise FileNotFoundError(f"{folder}: there is no such folder, or it is empty.")
+    if not found:
+        raise ValueError(
+            f"{folder} holds no shards. Make them with `podling pack {folder} DEST`, or read "
+            "its images as they are with podling.data.RemoteFolder."
+        )
+    return found
+
+
+def _files(source: Source) -> list[tuple[str, _urls.Details]]:
+    patterns = [source] if isinstance(source, str | os.PathLike) else source
+    urls = [url for pattern in patterns for url in _expand(os.fspath(pattern))]
+    listings: dict[str, dict[str, _urls.Details]] = {}
+    found: list[tuple[str, _urls.Details | None]] = []
+    for url in urls:
+        folder, _, name = url.rpartition("/")
+        if _urls.is_pattern(url) and not os.path.exists(url):
+            found += _glob(url).items()
+        elif not _SHARD_NAME.fullmatch(name):
+            found += _in_folder(url).items()
+        elif _is_web(url) or _urls.is_local(url) or len(urls) == 1:
+            found.append((url, None))
+        else:
+            if folder not in listings:
+                listings[folder] = _urls.children(folder)
+            found.append((url, listings[folder].get(name)))
+
+    def described(url: str, details: _urls.Details | None) -> tuple[str, _urls.Details]:
+        if _urls.is_local(url):  # a listing describes a link, not its target
+            return url, _urls.details(os.path.realpath(url))
+        return url, details or _urls.details(url)
+
+    if not found:
+        raise ValueError("expected the URL of some shards, but got an empty list.")
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(described, *zip(*found, strict=True)))
+
+
+def _counted(shards: list[Shard], cache: Cache) -> list[Shard]:
+    known = cache.counts()
+    unknown = [shard for shard in shards if shard.samples is None and shard.key not in known]
+    if (size := sum(shard.size for shard in unknown if shard.is_cached)) > _WORTH_AN_INDEX:
+        warnings.warn(
+            f"these shards have no index, so each host first downloads all {format_size(size)} "
+            "to count their samples. Call podling.data.write_index(url) once to spare them that.",
+            stacklevel=4,
+        )
+    # The ranks of a host begin at different places, and take each other's counts.
+    first = int.from_bytes(os.urandom(4), "big") % max(1, len(unknown))
+    for shard in unknown[first:] + unknown[:first]:
+        known |= cache.counts()
+        if shard.key not in known:
+            known[shard.key] = len(shard.rows(cache))
+            cache.note_count(shard.key, known[shard.key])
+    return [it if it.entry else dataclasses.replace(it, samples=known[it.key]) for it in shards]
+
+
+def _index_beside(folder: str) -> layout.Index | None:
+    try:
+        return layout.read_index(folder)
+    except (PermissionError, ValueError):  # only the shards were asked for
+        return None
+
+
+def find(source: Source, split: str | None, cache: Cache) -> Catalog:
+    if isinstance(source, str | os.PathLike) and len(urls := _expand(os.fspath(source))) == 1:
+        folder = urls[0].removesuffix(f"/{layout.INDEX}")
+        if not _SHARD_NAME.fullmatch(folder) and (index := layout.read_index(folder)):
+            name = split or ("train" if "train" in index.splits else next(iter(index.splits), ""))
+            if name not in index.splits:
+                raise ValueError(
+                    f"{folder} has no split {name!r}, only {', '.join(index.splits)}. "
+                    "`podling pack --test-fraction 0.1` makes one named test."
+                )
+            shards = [_indexed(folder, entry) for entry in index.splits[name]]
+            return Catalog(shards, index.classes, tuple(index.splits))
+    files = _files(source)
+    if split:
+        raise ValueError(f"{source} has no index, so no split {split!r}. Name that split's shards.")
+    folders = {url.rpartition("/")[0] for url, _ in files}
+    index = _index_beside(min(folders)) if len(folders) == 1 else None
+    entries = itertools.chain(*index.splits.values()) if index else ()
+    listed = {(entry.name, entry.size): entry for entry in entries}
+    shards = []
+    for url, details in files:
+        folder, _, name = url.rpartition("/")
+        entry = listed.get((name, details["size"]))
+        shards.append(_indexed(folder, entry) if entry else _unindexed(url, details))
+    return Catalog(_counted(shards, cache), index.classes if index else None)
+
+
+def _sha256_of(shard: Shard, cache: Cache) -> str:
+    digest = hashlib.sha256()
+    with shard.open(cache) as file:
+        file.seek(0)
+        while piece := file.read(1 << 20):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def write_index(url: Source, split: str = "train") -> None:
+    """Reads WebDataset shards once, and stores their counts and checksums in their folder, which
+    then opens as one that `podling pack` made. The shards themselves are not changed."""
+    cache, files, entries = Cache(), _files(url), []
+    folder, *others = {shard_url.rpartition("/")[0] for shard_url, _ in files}
+    if others:
+        raise ValueError(f"write_index: expected shards in one folder, not also in {others[0]}.")
+    index = layout.read_index(folder)
+    if index is None and _urls.exists(_urls.join(folder, layout.INDEX)):
+        raise FileExistsError(f"write_index: {folder} has another tool's {layout.INDEX}. Move it.")
+    for shard in itertools.starmap(_unindexed, files):
+        with shard.open(cache) as file:
+            table, count = layout.table_of(file, shard.url)
+        _urls.write(layout.table_url(shard.url), table)
+        sizes = (shard.url.rpartition("/")[2], shard.size, shard.tar_size, count)
+        digests = (_sha256_of(shard, cache), len(table), layout.sha256(table))
+        entries.append(layout.Entry(*sizes, *digests))
+    index = index or layout.Index({})
+    layout.write_index(folder, dataclasses.replace(index, splits={**index.splits, split: entries}))
