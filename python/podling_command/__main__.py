@@ -1,0 +1,3 @@
+from podling_command import main
+
+main()
