@@ -64,6 +64,13 @@ def _fill(outputs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> A
     return _recorded(list(outputs))
 
 
+def _give(tensors: Tensors) -> Any:
+    """For a rank that receives nothing. The root's read into CPU tensors ends its program."""
+    if not all(is_xla(tensor) for tensor in tensors):
+        _engine.flush()
+    return _recorded(tensors)
+
+
 class ProcessGroupXla(dist.ProcessGroup):
     """Its collectives are compiled into the step. CPU tensors travel through the device."""
 
@@ -125,7 +132,7 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def reduce(self, tensors: Tensors, options: Any = None) -> Any:
         results = self._reduced(tensors, options)
-        return _fill(tensors, results if self.rank() == options.rootRank else tensors)
+        return _fill(tensors, results) if self.rank() == options.rootRank else _give(tensors)
 
     def broadcast(self, tensors: Tensors, options: Any = None) -> Any:
         copies = [_on_device(tensor).clone() for tensor in tensors]
@@ -142,7 +149,7 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, options: Any = None) -> Any:
         gathered = self._gathered(inputs[0])
-        return _fill(outputs[0], gathered.unbind()) if outputs else _recorded([])
+        return _fill(outputs[0], gathered.unbind()) if outputs else _give(inputs)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], options: Any = None) -> Any:
         parts = inputs[0] if inputs else outputs * self.size()
