@@ -9,11 +9,12 @@ __version__ = check_installation()
 
 from podling._fallback import FallbackWarning
 from podling._integration import install
+from podling._random import RandomState
 from podling._report import ShardingReport, sharding_report
 
 install()
 
-__all__ = ["FallbackWarning", "ShardingReport", "__version__", "sharding_report"]
+__all__ = ["FallbackWarning", "RandomState", "ShardingReport", "__version__", "sharding_report"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -15,12 +15,21 @@ from podling._spmd import ShardingSpec
 
 InputSharding = ShardingSpec | Mapping[Any, ShardingSpec] | None
 # Takes a tensor and the keys and field names that lead to it.
-Visitor = Callable[[torch.Tensor, tuple[Any, ...]], torch.Tensor]
+Visitor = Callable[[Any, tuple[Any, ...]], Any]
+
+
+class TensorReference:
+    """Stands for a tensor that is saved in a file of its own."""
+
+    __module__ = "torch_xla.utils.serialization"  # as torch_xla's files name it
+
+    def __init__(self, tid: int) -> None:
+        self.tid = tid
 
 
 def map_tensors(data: Any, visit: Visitor, path: tuple[Any, ...] = ()) -> Any:
     """A copy of `data`, of the same types, with each tensor replaced."""
-    if isinstance(data, torch.Tensor):
+    if isinstance(data, torch.Tensor | TensorReference):
         return visit(data, path)
     if isinstance(data, PackedSequence):  # its batch sizes must stay on the CPU
         order = map_tensors(data[2:], visit, path)
@@ -48,6 +57,10 @@ def map_tensors(data: Any, visit: Visitor, path: tuple[Any, ...] = ()) -> Any:
     return data
 
 
+def view_of(t: torch.Tensor) -> tuple[Any, ...]:
+    return t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg(), t.requires_grad
+
+
 def to_cpu(data: Any, convert: bool = True) -> Any:
     """Tensors that are the same view of one storage, as tied weights are, stay one tensor."""
     copies: dict[tuple[Any, ...], torch.Tensor] = {}
@@ -55,8 +68,7 @@ def to_cpu(data: Any, convert: bool = True) -> Any:
     def download(t: torch.Tensor, _: Any) -> torch.Tensor:
         if not is_xla(t):
             return t
-        view = t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg(), t.requires_grad
-        if view not in copies:
+        if (view := view_of(t)) not in copies:
             copies[view] = t.cpu()
         return copies[view]
 

@@ -11,9 +11,9 @@ from podling import _engine
 _farewells: list[Callable[[], None]] = []
 
 
-def before_leaving_job(farewell: Callable[[], None]) -> None:
-    """They run in the order in which they were added."""
-    _farewells.append(farewell)
+def before_leaving_job(farewell: Callable[[], None], first: bool = False) -> None:
+    """They run in the order in which they were added, unless one must be `first`."""
+    _farewells.insert(0 if first else len(_farewells), farewell)
 
 
 def leave_job() -> None:

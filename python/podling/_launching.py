@@ -16,7 +16,16 @@ from typing import Any, ClassVar, TypeVar
 import cloudpickle
 import torch
 
-from podling import _engine, _exchange, _job, _plugins, _ranks, _replica_processes, _steps
+from podling import (
+    _engine,
+    _exchange,
+    _job,
+    _plugins,
+    _ranks,
+    _replica_processes,
+    _steps,
+    _termination,
+)
 from podling._devices import index_of, is_xla
 from podling._environment import variable
 
@@ -63,6 +72,7 @@ def _run_replicas(fn: Function, args: Sequence[Any]) -> None:
     count = len(_engine.local_devices())
     if count == 1:
         return _run_replica(0, fn, args)
+    _termination.catch()
     outcomes: queue.Queue[BaseException | None] = queue.Queue()
 
     def run(device: int) -> None:

@@ -1,11 +1,14 @@
-"""The state of a device's default generator, as the one integer that torch_xla programs expect."""
+"""Saving the state of generators: a device's as the one integer of torch_xla, or all at once."""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 
-from podling import _device_module, _engine
+from podling import _device_module, _engine, _ranks, _topology
 from podling._devices import index_of
 
 
@@ -29,3 +32,34 @@ def fork_rng(device: torch.device | str | None = None, enabled: bool = True) -> 
 
 def set_rng_state(seed: int, device: torch.device | str | None = None) -> None:
     _engine.default_generator(index_of(device)).manual_seed(int(seed))
+
+
+def _rank() -> int:
+    return _topology.process_index() if _ranks.is_spmd() else _ranks.global_ordinal()
+
+
+class RandomState:
+    """The default generators of the device, torch, NumPy and Python, to put in a checkpoint.
+    Each replica or host saves its own, under its rank."""
+
+    def state_dict(self) -> dict[int, tuple[Any, ...]]:
+        # Built-in types, which any torch.load accepts, in a tuple, which a checkpoint keeps whole.
+        name, key, *rest = np.random.get_state()
+        device, cpu = _device_module.get_rng_state(), torch.get_rng_state()
+        numpy = (name, np.asarray(key).tolist(), *rest)
+        own = (device.tolist(), cpu.tolist(), numpy, random.getstate())
+        return {_rank(): own}
+
+    def load_state_dict(self, state_dict: Mapping[Any, tuple[Any, ...]]) -> None:
+        """A rank that the saved run did not have follows its first, except that a replica keeps
+        its own host generators."""
+        saved = {int(rank): state for rank, state in state_dict.items()}
+        rank, first = _rank(), saved[min(saved)]
+        device, cpu, numpy, python = saved.get(rank, first)
+        if _ranks.is_spmd():
+            device = first[0]  # all hosts feed one program
+        _device_module.set_rng_state(torch.tensor(device, dtype=torch.uint8, device="cpu"))
+        if rank in saved or _ranks.is_spmd():
+            torch.set_rng_state(torch.tensor(cpu, dtype=torch.uint8, device="cpu"))
+            np.random.set_state(numpy)
+            random.setstate(python)

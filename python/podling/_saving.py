@@ -2,16 +2,19 @@
 
 import os
 import secrets
+import tempfile
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
-from podling import _engine
+from podling import _engine, _job, _ranks, _urls
 
 # PyTorch's own devices have priorities below 30, and no two may be equal.
 _PRIORITY = 120
+# A remote file copies what it is given without releasing the GIL, which would stall training.
+_SLICE_BYTES = 4 << 20
 
 _tag_as_cpu = ContextVar("tag_as_cpu", default=False)
 
@@ -30,7 +33,7 @@ def register_device() -> None:
     torch.serialization.register_package(_PRIORITY, _tag, _restore)
 
 
-def _write(data: Any, file: IO[bytes]) -> None:
+def _save_as_cpu(data: Any, file: Any) -> None:
     # torch.save downloads one storage at a time, so the host never holds the whole model.
     token = _tag_as_cpu.set(True)
     try:
@@ -39,23 +42,78 @@ def _write(data: Any, file: IO[bytes]) -> None:
         _tag_as_cpu.reset(token)
 
 
-def save(data: Any, file_or_path: str | os.PathLike[str] | IO[bytes]) -> None:
-    """Write `data` with its xla tensors as CPU tensors. A failure leaves an older file whole."""
-    _engine.flush()
-    if not isinstance(file_or_path, str | os.PathLike):
-        _write(data, file_or_path)
-        return
-    path = Path(file_or_path).resolve()
+class _Stream:
+    """Keeps a file's error for later: torch.save would report it as "unexpected pos", and stop
+    reading tensors that the other hosts are waiting to read with this one."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.error: Exception | None = None
+
+    def write(self, data: memoryview) -> None:
+        try:
+            for start in range(0, 0 if self.error else len(data), _SLICE_BYTES):
+                self._file.write(data[start : start + _SLICE_BYTES])
+        except Exception as error:
+            self.error = error
+
+    def flush(self) -> None:
+        pass
+
+
+def write(data: Any, file: IO[bytes]) -> None:
+    stream = _Stream(file)
+    _save_as_cpu(data, stream)
+    if stream.error:
+        raise stream.error
+
+
+def _save_to_url(data: Any, url: str) -> None:
+    if not _ranks.is_spmd() or _job.process().count == 1:
+        return _urls.write_with(url, lambda file: write(data, file))
+    # The hosts read sharded tensors together, so a retry by one must not read them again.
+    with tempfile.NamedTemporaryFile(prefix="podling-") as file:
+        write(data, file)
+        file.flush()
+        _urls.upload(file.name, url)
+
+
+def _save_to_path(data: Any, path: Path) -> None:
     if path.exists() and not path.is_file():
         with path.open("wb") as file:  # a pipe or a device, which must not be replaced
-            _write(data, file)
+            write(data, file)
         return
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with partial.open("wb") as file:
-            _write(data, file)
+            write(data, file)
+            file.flush()
+            os.fsync(file.fileno())
         if path.exists():
             partial.chmod(path.stat().st_mode)
         partial.replace(path)
+    except OSError as error:
+        if error.errno:
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def save(data: Any, file_or_path: str | os.PathLike[str] | IO[bytes]) -> None:
+    """Write `data` with its xla tensors as CPU tensors. A failure leaves an older file whole."""
+    _engine.flush()
+    if not isinstance(file_or_path, str | os.PathLike):
+        return _save_as_cpu(data, file_or_path)
+    url = _urls.normalize(file_or_path)
+    if not _urls.is_local(url):
+        return _save_to_url(data, url)
+    _save_to_path(data, Path(url if "://" in str(file_or_path) else file_or_path).resolve())
+
+
+def stand_by(data: Any) -> None:
+    """What the ranks that do not write do meanwhile."""
+    if _ranks.is_spmd():
+        save(data, os.devnull)  # all processes read a sharded tensor together
+    else:
+        _engine.flush()

@@ -3,10 +3,14 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
+#include <unistd.h>
+
+#include <csignal>
 
 #include "aten/device.h"
 #include "aten/sharding.h"
 #include "aten/storage.h"
+#include "aten/transfer.h"
 #include "graph/hooks.h"
 #include "python/bindings.h"
 
@@ -32,6 +36,26 @@ Placement placement(const at::Tensor& tensor) {
   return {data->sharding().value_or(nullptr), byte_size(data->type.dtype), buffers};
 }
 
+at::Tensor local_shard(const at::Tensor& tensor, size_t device) {
+  const graph::DataPtr data = aten::make_resident(tensor);
+  TORCH_CHECK(data, "an empty tensor has no shards");
+  const runtime::BufferPtr buffer = data->buffers().at(device);
+  const auto array = graph::client().download(*buffer, {data->type.dtype, buffer->shape()});
+  return aten::as_tensor(array).to(tensor.scalar_type());
+}
+
+// A handler that is written in Python cannot see who sent the signal.
+void heed_sigterm_only_from(pid_t pid) {
+  static std::atomic<pid_t> heeded;
+  heeded = pid;
+  struct sigaction action = {};
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  action.sa_sigaction = [](int /*number*/, siginfo_t* info, void* /*context*/) {
+    if (info->si_pid == heeded) _exit(0);
+  };
+  sigaction(SIGTERM, &action, nullptr);
+}
+
 void bind_shardings(py::module_& module) {
   py::class_<Sharding, std::unique_ptr<Sharding, py::nodelete>>(module, "Sharding")
       .def_property_readonly("mesh_shape", [](const Sharding& it) { return it.mesh.shape; })
@@ -54,6 +78,7 @@ void bind_shardings(py::module_& module) {
       "sharding_of", [](const at::Tensor& tensor) { return aten::sharding_of(tensor); }, kInterned);
   module.def("placement", wrap_pybind_function_no_gil(placement), kInterned);
   module.def("prefetch", wrap_pybind_function_no_gil(aten::prefetch));
+  module.def("local_shard", wrap_pybind_function_no_gil(local_shard));
   module.def("local_shards", wrap_pybind_function_no_gil(aten::local_shards));
   module.def("load_local_shards", wrap_pybind_function_no_gil(aten::load_local_shards));
 }
@@ -97,6 +122,7 @@ void bind_parallel(py::module_& module) {
       .value("SPMD", graph::Mode::kSpmd);
   module.def("mode", graph::mode);
   module.def("set_mode", graph::set_mode, ReleaseGil());
+  module.def("heed_sigterm_only_from", heed_sigterm_only_from);
   bind_meetings(module);
   bind_shardings(module);
 }

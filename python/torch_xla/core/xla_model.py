@@ -112,10 +112,8 @@ def save(
     master_only: bool = True,
     global_master: bool = False,
 ) -> None:
-    """Save with CPU copies of all xla tensors. It waits for no other replica."""
+    """Save to a file, path or URL with CPU copies of all xla tensors. It waits for no replica."""
     if not master_only or _ranks.is_master_ordinal(local=not global_master):
         _saving.save(data, file_or_path)
-    elif _ranks.is_spmd():
-        _saving.save(data, os.devnull)  # all processes read a sharded tensor together
     else:
-        _engine.flush()
+        _saving.stand_by(data)

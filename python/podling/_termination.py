@@ -1,0 +1,103 @@
+"""Putting off SIGTERM until a checkpoint is saved."""
+
+import functools
+import os
+import signal
+import threading
+from typing import Any, NoReturn
+
+from torch.utils.data import _utils as loader_internals
+
+from podling import _engine
+
+STATUS = 128 + signal.SIGTERM  # what a shell reports for a process that the signal has ended
+
+_worker_loop = loader_internals.worker._worker_loop
+
+
+class _State:
+    def __init__(self) -> None:
+        self.deferrers: set[int] = set()
+        self.received = False
+        self.previous: Any = signal.SIG_DFL
+
+
+_state = _State()
+
+
+def _handle(number: int, frame: Any) -> None:
+    # It may interrupt any line, so it takes no lock.
+    if _state.deferrers:
+        _state.received = True
+    elif callable(_state.previous):
+        _state.previous(number, frame)
+    elif _state.previous != signal.SIG_IGN:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _is_caught() -> bool:
+    return signal.getsignal(signal.SIGTERM) is _handle
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def catch() -> bool:
+    """Only the main thread can, so it does before it starts replicas in threads. The signal has
+    its usual effect until one of them defers it."""
+    if _on_main_thread():
+        if not _is_caught():
+            _state.previous = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+        signal.signal(signal.SIGTERM, _handle)  # again, in case a plugin has put in its own
+    return _is_caught()
+
+
+def defer(who: int) -> bool:
+    """Whether it can be deferred."""
+    _state.deferrers.add(who)
+    return catch()
+
+
+def stop_deferring(who: int) -> None:
+    _state.deferrers.discard(who)
+
+
+def received() -> bool:
+    return _state.received
+
+
+def leave() -> NoReturn:
+    """Do what the signal asked for. The program's own handler gets its turn first."""
+    was_received, _state.received = _state.received, False
+    if was_received and callable(_state.previous):
+        _state.previous(signal.SIGTERM, None)
+    raise SystemExit(STATUS)
+
+
+def _forget() -> None:
+    if _is_caught():
+        signal.signal(signal.SIGTERM, _state.previous)
+    _state.deferrers, _state.received = set(), False
+
+
+os.register_at_fork(after_in_child=_forget)
+
+
+def _run_worker(trainer: int, *args: Any, **kwargs: Any) -> None:
+    handling = loader_internals.signal_handling
+    set_handlers = handling._set_worker_signal_handlers
+
+    def set_ours() -> None:
+        set_handlers()
+        _engine.heed_sigterm_only_from(trainer)
+
+    handling._set_worker_signal_handlers = set_ours
+    _worker_loop(*args, **kwargs)
+
+
+def shield_loader_workers() -> None:
+    """A machine that shuts down signals every process, and PyTorch answers the death of a worker
+    by raising in the trainer, wherever that is. From now on, workers end only with the trainer."""
+    loader_internals.worker._worker_loop = functools.partial(_run_worker, os.getpid())
