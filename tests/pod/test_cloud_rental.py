@@ -81,7 +81,6 @@ def test_another_tpu_of_the_same_name_is_never_deleted(cloud, capsys, labels, st
         stored = pickle.dumps(pod := tpu(create, delete_after=True))
         with pytest.raises(CommandError, match="Podling did not create it"):
             job(pod)
-        assert not pod.preempted()
         pickle.loads(stored).release()
         assert capsys.readouterr().err.endswith(DELETION)
     assert cloud.changes() == ["create"]
@@ -95,7 +94,8 @@ def test_nor_is_one_that_takes_the_name_meanwhile(cloud):
     pod = tpu(spot=True, delete_after=True)
     pod.hosts()
     cloud.add_tpu("pod", "v2-8", state="PREEMPTED")
-    assert not pod.preempted()
+    with pytest.raises(CommandError, match="is PREEMPTED"):
+        pod.preempted()
     pod.release()
     assert "delete" not in cloud.changes()
 
@@ -129,7 +129,7 @@ def test_a_refused_request_says_what_to_do(cloud, capsys, message, remedy):
     with pytest.raises(CommandError, match=remedy):
         job(tpu(spot=True))
     assert cloud.changes() == ["create"]
-    assert capsys.readouterr().err.endswith("No TPU was created, and nothing bills.\n")
+    assert capsys.readouterr().err.endswith("no TPU was created, and nothing bills.\n")
 
 
 def test_a_tpu_that_the_job_never_reached_is_deleted_unasked(cloud):
@@ -179,7 +179,8 @@ def test_one_that_the_user_deletes_stays_deleted(cloud, capsys):
     pod = tpu(spot=True)
     pod.hosts()
     cloud.set(nodes={})
-    assert not pod.preempted()
+    with pytest.raises(CommandError, match="was deleted while the job ran"):
+        pod.preempted()
     with pytest.raises(CommandError, match="deleted by someone else"):
         job(pod)
     assert cloud.changes() == ["create"]

@@ -1,7 +1,20 @@
 """What the launcher needs to know of the hosts, wherever they come from."""
 
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+
+# While a job runs this is its console, which also writes to the job's log.
+listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
+
+
+def say(text: str) -> None:
+    if console := listener.get():
+        console(text)
+    else:
+        print(f"podling: {text}", file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True)
@@ -17,7 +30,7 @@ class Host:
 
 class Cluster(ABC):
     """It is pickled into the job's record, so that `podling stop` can release it later.
-    Methods raise CommandError, and say what they do on standard error."""
+    Methods raise CommandError, and `say` what they do."""
 
     is_local = False
 
@@ -33,7 +46,8 @@ class Cluster(ABC):
         return [], self.hosts()
 
     def preempted(self) -> bool:
-        """Whether the hosts were taken away, and the next call of `hosts` makes bare new ones."""
+        """Whether the hosts were taken away, and the next call of `hosts` makes bare new ones.
+        It raises if they are gone for good."""
         return False
 
     def release(self) -> None:  # noqa: B027 (most clusters hold nothing)

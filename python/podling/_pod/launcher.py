@@ -12,7 +12,7 @@ from typing import Any
 
 from podling._errors import CommandError
 from podling._pod import commands, detaching, installing, reachability, running, syncing
-from podling._pod.cluster import Cluster, Host
+from podling._pod.cluster import Cluster, Host, listener
 from podling._pod.console import Console
 from podling._pod.crew import Crew, Unreachable
 from podling._pod.link import Message
@@ -26,6 +26,8 @@ _SECONDS_FOR_A_HOST_TO_RETURN = 15
 @contextlib.contextmanager
 def _interrupted_by_signals() -> Iterator[None]:
     def interrupt(number: int, _frame: Any) -> None:
+        if number == signal.SIGHUP:  # A closing terminal sends two, and a TPU is to be deleted.
+            signal.signal(number, signal.SIG_IGN)
         raise KeyboardInterrupt(number)
 
     numbers = [signal.SIGINT, signal.SIGTERM]
@@ -180,7 +182,7 @@ class _Job:
     def supervise(self, leave_terminal: Callable[[], None] | None = None) -> int:
         self._leave_terminal = leave_terminal
         self._record.supervise()
-        status = 1
+        status, listening = 1, listener.set(self._console.say)
         try:
             with _interrupted_by_signals():
                 try:
@@ -199,6 +201,7 @@ class _Job:
                 self._console.say("the job has finished")
             return status
         finally:
+            listener.reset(listening)
             self._record.finish(status)
 
     def _release(self) -> int:

@@ -1,23 +1,16 @@
 """Machines that Podling uses and leaves as they are."""
 
-import contextlib
 import dataclasses
 import math
-import sys
 
 from podling._errors import CommandError
 from podling._pod.cloud import machines
 from podling._pod.cloud.gcloud import Gcloud
 from podling._pod.cloud.machines import Machines, NotFoundError
-from podling._pod.cluster import Cluster, Host
+from podling._pod.cluster import Cluster, Host, say
+from podling._pod.crew import LOST
 
 CHANGE_SECONDS = 30 * 60
-
-
-def say(text: str) -> None:
-    # A closed terminal must not keep a TPU from being deleted.
-    with contextlib.suppress(OSError):
-        print(f"podling: {text}", file=sys.stderr, flush=True)
 
 
 class Existing(Cluster):
@@ -41,12 +34,12 @@ class Existing(Cluster):
         for attempt, _ in enumerate(self._gcloud.tries(CHANGE_SECONDS)):
             found = self._look()
             if not found.obstacle:
-                say(f"Connecting to {self}.")
+                say(f"connecting to {self}.")
                 return found.hosts()
             if not found.changing:
                 break
             if not attempt:
-                say(f"Waiting for {found.title} to be ready.")
+                say(f"waiting for {found.title} to be ready.")
         raise CommandError(str(found.obstacle))
 
     def preview(self) -> tuple[list[str], list[Host]]:
@@ -54,6 +47,18 @@ class Existing(Cluster):
         found = self._look()
         notes = [found.obstacle] if found.obstacle else []
         return [*notes, f"{found.title} would be left as it is."], found.unconnected_hosts()
+
+    def preempted(self) -> bool:
+        """They are never made again, but a job must not wait for machines that will not return."""
+        try:
+            found = self._look()
+        except NotFoundError:
+            raise CommandError(f"{self} was deleted while the job ran.", LOST) from None
+        except CommandError:  # It must not hide the job's own failure.
+            return False
+        if found.obstacle and not found.changing:
+            raise CommandError(found.obstacle, LOST)
+        return False
 
     def release(self) -> None:
         if not self._released:

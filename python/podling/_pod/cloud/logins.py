@@ -7,33 +7,33 @@ whenever the connection breaks, and several at once race to store the key.
 import re
 
 from podling._errors import CommandError
+from podling._pod import ssh
 from podling._pod.cloud.gcloud import Gcloud, GcloudError, Trouble
 
 _UNATTENDED = ("-oBatchMode=yes", "-oConnectTimeout=20")
-_KEEPALIVE = ("-oServerAliveInterval=10", "-oServerAliveCountMax=6")
 _BOOT_SECONDS = 120
 
 
 def _shell(line: str) -> tuple[str, ...]:
     """From a line of --dry-run, which quotes arguments with spaces only for Compute Engine."""
-    parts = re.fullmatch(r'"?(.+?)"? -T( .+) (\S+@\S+) -- true', line)
+    parts = re.fullmatch(r".+? -T( .+) (\S+@\S+) -- true", line)
     if not parts:
         raise CommandError(
             f"gcloud should print an OpenSSH command for --dry-run, but printed {line!r}. "
             f"Install OpenSSH's client, and run `gcloud components update`."
         )
-    program, options, target = parts.groups()
-    arguments = [program, "-T", *_UNATTENDED, *_KEEPALIVE]
+    options, target = parts.groups()
+    arguments = []
     for flag, value in re.findall(r' "?(-[io]) "?(.*?)"?(?= "?-[io] |$)', options):
         # gcloud says "no" for a host that it has not seen, which would let a changed key pass too.
         checked = "StrictHostKeyChecking=accept-new"
         arguments += [flag, checked if value == "StrictHostKeyChecking=no" else value]
-    return (*arguments, target)
+    return ssh.shell(target, *arguments)
 
 
-def shells(gcloud: Gcloud, *ssh: str) -> list[tuple[str, ...]]:
-    """One for each host that the `gcloud compute` command `ssh` reaches, in its order."""
-    command = gcloud.command(*ssh, "--command=true")
+def shells(gcloud: Gcloud, *words: str) -> list[tuple[str, ...]]:
+    """One for each host that this `gcloud compute ... ssh` reaches, in its order."""
+    command = gcloud.command(*words, "--command=true")
     # This makes a key if there is none, waits until the hosts accept it, and records theirs.
     for _ in gcloud.tries(_BOOT_SECONDS):
         try:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 
 from podling._errors import CommandError
-from podling._pod.cloud.existing import CHANGE_SECONDS, Existing, say
+from podling._pod.cloud.existing import CHANGE_SECONDS, Existing
 from podling._pod.cloud.gcloud import Gcloud, GcloudError, OutOfTimeError, Trouble
-from podling._pod.cloud.machines import NotFoundError, Slice
+from podling._pod.cloud.machines import Machines, NotFoundError, Slice
 from podling._pod.cloud.receipt import LABEL, Receipt
-from podling._pod.cluster import Host
+from podling._pod.cluster import Host, say
 from podling._tpu_types import TpuType
 
 # How long each thing may take: capacity to come back, unless --max-hours says; a preemption to
@@ -75,6 +75,9 @@ class Rental(Existing):
             f"--delete-after is for a TPU that Podling created, but there is no {self}. "
             f"Add --create TYPE, or drop --delete-after."
         )
+
+    def _last_known(self) -> Machines:
+        return self._seen or Slice(self._gcloud, self._name, {})
 
     def _owns(self, node: Slice) -> bool:
         return node.labels.get(LABEL) == self._receipt.token
@@ -140,7 +143,7 @@ class Rental(Existing):
                 raise
             except CommandError:
                 self._hosts = []
-                if not self.preempted():
+                if not self._is_lost():
                     raise
             else:
                 self._unused = False
@@ -151,7 +154,7 @@ class Rental(Existing):
         # A TPU that vanishes under the job was deleted on purpose.
         node = self._find() if first and self._order else self._look()
         if node and node.state == "DELETING" and first and self._order:
-            say(f"Waiting until {node.title} is deleted.")
+            say(f"waiting until {node.title} is deleted.")
             for _ in self._gcloud.tries(CHANGE_SECONDS):
                 if not (node := self._find()):
                     break
@@ -160,7 +163,7 @@ class Rental(Existing):
         if self._order and (node is None or node.lost):
             self._create(self._order, patient=not first)
         elif first and node:
-            say(f"Using {node.title}, which an earlier run created. {self._fate()}")
+            say(f"using {node.title}, which an earlier run created. {self._fate()}")
 
     def _create(self, order: Order, patient: bool) -> None:
         """Nobody watches a job that is preempted, so then it waits for capacity."""
@@ -177,7 +180,7 @@ class Rental(Existing):
                     self._delete()
                 if not attempt:
                     kind = f"{'spot ' * order.spot}{order.tpu.name}"
-                    say(f"Creating a {kind} named {self._name}, in minutes. {self._fate()}")
+                    say(f"creating a {kind} named {self._name}. {self._fate()}")
                 self._request(order)
                 return
             except GcloudError as error:
@@ -206,7 +209,7 @@ class Rental(Existing):
             if node is None or not self._owns(node):
                 return
             if not attempt:
-                say(f"Deleting {node.title}, in {node.state} state:\n  {shlex.join(node.deletion)}")
+                say(f"deleting {node.title}, which may take minutes")
             try:
                 if node.state != "DELETING":
                     self._gcloud.run(node.deletion, CHANGE_SECONDS)
@@ -219,15 +222,18 @@ class Rental(Existing):
         raise failure
 
     def preempted(self) -> bool:
+        return self._is_lost() or super().preempted()
+
+    def _is_lost(self) -> bool:
         if not self._order or self._refused:
             return False
         try:
-            return self._was_lost(_PREEMPTION_SECONDS if self._order.spot else 0)
+            return self._watch(_PREEMPTION_SECONDS if self._order.spot else 0)
         except CommandError as error:  # It must not hide the job's own failure.
-            say(f"Cannot tell whether the TPU was preempted. {error}")
+            say(f"cannot tell whether the TPU was preempted: {error}")
             return False
 
-    def _was_lost(self, seconds: float) -> bool:
+    def _watch(self, seconds: float) -> bool:
         # The hosts go down some time before the state changes.
         for _ in self._gcloud.tries(seconds):
             node = self._find()
@@ -248,9 +254,11 @@ class Rental(Existing):
                 return
         except CommandError as error:
             if self._seen or self._unused:
-                node = self._seen or Slice(self._gcloud, self._name, {})
-                bill = node.bill("was NOT deleted, and may still bill")
+                bill = self._last_known().bill("was NOT deleted, and may still bill")
                 raise CommandError(f"{error}\n{bill}", status=1) from None
+        except KeyboardInterrupt:
+            say(self._last_known().bill("may still bill, since its deletion was interrupted"))
+            raise
         finally:
             self._receipt.let_go()
         super()._leave()
@@ -264,10 +272,10 @@ class Rental(Existing):
             if node := self._find():
                 break
         if node is None and self._requesting:
-            unborn = Slice(self._gcloud, self._name, {})
-            say(unborn.bill("does not exist, but would bill if the interrupted request made it"))
+            cost = "does not exist, but would bill if the interrupted request made it"
+            say(self._last_known().bill(cost))
         elif node is None and self._unused and not self._seen:
-            say("No TPU was created, and nothing bills.")
+            say("no TPU was created, and nothing bills.")
         elif node is None or not self._owns(node):
             return False
         else:
