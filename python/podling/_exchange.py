@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from podling import _batches, _job, _ranks, _steps, _watchdog
+from podling import _batches, _job, _ranks, _steps, _topology, _watchdog
 
 T = TypeVar("T")
 
@@ -32,7 +32,8 @@ def place() -> tuple[int, int]:
     if _ranks.replicated():
         return _ranks.global_ordinal(), _ranks.world_size()
     # Hosts on which neither `launch` nor SPMD has been asked for each work alone.
-    return (_job.process().rank, _job.process().count) if _ranks.is_spmd() else (0, 1)
+    count = _job.process().count if _ranks.is_spmd() else 1
+    return (_topology.process_index() if count > 1 else 0), count
 
 
 def _all_gather(message: bytes, members: Sequence[int]) -> list[bytes]:

@@ -50,6 +50,11 @@ def test_the_master_is_the_host_with_device_0():
 
 
 @two_hosts
+def test_exchanges_are_in_the_order_of_the_processes():
+    assert xm.mesh_reduce("order", xr.process_index(), list) == [0, 1]
+
+
+@two_hosts
 def test_the_report_reads_every_hosts_buffers():
     _readings.PATIENCE_SECONDS = 300
     rows, columns = (
