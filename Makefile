@@ -14,7 +14,7 @@ BUILD_INPUTS := $(CXX_FILES) $(wildcard src/* cmake/*) CMakeLists.txt tests/engi
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test test-pod lint bench conformance test-storage test-pretrained tpu-compile
+.PHONY: build demo test test-pod lint bench bench-streaming conformance test-storage test-pretrained tpu-compile
 .DELETE_ON_ERROR:
 
 build: $(VENV)/.built
@@ -59,6 +59,9 @@ $(PEER)/.tools:
 bench: build $(PEER)/.tools
 	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python $(ARGS)
 	$(BIN)/python benchmarks/loader.py
+
+bench-streaming: build
+	$(BIN)/python benchmarks/streaming.py $(ARGS)
 
 conformance: build
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from podling import _engine, _exchange, _job, _ranks
+from podling import _engine, _exchange, _job, _ranks, _topology
 from podling._data.order import Stages
 
 MOST_STAGES = 200
@@ -50,7 +50,9 @@ def find_place() -> Place:
         return Place(*_exchange.place(), _job.process().local_count * len(_engine.local_devices()))
     if _ranks.is_spmd() or _job.has_given_rank():
         process = _job.process()
-        return Place(process.rank, process.count, process.local_count)
+        # By its devices, so that a row of the batch is the same wherever its host comes back.
+        rank = _topology.process_index() if _ranks.is_spmd() and _engine.started() else process.rank
+        return Place(rank, process.count, process.local_count)
     if dist.is_available() and dist.is_initialized():
         return Place(dist.get_rank(), dist.get_world_size(), 1)
     return Place(0, 1, 1)
