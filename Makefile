@@ -14,7 +14,7 @@ BUILD_INPUTS := $(CXX_FILES) $(wildcard src/* cmake/*) CMakeLists.txt tests/engi
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test test-pod lint bench bench-streaming conformance test-storage test-pretrained tpu-compile
+.PHONY: build demo test test-pod test-diagnostics lint bench bench-streaming conformance test-storage test-pretrained tpu-compile
 .DELETE_ON_ERROR:
 
 build: $(VENV)/.built
@@ -42,6 +42,9 @@ test: build
 # It needs root, openssh-server and iproute2, for the hosts that it makes.
 test-pod: build
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/pod -m long $(ARGS)
+
+test-diagnostics: build
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/diagnostics -m long $(ARGS)
 
 lint: build
 	clang-format --dry-run --Werror $(CXX_FILES)

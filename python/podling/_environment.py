@@ -16,6 +16,11 @@ VARIABLES = (
     "XLA_DOWNCAST_BF16",
     "XLA_USE_BF16",
     "XLA_USE_SPMD",
+    # Compiled programs on disk
+    "PODLING_CACHE_MB",
+    "XLA_FLAGS",
+    "XLA_PERSISTENT_CACHE_PATH",
+    "XLA_PERSISTENT_CACHE_READ_ONLY",
     # A process's place in its job
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",

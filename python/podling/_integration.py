@@ -10,6 +10,7 @@ from podling import (
     _compiles,
     _decompositions,
     _device_module,
+    _disk_cache,
     _engine,
     _fallback,
     _libraries,
@@ -24,7 +25,9 @@ from podling import (
 
 def _start() -> Any:
     _patches.run_backward_on_callers_thread()
-    return _plugins.choose()
+    choice = _plugins.choose()
+    _disk_cache.start()
+    return choice
 
 
 def install() -> None:

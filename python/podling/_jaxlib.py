@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import ml_dtypes
 import numpy as np
-from jaxlib import _jax, xla_client
+from jaxlib import _jax, version, xla_client
 
 from podling import _engine, _exiting, _job
 
@@ -54,6 +54,7 @@ def _put(array: np.ndarray[Any, Any], device: Any) -> Any:
 class Executable:
     def __init__(self, loaded: Any, devices: Sequence[Any]) -> None:
         self._loaded = loaded
+        self.temporary_bytes = loaded.get_compiled_memory_stats().temp_size_in_bytes
         # jaxlib wants each argument's shards as one array, and does not look at how it is split.
         self._together = jax.sharding.NamedSharding(
             jax.sharding.Mesh(devices, "all"), jax.sharding.PartitionSpec()
@@ -61,6 +62,9 @@ class Executable:
 
     def result_shardings(self) -> list[bytes]:
         return [sharding.SerializeToString() for sharding in self._loaded.get_output_shardings()]
+
+    def serialize(self) -> bytes:
+        return bytes(self._loaded.client.serialize_executable(self._loaded))
 
     def _join(self, shards: list[Any]) -> Any:
         if len(shards) == 1:
@@ -79,6 +83,7 @@ class Executable:
 
 class Client:
     platform = "cpu"
+    compiler_version = f"jaxlib {version.__version__}"
 
     def __init__(self, device_count: int) -> None:
         process, store, host = _job.process(), _job.store(), _job.own_address()
@@ -133,3 +138,9 @@ class Client:
         devices = [self._by_id[id] for id in device_ids]
         parsed = xla_client.CompileOptions.ParseFromString(options)
         return Executable(self._client.compile_and_load(module, devices, parsed), devices)
+
+    def load(self, serialized: bytes, options: bytes, device_ids: list[int]) -> Executable:
+        devices = [self._by_id[id] for id in device_ids]
+        parsed = xla_client.CompileOptions.ParseFromString(options)
+        listed = xla_client.DeviceList(tuple(devices))
+        return Executable(self._client.deserialize_executable(serialized, listed, parsed), devices)

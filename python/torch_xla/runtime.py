@@ -2,6 +2,7 @@
 
 from podling import _engine, _job, _presentation, _ranks, _topology
 from podling._devices import device_count
+from podling._disk_cache import initialize_cache as initialize_cache
 from podling._plugins import set_device_type as set_device_type
 
 device_type = _presentation.device_type

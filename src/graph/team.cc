@@ -4,8 +4,27 @@
 #include <set>
 
 #include "graph/cache.h"
+#include "graph/metrics.h"
+#include "runtime/disk_cache.h"
 
 namespace podling::graph {
+namespace {
+
+std::unique_ptr<runtime::Executable> load_or_compile(runtime::Client& client,
+                                                     const std::string& module,
+                                                     const runtime::CompileOptions& options) {
+  const auto cache = runtime::disk_cache();
+  if (!cache || client.compiler_version().empty()) return client.compile(module, options);
+  const std::string key = cache->key(client, module, options);
+  std::unique_ptr<runtime::Executable> executable = cache->load(key, client, options);
+  count(executable ? "PersistentCacheHit" : "PersistentCacheMiss");
+  if (executable) return executable;
+  executable = client.compile(module, options);
+  cache->store(key, *executable);
+  return executable;
+}
+
+}  // namespace
 
 Team::Team(runtime::Client& client, int device, Mode mode)
     : client_(&client),
@@ -36,7 +55,7 @@ std::shared_ptr<const runtime::Executable> Team::compile(const std::string& modu
     for (const auto& info : client_->global_devices()) options.device_ids.push_back(info.id);
   }
   if (!communicates || client_->local_devices().size() == 1) {
-    return client_->compile(module, options);
+    return load_or_compile(*client_, module, options);
   }
 
   // Within a process, XLA lets only the replicas of one executable meet.
@@ -47,7 +66,7 @@ std::shared_ptr<const runtime::Executable> Team::compile(const std::string& modu
   std::erase_if(shared, [](const auto& entry) { return entry.second.expired(); });
   auto& known = shared[{client_, module}];
   std::shared_ptr<const runtime::Executable> executable = known.lock();
-  if (!executable) known = executable = client_->compile(module, options);
+  if (!executable) known = executable = load_or_compile(*client_, module, options);
   return executable;
 }
 

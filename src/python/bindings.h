@@ -13,6 +13,7 @@ using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 void bind_diagnostics(py::module_& module);
 void bind_parallel(py::module_& module);
 void bind_store(py::module_& module);
+void bind_runtime(py::module_& module);
 
 // Over a torch.distributed.Store, which it uses without the GIL.
 std::shared_ptr<runtime::KeyValueStore> adopt_store(const py::object& store);

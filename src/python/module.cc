@@ -102,12 +102,6 @@ void bind_setup(py::module_& module) {
   module.def("prepare_exit", [] { on_exit(skip_destructors_if_busy, nullptr); });
   module.def("skip_destructors", [] { on_exit(skip_destructors, nullptr); });
   module.def("lowered_ops", ops::lowered_names);
-  py::class_<runtime::CompileOptions>(module, "CompileOptions")
-      .def(py::init<std::vector<int>, bool, bool>())
-      .def("serialize",
-           [](const runtime::CompileOptions& it) { return py::bytes(it.serialize()); });
-  module.attr("MOST_TPU_PARAMETERS") = runtime::kMostTpuParameters;
-  module.def("compile_offline", runtime::compile_offline, ReleaseGil());
 }
 
 void bind_devices(py::module_& module) {
@@ -185,5 +179,6 @@ PYBIND11_MODULE(_engine, module) {
   podling::bind_steps(module);
   podling::bind_parallel(module);
   podling::bind_store(module);
+  podling::bind_runtime(module);
   podling::bind_diagnostics(module);
 }

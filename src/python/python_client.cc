@@ -6,6 +6,7 @@
 
 #include "graph/cache.h"
 #include "python/bindings.h"
+#include "runtime/ledger.h"
 #include "runtime/process.h"
 #include "runtime/tiling.h"
 
@@ -49,12 +50,14 @@ auto in_python(Call call) {
 }
 
 struct PythonBuffer : runtime::Buffer, Held {
-  PythonBuffer(py::object array, int device_id) : Held(std::move(array)), id(device_id) {}
+  PythonBuffer(py::object array, int device_id, runtime::Ledger& ledger, int64_t bytes)
+      : Held(std::move(array)), id(device_id), charge(&ledger, bytes) {}
   hlo::Ints shape() const override {
     return in_python([&] { return handle.attr("shape").cast<hlo::Ints>(); });
   }
   int device_id() const override { return id; }
   int id;
+  runtime::Ledger::Charge charge;
 };
 
 struct PythonExecutable : runtime::Executable, Held {
@@ -67,7 +70,11 @@ struct PythonExecutable : runtime::Executable, Held {
     }
     return tilings;
   }
+  std::optional<std::string> serialize() const override {
+    return in_python([&] { return handle.attr("serialize")().cast<std::string>(); });
+  }
   mutable std::atomic<bool> has_run = false;
+  mutable hlo::Ints result_bytes;  // noted at the first run, under the GIL
 };
 
 // Gloo announces each new connection on standard output, which belongs to the user's program.
@@ -83,6 +90,25 @@ py::memoryview bytes_of(const runtime::HostArray& array) {
   return py::memoryview::from_memory(array.bytes.get(), array.type.bytes());
 }
 
+hlo::Ints bytes_on_one_device(const py::list& outputs) {
+  hlo::Ints bytes;
+  for (const py::handle shards : outputs) {
+    bytes.push_back(shards[py::int_(0)].attr("nbytes").cast<int64_t>());
+  }
+  return bytes;
+}
+
+void release_consumed(std::span<const runtime::Launch> launches) {
+  const auto argument = [](const runtime::Launch& launch, size_t i) -> PythonBuffer& {
+    return static_cast<PythonBuffer&>(*launch.arguments[i]);
+  };
+  const py::str is_deleted("is_deleted");
+  for (size_t i = 0; i < launches[0].arguments.size(); ++i) {
+    if (!argument(launches[0], i).handle.attr(is_deleted)().cast<bool>()) continue;
+    for (const runtime::Launch& launch : launches) argument(launch, i).charge.release();
+  }
+}
+
 class PythonClient : public runtime::Client {
  public:
   using Devices = std::vector<runtime::DeviceInfo>;
@@ -92,7 +118,9 @@ class PythonClient : public runtime::Client {
         platform_(client.attr("platform").cast<std::string>()),
         process_index_(client.attr("process_index").cast<int>()),
         local_devices_(client.attr("local_devices").cast<Devices>()),
-        global_devices_(client.attr("global_devices").cast<Devices>()) {
+        global_devices_(client.attr("global_devices").cast<Devices>()),
+        compiler_version_(client.attr("compiler_version").cast<std::string>()),
+        ledgers_(local_devices_.size()) {
     runtime::note_client_started();
   }
 
@@ -106,7 +134,7 @@ class PythonClient : public runtime::Client {
       return std::make_shared<PythonBuffer>(
           client_.handle.attr("upload")(bytes_of(array), name(array.type.dtype), array.type.shape,
                                         device),
-          local_devices_[device].id);
+          local_devices_[device].id, ledgers_[device], array.type.bytes());
     });
   }
 
@@ -142,16 +170,37 @@ class PythonClient : public runtime::Client {
     if (!program.has_run.exchange(true)) quiet.emplace();
     std::vector<Buffers> results(launches.size());
     in_python([&] {
-      const py::object run = program.handle.attr("run");
-      for (const py::handle shards : run(arguments, hlo::Ints(keep.begin(), keep.end()))) {
-        for (size_t i = 0; i < launches.size(); ++i) {
+      const py::list outputs =
+          program.handle.attr("run")(arguments, hlo::Ints(keep.begin(), keep.end()));
+      if (program.result_bytes.empty()) program.result_bytes = bytes_on_one_device(outputs);
+      release_consumed(launches);
+      const auto temporaries = program.handle.attr("temporary_bytes").cast<int64_t>();
+      for (size_t i = 0; i < launches.size(); ++i) {
+        const int device = launches[i].device;
+        for (const py::handle shards : outputs) {
           results[i].push_back(std::make_shared<PythonBuffer>(
-              shards[py::int_(i)], local_devices_[launches[i].device].id));
+              shards[py::int_(i)], local_devices_[device].id, ledgers_[device],
+              program.result_bytes[results[i].size()]));
         }
+        ledgers_[device].add_temporaries(temporaries);
       }
     });
     done(std::nullopt);
     return results;
+  }
+
+  std::string compiler_version() const override { return compiler_version_; }
+
+  std::unique_ptr<runtime::Executable> load(const std::string& serialized,
+                                            const runtime::CompileOptions& options) override {
+    return in_python([&] {
+      return std::make_unique<PythonExecutable>(client_.handle.attr("load")(
+          py::bytes(serialized), py::bytes(options.serialize()), options.device_ids));
+    });
+  }
+
+  runtime::MemoryStats memory_stats(int device) const override {
+    return ledgers_.at(device).stats();
   }
 
  private:
@@ -160,6 +209,8 @@ class PythonClient : public runtime::Client {
   int process_index_;
   Devices local_devices_;
   Devices global_devices_;
+  std::string compiler_version_;
+  std::vector<runtime::Ledger> ledgers_;
 };
 
 }  // namespace

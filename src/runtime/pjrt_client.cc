@@ -1,14 +1,14 @@
 #include "runtime/pjrt_client.h"
 
 #include <algorithm>
-#include <array>
 #include <mutex>
+#include <numeric>
 
 #include "hlo/error.h"
-#include "runtime/plugin.h"
-#include "runtime/process.h"
-#include "runtime/protobuf.h"
-#include "runtime/tiling.h"
+#include "runtime/ledger.h"
+#include "runtime/pjrt_executable.h"
+#include "runtime/pjrt_trace.h"
+#include "runtime/pjrt_values.h"
 
 namespace podling::runtime {
 namespace {
@@ -16,86 +16,17 @@ namespace {
 // Below this a copy during the call is cheaper than waiting for a callback.
 constexpr int64_t kSmallUploadBytes = 1 << 16;
 
-PJRT_Buffer_Type buffer_type(hlo::DType dtype) {
-  constexpr std::array kTypes = {
-      PJRT_Buffer_Type_PRED,     PJRT_Buffer_Type_U8,     PJRT_Buffer_Type_U16,
-      PJRT_Buffer_Type_U32,      PJRT_Buffer_Type_U64,    PJRT_Buffer_Type_S8,
-      PJRT_Buffer_Type_S16,      PJRT_Buffer_Type_S32,    PJRT_Buffer_Type_S64,
-      PJRT_Buffer_Type_F8E4M3FN, PJRT_Buffer_Type_F8E5M2, PJRT_Buffer_Type_F16,
-      PJRT_Buffer_Type_BF16,     PJRT_Buffer_Type_F32,    PJRT_Buffer_Type_F64,
-      PJRT_Buffer_Type_C64,      PJRT_Buffer_Type_C128};
-  return kTypes[static_cast<size_t>(dtype)];
-}
-
-// The result points into `name` and `value`.
-PJRT_NamedValue to_named_value(const std::string& name, const Attribute& value) {
-  PJRT_NamedValue named{.struct_size = PJRT_NamedValue_STRUCT_SIZE,
-                        .name = name.data(),
-                        .name_size = name.size(),
-                        .value_size = 1};
-  if (const auto* text = std::get_if<std::string>(&value)) {
-    named.type = PJRT_NamedValue_kString;
-    named.string_value = text->data();
-    named.value_size = text->size();
-  } else if (const auto* list = std::get_if<hlo::Ints>(&value)) {
-    named.type = PJRT_NamedValue_kInt64List;
-    named.int64_array_value = list->data();
-    named.value_size = list->size();
-  } else if (const auto* integer = std::get_if<int64_t>(&value)) {
-    named.type = PJRT_NamedValue_kInt64;
-    named.int64_value = *integer;
-  } else if (const auto* real = std::get_if<double>(&value)) {
-    named.type = PJRT_NamedValue_kFloat;
-    named.float_value = static_cast<float>(*real);
-  } else {
-    named.type = PJRT_NamedValue_kBool;
-    named.bool_value = std::get<bool>(value);
-  }
-  return named;
-}
-
-Attribute to_attribute(const PJRT_NamedValue& named) {
-  switch (named.type) {
-    case PJRT_NamedValue_kString:
-      return std::string(named.string_value, named.value_size);
-    case PJRT_NamedValue_kInt64List:
-      return hlo::Ints(named.int64_array_value, named.int64_array_value + named.value_size);
-    case PJRT_NamedValue_kInt64:
-      return named.int64_value;
-    case PJRT_NamedValue_kFloat:
-      return static_cast<double>(named.float_value);
-    default:
-      return named.bool_value;
-  }
-}
-
-DeviceInfo describe(Plugin plugin, PJRT_Device* device) {
-  auto* about = PJRT_CALL(plugin, Device_GetDescription, .device = device).device_description;
-  const auto kind = PJRT_CALL(plugin, DeviceDescription_Kind, .device_description = about);
-  DeviceInfo info{
-      PJRT_CALL(plugin, DeviceDescription_Id, .device_description = about).id,
-      PJRT_CALL(plugin, DeviceDescription_ProcessIndex, .device_description = about).process_index,
-      {kind.device_kind, kind.device_kind_size},
-      {}};
-  const auto list = PJRT_CALL(plugin, DeviceDescription_Attributes, .device_description = about);
-  for (const PJRT_NamedValue& named : std::span(list.attributes, list.num_attributes)) {
-    info.attributes.emplace(std::string(named.name, named.name_size), to_attribute(named));
-  }
-  return info;
-}
-
-// The result points into `module`.
-PJRT_Program mlir_program(const std::string& module) {
-  constexpr std::string_view kFormat = "mlir";
-  return {.struct_size = PJRT_Program_STRUCT_SIZE,
-          .code = const_cast<char*>(module.data()),
-          .code_size = module.size(),
-          .format = kFormat.data(),
-          .format_size = kFormat.size()};
+int64_t bytes_of(Plugin plugin, PJRT_Buffer* buffer) {
+  const auto found = PJRT_CALL(plugin, Buffer_Dimensions, .buffer = buffer);
+  return std::accumulate(
+      found.dims, found.dims + found.num_dims,
+      element_bytes(PJRT_CALL(plugin, Buffer_ElementType, .buffer = buffer).type),
+      std::multiplies());
 }
 
 struct PjrtBuffer : Buffer {
-  PjrtBuffer(Plugin plugin, PJRT_Buffer* handle) : plugin(plugin), handle(handle) {}
+  PjrtBuffer(Plugin plugin, PJRT_Buffer* handle, Ledger* ledger)
+      : plugin(plugin), handle(handle), charge(ledger, ledger ? bytes_of(plugin, handle) : 0) {}
   ~PjrtBuffer() override { PJRT_DESTROY(plugin, Buffer, .buffer = handle); }
 
   hlo::Ints shape() const override {
@@ -108,40 +39,27 @@ struct PjrtBuffer : Buffer {
 
   Plugin plugin;
   PJRT_Buffer* handle;
+  Ledger::Charge charge;
 };
 
-struct PjrtExecutable : Executable {
-  PjrtExecutable(Plugin plugin, PJRT_LoadedExecutable* handle)
-      : plugin(plugin),
+struct LoadedExecutable : PjrtExecutable {
+  LoadedExecutable(Plugin plugin, PJRT_LoadedExecutable* handle)
+      : PjrtExecutable(
+            plugin, PJRT_CALL(plugin, LoadedExecutable_GetExecutable, .loaded_executable = handle)
+                        .executable),
+        plugin(plugin),
         handle(handle),
-        inner(PJRT_CALL(plugin, LoadedExecutable_GetExecutable, .loaded_executable = handle)
-                  .executable),
-        output_count(PJRT_CALL(plugin, Executable_NumOutputs, .executable = inner).num_outputs),
+        output_count(result_count()),
         device_count(PJRT_CALL(plugin, LoadedExecutable_AddressableDevices, .executable = handle)
                          .num_addressable_devices) {}
-  ~PjrtExecutable() override {
-    PJRT_DESTROY(plugin, Executable, .executable = inner);
-    PJRT_DESTROY(plugin, LoadedExecutable, .executable = handle);
-  }
-
-  std::vector<hlo::Tiling> result_tilings() const override {
-    PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE};
-    PJRT_CALL(plugin, Executable_OptimizedProgram, .executable = inner, .program = &program);
-    std::string code(program.code_size, 0);
-    program.code = code.data();
-    PJRT_CALL(plugin, Executable_OptimizedProgram, .executable = inner, .program = &program);
-    const bool has_config = std::string_view(program.format, program.format_size) != "hlo";
-    const std::string_view module = has_config ? messages_in(code, /*hlo_module*/ 1).at(0) : code;
-    const auto found = messages_in(module, /*spmd_output_sharding*/ 12);
-    hlo::require(!found.empty(), "the PJRT plugin does not tell how it shards results");
-    return parse_tilings(found[0]);
-  }
+  ~LoadedExecutable() override { PJRT_DESTROY(plugin, LoadedExecutable, .executable = handle); }
 
   Plugin plugin;
   PJRT_LoadedExecutable* handle;
-  PJRT_Executable* inner;
   size_t output_count;
   size_t device_count;
+  // Asked only where a ledger needs it.
+  int64_t temporary_bytes = 0;
 };
 
 // Calls `done` when the last device has let go of it.
@@ -158,8 +76,7 @@ class PjrtClient : public Client {
  public:
   PjrtClient(Plugin plugin, const Attributes& options, std::shared_ptr<KeyValueStore> store)
       : plugin_(plugin), store_(std::move(store)) {
-    std::vector<PJRT_NamedValue> named;
-    for (const auto& [name, value] : options) named.push_back(to_named_value(name, value));
+    const std::vector<PJRT_NamedValue> named = to_named_values(options);
     PJRT_Client_Create_Args create{.struct_size = PJRT_Client_Create_Args_STRUCT_SIZE,
                                    .create_options = named.data(),
                                    .num_options = named.size()};
@@ -177,7 +94,10 @@ class PjrtClient : public Client {
     std::ranges::sort(global_devices_, {}, &DeviceInfo::id);
     const auto own = PJRT_CALL(plugin_, Client_AddressableDevices, .client = client_);
     handles_.assign(own.addressable_devices, own.addressable_devices + own.num_addressable_devices);
+    // A program takes its arguments in the order of its devices, which is by id.
+    std::ranges::sort(handles_, {}, [&](PJRT_Device* it) { return describe(plugin_, it).id; });
     for (PJRT_Device* device : handles_) local_devices_.push_back(describe(plugin_, device));
+    if (!handles_.empty() && !stats_of_plugin(0)) ledgers_ = std::vector<Ledger>(handles_.size());
   }
 
   ~PjrtClient() override { PJRT_DESTROY(plugin_, Client, .client = client_); }
@@ -196,7 +116,7 @@ class PjrtClient : public Client {
         .host_buffer_semantics = small ? PJRT_HostBufferSemantics_kImmutableOnlyDuringCall
                                        : PJRT_HostBufferSemantics_kImmutableUntilTransferCompletes,
         .device = handles_.at(device));
-    auto buffer = std::make_shared<PjrtBuffer>(plugin_, call.buffer);
+    auto buffer = std::make_shared<PjrtBuffer>(plugin_, call.buffer, ledger(device));
     if (small) {
       PJRT_DESTROY(plugin_, Event, .event = call.done_with_host_buffer);
     } else {
@@ -232,15 +152,14 @@ class PjrtClient : public Client {
                                       const CompileOptions& options) override {
     const std::string bytes = options.serialize();
     const PJRT_Program program = mlir_program(module);
-    return std::make_unique<PjrtExecutable>(
-        plugin_, PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
+    return adopt(PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
                            .compile_options = bytes.data(), .compile_options_size = bytes.size())
                      .executable);
   }
 
   std::vector<Buffers> execute(const Executable& executable, std::span<const Launch> launches,
                                std::span<const int64_t> keep, OnDone done) override {
-    const auto& program = static_cast<const PjrtExecutable&>(executable);
+    const auto& program = static_cast<const LoadedExecutable&>(executable);
     const size_t count = launches.size();
     const size_t argument_count = launches[0].arguments.size();
     std::vector<PJRT_Buffer*> inputs;
@@ -269,10 +188,13 @@ class PjrtClient : public Client {
     const auto completion = std::make_shared<Completion>(std::move(done));
     std::vector<Buffers> results(count);
     for (size_t i = 0; i < count; ++i) {
+      Ledger* const counts = ledger(launches[i].device);
+      if (counts != nullptr) release_consumed(launches[i].arguments);
       results[i].reserve(program.output_count);
       for (PJRT_Buffer* output : std::span(output_lists[i], program.output_count)) {
-        results[i].push_back(std::make_shared<PjrtBuffer>(plugin_, output));
+        results[i].push_back(std::make_shared<PjrtBuffer>(plugin_, output, counts));
       }
+      if (counts != nullptr) counts->add_temporaries(program.temporary_bytes);
       on_ready(events[i], [completion](std::optional<std::string> error) {
         const std::scoped_lock lock(completion->mutex);
         if (!completion->error) completion->error = std::move(error);
@@ -281,7 +203,62 @@ class PjrtClient : public Client {
     return results;
   }
 
+  // The CPU plugin calls all its releases "cpu", so the file counts too.
+  std::string compiler_version() const override {
+    const auto version = PJRT_CALL(plugin_, Client_PlatformVersion, .client = client_);
+    return std::string(version.platform_version, version.platform_version_size) + plugin_.build();
+  }
+
+  std::unique_ptr<Executable> load(const std::string& serialized,
+                                   const CompileOptions& /*options*/) override {
+    return adopt(PJRT_CALL(plugin_, Executable_DeserializeAndLoad, .client = client_,
+                           .serialized_executable = serialized.data(),
+                           .serialized_executable_size = serialized.size())
+                     .loaded_executable);
+  }
+
+  MemoryStats memory_stats(int device) const override {
+    if (!ledgers_.empty()) return ledgers_.at(device).stats();
+    const std::optional<MemoryStats> stats = stats_of_plugin(device);
+    hlo::require(stats.has_value(), "the PJRT plugin has no statistics of xla:{}", device);
+    return *stats;
+  }
+
+  std::unique_ptr<DeviceTrace> start_trace() override { return start_pjrt_trace(plugin_); }
+
  private:
+  std::unique_ptr<Executable> adopt(PJRT_LoadedExecutable* handle) const {
+    auto program = std::make_unique<LoadedExecutable>(plugin_, handle);
+    try {
+      if (!ledgers_.empty()) program->temporary_bytes = program->memory().temp_size_in_bytes;
+    } catch (const hlo::Error&) {
+      program->temporary_bytes = 0;  // a plugin need not tell
+    }
+    return program;
+  }
+
+  std::optional<MemoryStats> stats_of_plugin(int device) const {
+    PJRT_Device_MemoryStats_Args found{.struct_size = PJRT_Device_MemoryStats_Args_STRUCT_SIZE,
+                                       .device = handles_.at(device)};
+    if (plugin_.message(plugin_.api->PJRT_Device_MemoryStats(&found))) return std::nullopt;
+    return MemoryStats{
+        found.bytes_in_use,
+        found.peak_bytes_in_use_is_set ? found.peak_bytes_in_use : found.bytes_in_use,
+        found.bytes_limit_is_set ? std::optional(found.bytes_limit) : std::nullopt};
+  }
+
+  // Null where the plugin counts for itself.
+  Ledger* ledger(int device) { return ledgers_.empty() ? nullptr : &ledgers_.at(device); }
+
+  void release_consumed(const Buffers& arguments) const {
+    for (const BufferPtr& argument : arguments) {
+      auto& buffer = static_cast<PjrtBuffer&>(*argument);
+      if (PJRT_CALL(plugin_, Buffer_IsDeleted, .buffer = buffer.handle).is_deleted) {
+        buffer.charge.release();
+      }
+    }
+  }
+
   // Takes over the event.
   void on_ready(PJRT_Event* event, OnDone done) const {
     using Waiter = std::pair<Plugin, OnDone>;
@@ -302,6 +279,7 @@ class PjrtClient : public Client {
   std::vector<PJRT_Device*> handles_;
   std::vector<DeviceInfo> local_devices_;
   std::vector<DeviceInfo> global_devices_;
+  std::vector<Ledger> ledgers_;
 };
 
 }  // namespace
@@ -314,26 +292,6 @@ std::unique_ptr<Client> make_pjrt_client(const std::string& path, const Attribut
   } catch (const hlo::Error& error) {
     hlo::fail("the PJRT plugin {} could not start: {}", path, error.what());
   }
-}
-
-void compile_offline(const std::string& path, const std::string& topology,
-                     const std::string& module, const CompileOptions& options) {
-  const Plugin plugin = Plugin::load(path);
-  const auto release = [&](PJRT_TopologyDescription* description) {
-    PJRT_DESTROY(plugin, TopologyDescription, .topology = description);
-  };
-  const std::unique_ptr<PJRT_TopologyDescription, decltype(release)> description(
-      PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = topology.data(),
-                .topology_name_size = topology.size())
-          .topology,
-      release);
-  const std::string bytes = options.serialize();
-  const PJRT_Program program = mlir_program(module);
-  PJRT_Executable* executable =
-      PJRT_CALL(plugin, Compile, .topology = description.get(), .program = &program,
-                .compile_options = bytes.data(), .compile_options_size = bytes.size())
-          .executable;
-  PJRT_DESTROY(plugin, Executable, .executable = executable);
 }
 
 }  // namespace podling::runtime

@@ -10,8 +10,4 @@ namespace podling::runtime {
 std::unique_ptr<Client> make_pjrt_client(const std::string& path, const Attributes& options,
                                          std::shared_ptr<KeyValueStore> store = nullptr);
 
-// Raises unless the plugin compiles `module` for devices that need not exist, such as "v5e:2x2".
-void compile_offline(const std::string& path, const std::string& topology,
-                     const std::string& module, const CompileOptions& options);
-
 }  // namespace podling::runtime

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
 #include <mutex>
 #include <set>
 
@@ -37,6 +38,14 @@ Plugin Plugin::load(const std::string& path) {
   if (!initialized.contains(plugin.api)) PJRT_CALL(plugin, Plugin_Initialize);
   initialized.insert(plugin.api);
   return plugin;
+}
+
+std::string Plugin::build() const {
+  Dl_info library{};
+  std::error_code unknown;
+  const bool found = dladdr(reinterpret_cast<void*>(api->PJRT_Client_Compile), &library) != 0;
+  return hlo::format(" API {} size {}", api->pjrt_api_version.minor_version,
+                     found ? std::filesystem::file_size(library.dli_fname, unknown) : 0);
 }
 
 std::optional<std::string> Plugin::message(PJRT_Error* error) const {

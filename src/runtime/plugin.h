@@ -24,6 +24,9 @@ struct Plugin {
   // A plugin is never unloaded: its threads outlive any client.
   static Plugin load(const std::string& path);
 
+  // Tells one release of the plugin from another, wherever each is installed.
+  std::string build() const;
+
   template <typename Args>
   Args call(PJRT_Error* (*function)(Args*), Args arguments) const {
     check(function(&arguments));

@@ -64,4 +64,18 @@ std::vector<int64_t> numbers_in(std::string_view message, uint64_t number) {
   return numbers;
 }
 
+int64_t number_in(std::string_view message, uint64_t number) {
+  const std::vector<int64_t> numbers = numbers_in(message, number);
+  return numbers.empty() ? 0 : numbers.back();
+}
+
+std::string_view without_padding(std::string_view message) {
+  std::string_view rest = message;
+  while (!rest.empty() && rest[0] != 0) {
+    const uint64_t tag = take_varint(rest);
+    take_value(rest, tag & 7);
+  }
+  return message.substr(0, message.size() - rest.size());
+}
+
 }  // namespace podling::runtime

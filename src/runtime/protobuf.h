@@ -15,5 +15,10 @@ std::string field(uint64_t number, const std::string& message);
 // The values of one field of `message`. Numbers may be packed or not.
 std::vector<std::string_view> messages_in(std::string_view message, uint64_t number);
 std::vector<int64_t> numbers_in(std::string_view message, uint64_t number);
+// Of a field that is not repeated; 0 if it is absent.
+int64_t number_in(std::string_view message, uint64_t number);
+
+// Up to the zero bytes that follow the last field.
+std::string_view without_padding(std::string_view message);
 
 }  // namespace podling::runtime

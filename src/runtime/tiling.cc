@@ -17,11 +17,6 @@ enum Field : uint8_t {
 };
 enum Kind : uint8_t { kReplicated = 0, kTuple = 2, kTiled = 3 };
 
-int64_t number_in(std::string_view message, Field number) {
-  const hlo::Ints numbers = numbers_in(message, number);
-  return numbers.empty() ? 0 : numbers.back();
-}
-
 // 0, 1, 2... in this shape, transposed and flattened.
 hlo::Ints transposed_iota(const hlo::Ints& shape, const hlo::Ints& permutation) {
   hlo::Ints values = {0};
@@ -54,10 +49,14 @@ hlo::Tiling parse_tiling(std::string_view sharding) {
 
 }  // namespace
 
+std::vector<std::string_view> element_shardings(std::string_view op_sharding) {
+  if (number_in(op_sharding, kType) != kTuple) return {op_sharding};
+  return messages_in(op_sharding, kElements);
+}
+
 std::vector<hlo::Tiling> parse_tilings(std::string_view op_sharding) {
-  if (number_in(op_sharding, kType) != kTuple) return {parse_tiling(op_sharding)};
   std::vector<hlo::Tiling> tilings;
-  for (const std::string_view element : messages_in(op_sharding, kElements)) {
+  for (const std::string_view element : element_shardings(op_sharding)) {
     tilings.push_back(parse_tiling(element));
   }
   return tilings;

@@ -4,7 +4,8 @@
 
 namespace podling::runtime {
 
-// Reads an xla.OpSharding: one tiling, or one for each element of a tuple.
+// Both read an xla.OpSharding, and give one answer, or one for each element of a tuple.
+std::vector<std::string_view> element_shardings(std::string_view op_sharding);
 std::vector<hlo::Tiling> parse_tilings(std::string_view op_sharding);
 
 }  // namespace podling::runtime

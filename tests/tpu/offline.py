@@ -104,7 +104,7 @@ def compile_all(kept):
     tupled = re.search(r"@main\(.*", step)[0].count("%") > _engine.MOST_TPU_PARAMETERS
     options = _engine.CompileOptions(devices, partitioned, tupled)
     for topology in TOPOLOGIES:
-        _engine.compile_offline(library, topology, step, options)
+        _engine.OfflineCompiler(library, topology, {}).compile(step, options.serialize())
         print(topology)
 
 

@@ -12,6 +12,7 @@ from podling import (
     _devices,
     _engine,
     _exchange,
+    _memory,
     _plugins,
     _presentation,
     _random,
@@ -27,6 +28,7 @@ REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "or", "min", "max"
 mark_step = _steps.sync
 add_step_closure = _steps.add_step_closure
 RateTracker = _steps.RateTracker
+get_memory_info = _memory.get_memory_info
 optimization_barrier_ = _recomputing.optimization_barrier_
 
 get_rng_state = _random.get_rng_state

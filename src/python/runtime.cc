@@ -1,0 +1,101 @@
+// The bindings for what a runtime offers beside running programs.
+#include <pybind11/stl.h>
+
+#include "graph/engine.h"
+#include "python/bindings.h"
+#include "runtime/disk_cache.h"
+#include "runtime/offline.h"
+
+namespace podling {
+namespace {
+
+// A plugin records one trace at a time.
+struct Tracing {
+  std::mutex mutex;
+  std::unique_ptr<runtime::DeviceTrace> trace;
+};
+Tracing& tracing = graph::immortal<Tracing>();
+
+bool start_device_trace() {
+  runtime::Client& client = graph::client();
+  const std::scoped_lock lock(tracing.mutex);
+  hlo::require(!tracing.trace, "a device trace is being recorded already. Stop that one first.");
+  tracing.trace = client.start_trace();
+  return tracing.trace != nullptr;
+}
+
+py::bytes stop_device_trace() {
+  std::string space;
+  {
+    const py::gil_scoped_release no_gil;
+    const std::scoped_lock lock(tracing.mutex);
+    hlo::require(tracing.trace != nullptr, "no device trace is being recorded. Start one first.");
+    space = std::exchange(tracing.trace, nullptr)->stop();
+  }
+  return space;
+}
+
+void set_disk_cache(const std::optional<std::string>& folder, bool readonly, uint64_t most_bytes,
+                    std::string flags) {
+  if (!folder) return runtime::set_disk_cache(nullptr);
+  runtime::set_disk_cache(std::make_shared<runtime::DiskCache>(
+      runtime::DiskCache::Settings{.folder = *folder,
+                                   .readonly = readonly,
+                                   .most_bytes = most_bytes,
+                                   .flags = std::move(flags)}));
+}
+
+std::tuple<int64_t, int64_t, std::optional<int64_t>> memory_stats(int device) {
+  graph::device(device);  // raises if there is none
+  const auto [used, peak, limit] = graph::client().memory_stats(device);
+  return {used, peak, limit};
+}
+
+// In plain values, which can be sent to another process.
+py::dict compile_offline(const runtime::OfflineCompiler& compiler, const std::string& module,
+                         const std::string& options) {
+  runtime::Analysis found;
+  {
+    const py::gil_scoped_release no_gil;
+    found = compiler.compile(module, options);
+  }
+  py::list shardings;
+  for (const std::string& sharding : found.result_shardings) shardings.append(py::bytes(sharding));
+  py::list instructions;
+  for (const runtime::Instruction& it : found.instructions) {
+    py::list results;
+    for (const hlo::Type& type : it.results) results.append(to_string(type));
+    instructions.append(
+        py::make_tuple(it.opcode, results, it.fused, it.channel, py::bytes(it.origin)));
+  }
+  using namespace py::literals;
+  return py::dict("argument_bytes"_a = found.argument_bytes, "result_bytes"_a = found.result_bytes,
+                  "alias_bytes"_a = found.alias_bytes, "temporary_bytes"_a = found.temporary_bytes,
+                  "code_bytes"_a = found.code_bytes, "cost"_a = found.cost,
+                  "result_shardings"_a = shardings, "result_tiles"_a = found.result_tiles,
+                  "instructions"_a = instructions);
+}
+
+void bind_compiling(py::module_& module) {
+  py::class_<runtime::CompileOptions>(module, "CompileOptions")
+      .def(py::init<std::vector<int>, bool, bool>())
+      .def("serialize",
+           [](const runtime::CompileOptions& it) { return py::bytes(it.serialize()); });
+  module.attr("MOST_TPU_PARAMETERS") = runtime::kMostTpuParameters;
+  py::class_<runtime::OfflineCompiler>(module, "OfflineCompiler")
+      .def(py::init(&runtime::make_offline_compiler))
+      .def("devices", &runtime::OfflineCompiler::devices)
+      .def("compile", compile_offline);
+}
+
+}  // namespace
+
+void bind_runtime(py::module_& module) {
+  module.def("memory_stats", memory_stats, ReleaseGil());
+  module.def("set_disk_cache", set_disk_cache);
+  module.def("start_device_trace", start_device_trace, ReleaseGil());
+  module.def("stop_device_trace", stop_device_trace);
+  bind_compiling(module);
+}
+
+}  // namespace podling

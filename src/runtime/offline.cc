@@ -1,0 +1,114 @@
+#include "runtime/offline.h"
+
+#include <algorithm>
+
+#include "runtime/pjrt_executable.h"
+#include "runtime/pjrt_values.h"
+#include "runtime/protobuf.h"
+#include "runtime/tiling.h"
+
+namespace podling::runtime {
+namespace {
+
+Analysis analyze(const PjrtExecutable& executable) {
+  const auto memory = executable.memory();
+  const std::string module = executable.optimized_module();
+  Analysis analysis{.argument_bytes = memory.argument_size_in_bytes,
+                    .result_bytes = memory.output_size_in_bytes,
+                    .alias_bytes = memory.alias_size_in_bytes,
+                    .temporary_bytes = memory.temp_size_in_bytes,
+                    .code_bytes = memory.generated_code_size_in_bytes,
+                    .cost = executable.cost(),
+                    .instructions = instructions_in(module)};
+  for (const std::string_view all : messages_in(module, /*spmd_output_sharding*/ 12)) {
+    for (const std::string_view sharding : element_shardings(all)) {
+      analysis.result_shardings.emplace_back(sharding);
+      analysis.result_tiles.push_back(parse_tilings(sharding).at(0).counts);
+    }
+  }
+  return analysis;
+}
+
+template <typename Handle>
+std::vector<DeviceInfo> describe_all(Plugin plugin, Handle* const* handles, size_t count) {
+  std::vector<DeviceInfo> devices;
+  for (Handle* handle : std::span(handles, count)) devices.push_back(describe(plugin, handle));
+  std::ranges::sort(devices, {}, &DeviceInfo::id);
+  return devices;
+}
+
+class TopologyCompiler : public OfflineCompiler {
+ public:
+  TopologyCompiler(Plugin plugin, const std::string& name, std::span<const PJRT_NamedValue> options)
+      : plugin_(plugin),
+        topology_(PJRT_CALL(plugin, TopologyDescription_Create, .topology_name = name.data(),
+                            .topology_name_size = name.size(), .create_options = options.data(),
+                            .num_options = options.size())
+                      .topology) {}
+  ~TopologyCompiler() override {
+    PJRT_DESTROY(plugin_, TopologyDescription, .topology = topology_);
+  }
+
+  std::vector<DeviceInfo> devices() const override {
+    const auto all =
+        PJRT_CALL(plugin_, TopologyDescription_GetDeviceDescriptions, .topology = topology_);
+    return describe_all(plugin_, all.descriptions, all.num_descriptions);
+  }
+
+  Analysis compile(const std::string& module, const std::string& options) const override {
+    const PJRT_Program program = mlir_program(module);
+    return analyze({plugin_, PJRT_CALL(plugin_, Compile, .topology = topology_, .program = &program,
+                                       .compile_options = options.data(),
+                                       .compile_options_size = options.size())
+                                 .executable});
+  }
+
+ private:
+  Plugin plugin_;
+  PJRT_TopologyDescription* topology_;
+};
+
+class ClientCompiler : public OfflineCompiler {
+ public:
+  ClientCompiler(Plugin plugin, std::span<const PJRT_NamedValue> options)
+      : plugin_(plugin),
+        client_(PJRT_CALL(plugin, Client_Create, .create_options = options.data(),
+                          .num_options = options.size())
+                    .client) {}
+  ~ClientCompiler() override { PJRT_DESTROY(plugin_, Client, .client = client_); }
+
+  std::vector<DeviceInfo> devices() const override {
+    const auto all = PJRT_CALL(plugin_, Client_Devices, .client = client_);
+    return describe_all(plugin_, all.devices, all.num_devices);
+  }
+
+  Analysis compile(const std::string& module, const std::string& options) const override {
+    const PJRT_Program program = mlir_program(module);
+    PJRT_LoadedExecutable* loaded =
+        PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
+                  .compile_options = options.data(), .compile_options_size = options.size())
+            .executable;
+    const std::shared_ptr<void> unload(
+        nullptr, [&](void*) { PJRT_DESTROY(plugin_, LoadedExecutable, .executable = loaded); });
+    return analyze(
+        {plugin_, PJRT_CALL(plugin_, LoadedExecutable_GetExecutable, .loaded_executable = loaded)
+                      .executable});
+  }
+
+ private:
+  Plugin plugin_;
+  PJRT_Client* client_;
+};
+
+}  // namespace
+
+std::unique_ptr<OfflineCompiler> make_offline_compiler(const std::string& path,
+                                                       const std::optional<std::string>& topology,
+                                                       const Attributes& options) {
+  const Plugin plugin = Plugin::load(path);
+  const std::vector<PJRT_NamedValue> named = to_named_values(options);
+  if (topology) return std::make_unique<TopologyCompiler>(plugin, *topology, named);
+  return std::make_unique<ClientCompiler>(plugin, named);
+}
+
+}  // namespace podling::runtime
