@@ -3,9 +3,7 @@
 import importlib
 from importlib import metadata
 
-import torch
-
-_REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall PATH_TO_PODLING"
+REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall PATH_TO_PODLING"
 
 
 def _release(version: str) -> str:
@@ -22,22 +20,24 @@ def _original_torch_xla() -> str | None:
 
 def check_installation() -> str:
     """Return Podling's version, or raise ImportError."""
+    import torch  # not above, as `podling doctor` reads this module where torch may be broken
+
     if original := _original_torch_xla():
         raise ImportError(
             f"torch-xla {original} is installed beside Podling, and both provide `torch_xla`. "
             f"Remove it, then restore the files that they shared:\n"
-            f"  pip uninstall -y torch-xla\n  {_REBUILD}"
+            f"  pip uninstall -y torch-xla\n  {REBUILD}"
         )
     try:
         build = importlib.import_module("podling._build")
     except ModuleNotFoundError:
         raise ImportError(
-            f"Podling's engine is not built. Run `make build` in the checkout, or:\n  {_REBUILD}"
+            f"Podling's engine is not built. Run `make build` in the checkout, or:\n  {REBUILD}"
         ) from None
     if _release(build.TORCH_VERSION) != _release(torch.__version__):
         raise ImportError(
             f"Podling was built for torch {build.TORCH_VERSION}, but torch {torch.__version__} is "
-            f"installed. Build it again:\n  {_REBUILD}\n"
+            f"installed. Build it again:\n  {REBUILD}\n"
             f"or go back to that torch:\n  pip install torch=={_release(build.TORCH_VERSION)}"
         )
     return str(build.VERSION)

@@ -108,14 +108,14 @@ _PLUGINS = {
 }
 
 
-def _named() -> str | None:
+def named_device() -> str | None:
     # A framework that takes the simulated TPU for a real one may set PJRT_DEVICE.
     return "CPU" if variable("PODLING_SIMULATE") else variable("PJRT_DEVICE")
 
 
 def device_type() -> str:
     """The kind of device in use, or that would be. Only an unknown plugin is started to ask."""
-    named = _named()
+    named = named_device()
     if _engine.started() or (variable("PJRT_LIBRARY_PATH") and not named):
         return _engine.platform().upper()
     if named is None:
@@ -147,7 +147,7 @@ class Host:
 
 def host() -> Host:
     """What `spawn` has to start. It is found without starting a runtime."""
-    kind = "unknown" if variable("PJRT_LIBRARY_PATH") and not _named() else device_type()
+    kind = "unknown" if variable("PJRT_LIBRARY_PATH") and not named_device() else device_type()
     if kind == "TPU":
         return Host(_tpu.device_count(), _tpu.process_count())
     if kind == "CUDA":
@@ -220,7 +220,7 @@ def _find_plugin() -> tuple[str, Options]:
         if not Path(path).is_file():
             raise RuntimeError(f"PJRT_LIBRARY_PATH is {path!r}, but there is no such file.")
         # A client refuses options that it does not know, so they need the device's name.
-        known = _PLUGINS.get((_named() or "").upper())
+        known = _PLUGINS.get((named_device() or "").upper())
         is_cpu = Path(path).name == _PLUGINS["CPU"].files[0][1]
         options = known.options() if known else _cpu_options() if is_cpu else {}
         return os.path.abspath(path), options

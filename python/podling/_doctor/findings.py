@@ -1,0 +1,62 @@
+"""What the checks have found, as text or JSON."""
+
+import dataclasses
+import json
+import platform
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+_PACKAGES = (
+    *("podling", "torch_xla", "torch", "numpy"),
+    *("xla-cpu-pjrt", "libtpu", "jax-cuda13-pjrt", "jax-cuda12-pjrt", "jax", "jaxlib"),
+)
+_INDENT = " " * 23
+
+
+def _fill(text: str) -> str:
+    return textwrap.fill(text, 100 - len(_INDENT), break_long_words=False, break_on_hyphens=False)
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str
+    remedy: str | None = None
+
+    def __str__(self) -> str:
+        text = self.detail + (f"\nRemedy: {self.remedy}" if self.remedy else "")
+        # Indented lines are commands, which must stay whole to be copied.
+        text = "\n".join(line if line[:1] == " " else _fill(line) for line in text.splitlines())
+        head = f"{self.status.upper() if self.status == 'failed' else self.status:9}{self.check}"
+        return head.ljust(len(_INDENT)) + textwrap.indent(text, _INDENT).lstrip()
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        for distribution in metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def show(findings: Iterable[Finding], as_json: bool) -> int:
+    """Print each as it comes, and return the exit status."""
+    installed, seen = versions(), []
+    if not as_json:
+        listed = ", ".join(f"{name} {version}" for name, version in installed.items())
+        print(Finding("versions", "ok", listed), flush=True)
+    for finding in findings:
+        seen.append(finding)
+        if not as_json:
+            print(finding, flush=True)
+    failed = [it.check for it in seen if it.status == "failed"]
+    if as_json:
+        checks = list(map(dataclasses.asdict, seen))
+        print(json.dumps({"ok": not failed, "versions": installed, "checks": checks}, indent=2))
+    else:
+        print(f"\nFailed: {', '.join(failed)}." if failed else "\nNothing failed.")
+    return 1 if failed else 0
