@@ -33,6 +33,11 @@ class Cloud:
             start = shlex.join([sys.executable, "-IS", stand_in.__file__, str(folder), name])
             (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {start} "$@"\n')
             (folder / "bin" / name).chmod(0o755)
+        (systemctl := folder / "host-bin" / "systemctl").parent.mkdir()
+        systemctl.write_text(
+            '#!/bin/sh\n[ -e "$HOME/stopping" ] && echo stopping || echo running\n'
+        )
+        systemctl.chmod(0o755)
         path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
         monkeypatch.setenv("PATH", f"{folder / 'bin'}{os.pathsep}{path}")
         monkeypatch.setenv("XDG_STATE_HOME", str(folder / "state"))
@@ -43,7 +48,7 @@ class Cloud:
             config={"core": {"project": PROJECT}, "compute": {"zone": ZONE}},
             serial=1,
             key_stored=False,
-            host_variables={"PATH": path},
+            host_variables={"PATH": f"{systemctl.parent}{os.pathsep}{path}"},
             **{name: {} for name in ("nodes", "instances", "groups", "known_hosts", "host_keys")},
             **{name: [] for name in ("calls", "failures", "next_states", "unreachable")},
         )

@@ -273,6 +273,6 @@ def test_resnet_trains_in_bfloat16_on_four_hosts_through_xla_dist(cloud, start):
     )
     assert sorted(line[:4] for line in lines) == [(n, n, n, step) for n in "0123" for step in "12"]
     for *_, text in lines:
-        # Near 7, as of 1,000 classes, bfloat16 has steps of 1/32.
         assert abs(float(text) - math.log(1000)) < 2
-        assert float(text) * 32 == round(float(text) * 32), output
+        # The mean of four losses near 7, where bfloat16 has steps of 1/32.
+        assert text == f"{round(float(text) * 128) / 128:.5f}", output

@@ -148,11 +148,12 @@ def test_a_request_with_no_answer_is_not_called_free(cloud, capsys):
 
 
 def test_a_failed_deletion_is_an_error_with_the_command(cloud):
-    pod = tpu(delete_after=True)
+    stored = pickle.dumps(pod := tpu(delete_after=True))
     pod.hosts()
     cloud.fail("compute", NO_LOGIN)
-    with pytest.raises(CommandError, match=f"(?s)auth login.*NOT deleted.*{DELETION.strip()}$"):
-        pod.release()
+    for each in (pod, pickle.loads(stored)):
+        with pytest.raises(CommandError, match=f"(?s)auth login.*NOT deleted.*{DELETION.strip()}$"):
+            each.release()
 
 
 def test_a_preempted_tpu_is_made_again_when_capacity_returns(cloud):
@@ -167,7 +168,15 @@ def test_a_preempted_tpu_is_made_again_when_capacity_returns(cloud):
     assert cloud.changes() == ["create", "delete", "create", "create", "create", "delete"]
 
 
-def test_so_is_one_that_is_preempted_before_the_job_starts_or_between_runs(cloud):
+def test_a_host_that_answers_while_it_shuts_down_counts_as_going(cloud):
+    pod = tpu(spot=True)
+    (host,) = pod.hosts()
+    (cloud.home(host.address) / "stopping").touch()
+    cloud.set(next_states=["READY", "PREEMPTED"])
+    assert pod.preempted()
+
+
+def test_a_preemption_before_the_job_starts_or_between_runs(cloud):
     cloud.set(next_states=["PREEMPTED"])
     job(tpu(spot=True))
     cloud.set_state("pod", "PREEMPTED")

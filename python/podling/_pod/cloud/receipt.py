@@ -18,15 +18,21 @@ class Receipt:
         state = Path(variable("XDG_STATE_HOME") or Path.home() / ".local" / "state").absolute()
         self._path = state / "podling" / "tpus" / urllib.parse.quote(project, "") / f"{zone}.{name}"
         self._file: IO[str] | None = None
-        try:
-            earlier = self._path.read_text(errors="replace").strip()
-        except OSError:
-            earlier = ""
+        earlier = self._read()
         # An earlier run's token is taken over, and with it the TPU that that run left.
         self.token = earlier if earlier.isascii() and earlier.isalnum() else secrets.token_hex(16)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_file": None}
+
+    def _read(self) -> str:
+        try:
+            return self._path.read_text(errors="replace").strip()
+        except OSError:
+            return ""
+
+    def is_written(self) -> bool:
+        return self._read() == self.token
 
     def hold(self) -> bool:
         """Until `let_go` or this process's end. False if another run holds it."""

@@ -41,7 +41,8 @@ class Order:
 def _answers(host: Host) -> bool:
     assert host.shell
     try:
-        command = [*host.shell, "true"]
+        # A host that is shutting down has ended the job, and may still let a login in.
+        command = [*host.shell, 'test "$(systemctl is-system-running)" != stopping']
         return not subprocess.run(command, input=b"", capture_output=True, timeout=60).returncode
     except subprocess.TimeoutExpired:
         return False
@@ -253,7 +254,7 @@ class Rental(Existing):
             if not self._refused and self._receipt.hold() and self._finish():
                 return
         except CommandError as error:
-            if self._seen or self._unused:
+            if self._seen or self._receipt.is_written():
                 bill = self._last_known().bill("was NOT deleted, and may still bill")
                 raise CommandError(f"{error}\n{bill}", status=1) from None
         except KeyboardInterrupt:
