@@ -51,6 +51,36 @@ TEST(Tiling, ReadsWhatXlaSerializes) {
   EXPECT_TRUE(tilings[1].partitions.empty());
 }
 
+TEST(Tiling, ReadsNamedShardings) {
+  // From libtpu 0.0.55: [{"a0"}, {}] on a mesh of four.
+  const std::string real(
+      "r\x14\x12\x08\n\x06\n\x02"
+      "a0\x10\x04\x1a\x04\n\x00\x10\x01\x1a\x02\x10\x01",
+      22);
+  EXPECT_EQ(parse_tilings(real).at(0).counts, (Ints{4, 1}));
+  EXPECT_EQ(parse_tilings(real).at(0).partitions, (Ints{0, 1, 2, 3}));
+
+  const std::string two_by_four = field(1, field(2, 2)) + field(1, field(2, 4));
+  const auto partitions = [&](const std::string& devices, const std::string& rest) {
+    return parse_tilings(field(14, field(2, two_by_four + devices) + rest)).at(0).partitions;
+  };
+  const auto axis = [](int64_t index, const std::string& part = "") {
+    return field(1, field(1, index) + part);
+  };
+  EXPECT_EQ(partitions("", field(3, axis(1))), (Ints{0, 4, 1, 5, 2, 6, 3, 7}));
+  EXPECT_EQ(partitions("", field(3, axis(1) + axis(0))), (Ints{0, 4, 1, 5, 2, 6, 3, 7}));
+  const std::string inner_half = field(2, field(1, 2) + field(2, 2));
+  EXPECT_EQ(partitions("", field(3, axis(1, inner_half)) + field(3, axis(0))),
+            (Ints{0, 2, 4, 6, 1, 3, 5, 7}));
+  const std::string listed = field(2, std::string("\7\6\5\4\3\2\1\0", 8));
+  EXPECT_EQ(partitions(listed, field(3, axis(0))), (Ints{7, 6, 5, 4, 3, 2, 1, 0}));
+  const std::string iota = field(3, field(1, 4) + field(1, 2) + field(2, 1) + field(2, 0));
+  EXPECT_EQ(partitions(iota, field(3, axis(0))), (Ints{0, 2, 4, 6, 1, 3, 5, 7}));
+  EXPECT_EQ(partitions("", field(3, std::string())), Ints{});
+  EXPECT_EQ(parse_tilings(field(14, std::string())).at(0).partitions, Ints{});
+  EXPECT_THROW(partitions("", field(/*unreduced_axes*/ 5, field(1, 1))), hlo::Error);
+}
+
 struct MapStore : KeyValueStore {
   void put(const std::string& key, const std::string& value) override { map[key] = value; }
   std::optional<std::string> get(const std::string& key,
