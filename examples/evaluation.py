@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
+from image_streams import PackedImages
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 
@@ -25,15 +26,23 @@ class _Padded(Dataset[Any]):
         return image, int(label) if index < self.count else -1
 
 
+def _with_padding_unlabelled(samples: list[Any]) -> Any:
+    return default_collate([(image, label if real else -1) for image, label, real in samples])
+
+
 @torch.no_grad()
 def accuracy(
     model: nn.Module,
-    data: Dataset[Any],
+    data: Dataset[Any] | PackedImages,
     batch_size: int,
     input_sharding: xs.ShardingSpec | None = None,
 ) -> float:
     assert isinstance(data, Sized)
-    if input_sharding:  # the hosts run one program, so the last batch is as large as the others
+    if isinstance(data, PackedImages):
+        rows = input_sharding.local_rows(batch_size) if input_sharding else list(range(batch_size))
+        part = data.part(batch_size * xr.world_size(), rows, shuffle=False, remainder="mask")
+        loader = DataLoader(part, len(rows), collate_fn=_with_padding_unlabelled)
+    elif input_sharding:  # the hosts run one program, so the last batch is as large as the others
         rows = input_sharding.local_rows(batch_size)
         batches = [[start + row for row in rows] for start in range(0, len(data), batch_size)]
         loader = DataLoader(_Padded(data, len(data)), batch_sampler=batches)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+import remote
 from idx import read_idx
 from sampling import hold_out
 
@@ -35,12 +36,17 @@ class ImageData:
 
 
 def load_images(source: str, image_size: int = 32, download_to: Path = Path("data")) -> ImageData:
-    """Loads `digits`, `cifar10` or a folder. Only an image folder is resized to `image_size`."""
+    """Loads `digits`, `cifar10`, or a folder or URL. Image files are resized to `image_size`."""
     if source == "digits":
         return digits()
     if source == "cifar10":
         return cifar10(download_to)
-    folder = Path(source).expanduser()
+    folder = remote.location(source)
+    if remote.is_pack(folder):
+        return pack(folder, image_size)
+    if isinstance(folder, str):
+        with remote.local_copy(folder) as copy:
+            return load_images(str(copy), image_size)
     if not folder.is_dir():
         raise ValueError(f"{folder}: no such folder; give digits, cifar10 or a folder")
     idx_files = [path for path in entries(folder) if IDX_NAME.fullmatch(path.name.lower())]
@@ -78,6 +84,19 @@ def cifar10(root: Path) -> ImageData:
         for part in parts
     )
     return ImageData(training, held_out, parts[0].classes)
+
+
+def pack(source: remote.Location, size: int) -> ImageData:
+    def read(part: str) -> Samples:
+        whole = {"shuffle": False, "rank": 0, "world_size": 1}
+        data = remote.open_pack(source, part, transform=lambda it: square(it, size), **whole)
+        images, labels = zip(*data, strict=True)
+        return Samples(torch.stack(images), torch.tensor(labels))
+
+    found = remote.open_pack(source)
+    if test := next((name for name in HELD_OUT_FOLDERS if name in found.splits), None):
+        return ImageData(read("train"), read(test), found.classes)
+    return split(read("train"), found.classes)
 
 
 def entries(folder: Path) -> list[Path]:
@@ -140,6 +159,10 @@ def idx_folder(folder: Path, paths: list[Path]) -> ImageData:
     return ImageData(training, held_out, classes)
 
 
+def square(image: Image.Image, size: int) -> torch.Tensor:
+    return torch.tensor(np.asarray(ImageOps.fit(image, (size, size)))).permute(2, 0, 1)
+
+
 def read_image(path: Path, size: int) -> torch.Tensor:
     """The image upright and in RGB, scaled and cropped to a square, as [3, size, size]."""
     try:
@@ -153,7 +176,7 @@ def read_image(path: Path, size: int) -> torch.Tensor:
             image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"{path}: not a readable image ({error}); replace or remove it") from None
-    return torch.tensor(np.asarray(ImageOps.fit(image, (size, size)))).permute(2, 0, 1)
+    return square(image, size)
 
 
 def image_files(folder: Path) -> list[Path]:

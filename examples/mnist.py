@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add, count = parser.add_argument, arguments.at_least
-    add("--data", default="digits", help="digits, or a folder of IDX files or images")
+    add("--data", default="digits", help="digits, or a folder or URL of IDX files or images")
     add("--epochs", type=count(1), default=5, help="passes over the training images")
     add("--batch-size", type=count(1), default=25, help="images per step on each replica")
     add("--lr", type=arguments.positive_float, default=3e-3, help="learning rate")

@@ -35,7 +35,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add, count = parser.add_argument, arguments.at_least
     add("--device", type=arguments.device, default="xla", help="where to train")
-    add("--data", default="digits", help="digits, cifar10, or a folder of IDX files or images")
+    add("--data", default="digits", help="digits, cifar10, or a folder or URL of images")
     add("--download-to", type=Path, default="data", help="folder that keeps CIFAR-10")
     add("--image-size", type=count(8), default=32, help="side to scale an image folder's files to")
     add("--epochs", type=count(1), default=3, help="passes over the training images")

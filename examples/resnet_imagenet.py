@@ -4,12 +4,10 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 import torchvision
 from torch import nn
-from torch.utils.data import DataLoader
 
 import arguments
 import evaluation
@@ -17,8 +15,8 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from image_streams import Images, open_images
-from sampling import share_of_batches
+from image_streams import Images, loader_of, open_images
+from remote import location
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 IMAGENET_SIZE = 1_281_167
@@ -29,7 +27,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--datadir", type=Path, help="folder with a subfolder for each class")
+    source.add_argument("--datadir", type=location, help="folder or URL of classes, or a pack")
     source.add_argument("--fake_data", action="store_true", help="train on noise")
     add, count = parser.add_argument, arguments.at_least
     add("--sharding", choices=["batch"], help="run one SPMD program instead of replicas")
@@ -76,8 +74,7 @@ def train(
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, steps * args.num_epochs + 1)
 
     for epoch in range(1, args.num_epochs + 1):
-        own = share_of_batches(len(training), batch_size, steps, rows, epoch - 1)
-        loader = DataLoader(training, batch_sampler=own, num_workers=args.num_workers)
+        loader = loader_of(training, batch_size, steps, rows, args.num_workers, epoch - 1)
         tracker = xm.RateTracker()
         batches = MpDeviceLoader(loader, device, input_sharding=spec)
         for step, (images, labels) in enumerate(batches, 1):

@@ -13,6 +13,7 @@ import transformers
 from torch import nn
 
 import arguments
+import remote
 import reporting
 import sampling
 import text_data
@@ -71,7 +72,11 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--device", type=arguments.device, default="xla", help="where to train")
     add("--all-devices", action="store_true", help="split the weights and batches over all of xla")
     add("--model", default="FacebookAI/xlm-roberta-base", help="Hugging Face name or folder")
-    add("--data", type=Path, help="CSV or JSON Lines file; without it, movie reviews")
+    add(
+        "--data",
+        type=remote.location,
+        help="CSV or JSON Lines file or URL; without it, movie reviews",
+    )
     add("--text-column", default="text", help="column or key that holds the text")
     add("--label-column", default="label", help="column or key that holds the class")
     add("--encoding", default="utf-8", help="of a file that has no byte-order mark")

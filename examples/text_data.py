@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 
+import remote
+
 # UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
 BYTE_ORDER_MARKS = {
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -55,16 +57,19 @@ def movie_reviews() -> LabelledTexts:
 
 
 def read_texts(
-    path: Path, text_column: str = "text", label_column: str = "label", encoding: str = "utf-8"
+    path: remote.Location,
+    text_column: str = "text",
+    label_column: str = "label",
+    encoding: str = "utf-8",
 ) -> LabelledTexts:
     """Reads JSON Lines if the extension or the first character says so, else CSV."""
     columns = column_name(text_column), column_name(label_column)
     try:
-        content = decode(path.read_bytes(), encoding)
-        is_json = path.suffix.lower() == ".jsonl" or re.match(r"\s*(\[\s*)?\{", content)
+        content = decode(remote.read(path), encoding)
+        is_json = Path(path).suffix.lower() == ".jsonl" or re.match(r"\s*(\[\s*)?\{", content)
         return collect(json_records(content) if is_json else csv_records(content, columns), columns)
     except OSError as error:
-        raise ValueError(f"{path}: {error.strerror}") from None
+        raise ValueError(f"{path}: {error.strerror}" if error.strerror else str(error)) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

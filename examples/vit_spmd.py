@@ -4,11 +4,9 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 import arguments
 import evaluation
@@ -17,8 +15,8 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from image_streams import open_images
-from sampling import share_of_batches
+from image_streams import loader_of, open_images
+from remote import location
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 from vit import Block, VisionTransformer
@@ -32,7 +30,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add, count = parser.add_argument, arguments.at_least
-    add("--data", type=Path, help="folder with a subfolder for each class; without it, fake data")
+    add("--data", type=location, help="folder or URL of classes, or a pack; without it, fake data")
     add("--sharding", choices=["data", "fsdp", "tensor"], default="fsdp", help="what to split")
     add("--model-axis", type=count(1), help="devices that share a matrix; 2 if their count is even")
     add("--steps", type=count(1), default=100, help="training steps")
@@ -99,8 +97,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     xm.master_print(f"{args.sharding} sharding on the mesh {dict(mesh.shape())}")
 
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
-    own = share_of_batches(len(training), args.batch_size, args.steps, rows)
-    loader = DataLoader(training, batch_sampler=own, num_workers=args.workers)
+    loader = loader_of(training, args.batch_size, args.steps, rows, args.workers)
     tracker, losses = xm.RateTracker(), []
 
     def log(step: int, loss: torch.Tensor) -> None:

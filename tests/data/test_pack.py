@@ -163,6 +163,8 @@ def test_tables_as_spreadsheets_save_them(tmp_path, table):
         (b"file,label\nv,a\nx/1.png,b\n", "line 3 names 'x/1.png', which is not in the source"),
         (b"x/1.png,b\ny/1.png,b\nv,a\nw,a\n", "line 1 names 'x/1.png'"),
         (b"file,label\nv,a\nw,a\nv/1.png,b\n", "lines 2 and 4 give v/1.png different labels"),
+        (b"file,label\nv,cat\nw,Cat\n", "lines 2 and 3 have the labels 'cat' and 'Cat'"),
+        (b"file,video\nv,1\nw,2\n", "Choose one with --label-column"),
         (b"file,age,sex\nv,1,f\n", "Choose one with --label-column"),
         (b"file,label\nv,ch\xe2t\n", "line 2 is not utf-8.*--encoding"),
         (b"PK\x03\x04", "workbook"),
@@ -176,7 +178,7 @@ def test_a_table_that_is_wrong_says_where(tmp_path, table, message):
 
 
 def test_numbers_in_a_table_keep_their_order_and_other_files_their_bytes(tmp_path):
-    table = b"name,target,split\na,10,train\nb,2.0,train\nc,2,Test\n"
+    table = b"name,target,split\na,1.0E+01,train\nb,2.0,train\nc,2,Test\n"
     files = {"a.wav": b"A", "b.wav": b"B", "c.wav": b"C", "l.csv": table}
     dest = packed(tmp_path, files, labels=f"{tmp_path}/source/l.csv")
     assert sorted(ShardedDataset(dest)) == [(b"A", 1), (b"B", 0)]

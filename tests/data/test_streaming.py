@@ -18,6 +18,8 @@ from podling._packing.writer import pack
 from podling.data import RemoteFolder, ShardedDataset
 from shards import pack_numbers, picture, size_of, write_files
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def url(bucket, tmp_path):

@@ -154,7 +154,7 @@ def _counted(shards: list[Shard], cache: Cache) -> list[Shard]:
 def _index_beside(folder: str) -> layout.Index | None:
     try:
         return layout.read_index(folder)
-    except (PermissionError, ValueError):  # only the shards were asked for
+    except (OSError, ValueError):  # only the shards were asked for
         return None
 
 

@@ -20,6 +20,7 @@ Transform = Callable[[Any], Any] | None
 KEY = "__key__"
 ANY_IMAGE = "image"
 
+_numpy_bits = np.random.MT19937(0)
 _seeding = threading.RLock()  # replicas in threads share the global generators
 os.register_at_fork(after_in_child=_seeding._at_fork_reinit)  # type: ignore[attr-defined]
 
@@ -37,14 +38,16 @@ def _seeded(seed: int) -> Iterator[None]:
         yield
         return
     with _seeding:
-        states = torch.default_generator.get_state(), random.getstate(), np.random.get_state()
+        states = torch.default_generator.get_state(), random.getstate()
+        numpy_bits = np.random.get_bit_generator()
         try:
+            np.random.set_bit_generator(_numpy_bits)  # copying its state takes 40 times as long
             _seed(seed)
             yield
         finally:
             torch.default_generator.set_state(states[0])
             random.setstate(states[1])
-            np.random.set_state(states[2])
+            np.random.set_bit_generator(numpy_bits)
 
 
 def _default_fields(members: dict[str, bytes], what: str) -> list[str]:

@@ -41,6 +41,26 @@ def _whole(text: str) -> str:
     return found[1] if found else text
 
 
+def _label(cell: str) -> str:
+    plain = unicodedata.normalize("NFKC", cell)
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+\d\d?", plain, re.ASCII) and float(plain).is_integer():
+        return str(int(float(plain)))
+    return _whole(plain) if _whole(plain).isdigit() else cell
+
+
+def _refuse_near_twins(lines: Iterable[Line]) -> None:
+    """They would silently be two classes."""
+    seen: dict[str, Line] = {}
+    for line in lines:
+        loose = unicodedata.normalize("NFKC", line.label).casefold().rstrip(".")
+        # In a table of letters, a and A are meant to differ.
+        if len(line.label) > 1 and (first := seen.setdefault(loose, line)).label != line.label:
+            raise ValueError(
+                f"lines {first.number} and {line.number} have the labels {first.label!r} and "
+                f"{line.label!r}. Spell them alike, or tell them apart by more"
+            )
+
+
 def _text(url: str, encoding: str) -> str:
     if _urls.details(url)["size"] > _MOST_BYTES:
         raise ValueError("it is larger than 1 GiB, the most that is read")
@@ -132,7 +152,8 @@ def _column(
     keys: list[str], given: str | None, usual: Iterable[str], option: str, taken: str
 ) -> str:
     others = [key for key in keys if key and key != taken]
-    found = [column_key(given)] if given else [key for key in usual if key in others] or others[:2]
+    unknown = [key for key in others if key not in (*_FILE_COLUMNS, "split")]
+    found = [column_key(given)] if given else [key for key in usual if key in others] or unknown[:2]
     if not found or (len(found) > 1 and found[0] not in usual) or keys.count(found[0]) != 1:
         raise ValueError(
             f"its columns are {', '.join(filter(None, keys))}. Choose one with {option}"
@@ -159,13 +180,14 @@ def _lines(text: str, files: _Files, options: Options) -> dict[str, Line]:
                 f"could be {' or '.join(list(found)[:2])}" if found else "is not in the source"
             )
             raise ValueError(f"line {number} names {cells[file]!r}, which {meanings}")
-        line = Line(number, _whole(cells[label]), cells)
+        line = Line(number, _label(cells[label]), cells)
         for name in itertools.chain(*found.values()) if line.label else ():
             if (first := lines.setdefault(name, line)).label != line.label:
                 raise ValueError(
                     f"lines {first.number} and {number} give {name} different labels, "
                     f"{first.label!r} and {line.label!r}"
                 )
+    _refuse_near_twins(lines.values())
     return lines
 
 
