@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from podling import _urls
+from podling._data import decoding
 from podling.data import ShardedDataset, write_index
 from shards import picture, tar_of, write_files
 
@@ -134,3 +135,16 @@ def test_a_cut_image_is_named(tmp_path):
     write_files(tmp_path, {"a.tar": tar_of({"cat.jpg": picture(size=(99, 99), kind="JPEG")[:-60]})})
     with pytest.raises(ValueError, match=r"cat\.jpg in .*a\.tar is not a readable image"):
         list(ShardedDataset(tmp_path / "a.tar"))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0, "comment": "c"}])
+def test_jpegs_have_the_pixels_that_pillow_opens(mode, options):
+    noise = np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)
+    Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
+    content = file.getvalue()
+    assert decoding._plain_jpeg_size(content) == ((53, 37) if mode == "RGB" else None)
+    assert np.array_equal(decoding.open_image(content), Image.open(file).convert("RGB"))
+    for end in (1, 20, 170, len(content) // 2, len(content) - 60):
+        with pytest.raises(ValueError, match="it is not a readable image"):
+            decoding.decode("jpg", content[:end], "it")
