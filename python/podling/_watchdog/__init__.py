@@ -6,6 +6,7 @@ others watch rank 0. Only a program's first run waits for any of this.
 
 import atexit
 import contextlib
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -43,6 +44,8 @@ def start() -> None:
             _engine.admit_by(_watch.admit)
             _exiting.before_leaving_job(_leave)
             atexit.register(_at_exit)
+            if multiprocessing.parent_process():  # if it was forked, it runs no atexit function
+                multiprocessing.util.Finalize(None, _at_end_of_child, exitpriority=0)
 
 
 @contextlib.contextmanager
@@ -75,6 +78,16 @@ def _at_exit() -> None:
         fail(error)
         # The others may never reach the collective in flight.
         _exiting.leave_now(130 if isinstance(error, KeyboardInterrupt) else 1)
+    _leave_together()
+
+
+def _at_end_of_child() -> None:
+    error = sys.exc_info()[1]  # multiprocessing is about to report it
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        _leave_together()
+
+
+def _leave_together() -> None:
     try:
         _exiting.leave_job()
     except Exception as error:
