@@ -175,6 +175,12 @@ class MpDeviceLoader:
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
 
+    def __getattr__(self, name: str) -> Any:
+        # Frameworks ask a loader for these. The inner one's state would be ahead of the loop.
+        if name not in ("batch_size", "batch_sampler", "dataset", "drop_last", "sampler"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._loader, name)
+
 
 class InStepLoader(MpDeviceLoader):
     """Reads each batch when it is asked for, for a loader whose position others look at."""

@@ -88,6 +88,7 @@ def run(main: Callable[..., None], work: Any, count: int, daemon: bool, start_me
             "PODLING_STORE": f"{host}:{listener.getsockname()[1] if listener else port}",
             "WORLD_SIZE": str(count * len(pod.addresses)),
             "LOCAL_WORLD_SIZE": str(count),
+            "NODE_RANK": str(pod.index),  # Composer asks for it
         }
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         arguments = (pod.index * count, variables, folder, main, work)

@@ -28,6 +28,21 @@ def loader_threads():
     return [thread for thread in threading.enumerate() if thread.name == "podling-loader"]
 
 
+def test_a_loader_shows_the_inner_ones_settings_but_not_its_state():
+    inner = torch.utils.data.DataLoader(range(6), batch_size=3)
+    inner.state_dict = dict
+    loader = MpDeviceLoader(inner, "xla")
+    assert (loader.batch_size, loader.dataset, loader.sampler) == (3, range(6), inner.sampler)
+    assert not hasattr(loader, "state_dict")
+
+
+def test_tied_tensors_come_back_as_one():
+    x = torch.arange(4.0).view(2, 2).to("xla")
+    moved = xm._maybe_convert_to_cpu({"x": x, "tied": x.detach(), "turned": x.t(), "row": x[0]})
+    assert moved["x"] is moved["tied"]
+    assert (moved["turned"].tolist(), moved["row"].tolist()) == ([[0, 2], [1, 3]], [0, 1])
+
+
 def test_any_nested_batch_keeps_its_types():
     x = torch.arange(3)
     batch = {
