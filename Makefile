@@ -72,6 +72,18 @@ conformance: build
 test-storage: build
 	$(BIN)/python -m pytest tests/data tests/checkpoints -m long $(ARGS)
 
+# Composer's metadata asks for an older torch, so its dependencies are named here.
+$(VENV)/.frameworks: | build
+	$(PIP) install --quiet accelerate lightning scikit-learn
+	$(PIP) install --quiet torchvision torchmetrics psutil py-cpuinfo tabulate 'coolname<3' \
+	  'importlib-metadata<9' 'mosaicml-cli<0.8'
+	$(PIP) install --quiet --no-deps mosaicml==0.32.1
+	touch $@
+
+.PHONY: test-frameworks
+test-frameworks: build $(VENV)/.frameworks
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/frameworks -m long $(ARGS)
+
 test-pretrained: build
 	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)
 
