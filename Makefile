@@ -14,7 +14,7 @@ BUILD_INPUTS := $(CXX_FILES) $(wildcard src/* cmake/*) CMakeLists.txt tests/engi
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test test-pod test-diagnostics lint bench bench-streaming conformance test-storage test-pretrained tpu-compile
+.PHONY: build demo test test-pod test-diagnostics lint bench bench-fit bench-streaming conformance test-storage test-pretrained tpu-compile
 .DELETE_ON_ERROR:
 
 build: $(VENV)/.built
@@ -66,6 +66,9 @@ bench: build $(PEER)/.tools
 bench-streaming: build
 	$(BIN)/python benchmarks/streaming.py $(ARGS)
 
+bench-fit: build
+	$(BIN)/python benchmarks/fit.py $(ARGS)
+
 conformance: build
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)
 
@@ -90,4 +93,4 @@ test-pretrained: build
 tpu-compile: build
 	$(PIP) install --quiet --no-deps libtpu || \
 	  { echo "libtpu cannot be installed here, so the TPU compile has NOT run."; exit 1; }
-	$(BIN)/python -m pytest tests/tpu/offline.py $(ARGS)
+	$(BIN)/python -m pytest tests/tpu/offline.py tests/tpu/offline_fit.py $(ARGS)

@@ -16,6 +16,8 @@ VARIABLES = (
     "XLA_DOWNCAST_BF16",
     "XLA_USE_BF16",
     "XLA_USE_SPMD",
+    # `podling fit`
+    "PODLING_DRY_RUN",
     # Compiled programs on disk
     "PODLING_CACHE_MB",
     "XLA_FLAGS",

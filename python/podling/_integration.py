@@ -21,13 +21,25 @@ from podling import (
     _saving,
     _steps,
 )
+from podling._environment import variable
+
+_dry_run: Any = None
 
 
 def _start() -> Any:
     _patches.run_backward_on_callers_thread()
+    if _dry_run:
+        return _dry_run.client()
     choice = _plugins.choose()
     _disk_cache.start()
     return choice
+
+
+def _join_dry_run(folder: str) -> None:
+    global _dry_run
+    from podling._fit.recording import Recording
+
+    _dry_run = Recording(folder)
 
 
 def install() -> None:
@@ -42,3 +54,5 @@ def install() -> None:
     _libraries.adapt()
     _presentation.announce_simulation()
     atexit.register(_engine.prepare_exit)
+    if folder := variable("PODLING_DRY_RUN"):
+        _join_dry_run(folder)

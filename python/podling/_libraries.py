@@ -110,8 +110,14 @@ class _Finder(MetaPathFinder):
         return spec
 
 
+def on_import(name: str, change: Callable[[Any], None]) -> None:
+    """Change a module once it is imported, or now if it has been."""
+    _CHANGES[name] = change
+    if name in sys.modules:
+        change(sys.modules[name])
+
+
 def adapt() -> None:
     for name, change in _CHANGES.items():
-        if name in sys.modules:
-            change(sys.modules[name])
+        on_import(name, change)
     sys.meta_path.insert(0, _Finder())

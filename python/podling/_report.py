@@ -16,6 +16,7 @@ from rich.text import Text
 
 from podling import _engine, _ranks, _readings, _spmd, _topology
 from podling._devices import is_xla
+from podling._sizes import size_text
 
 LARGE_BYTES = 1 << 20
 
@@ -32,14 +33,6 @@ class TensorReport:
     hosts: tuple[int, ...]
     large_and_replicated: bool
     host_shards: tuple[tuple[int, ...], ...] = ()  # for each of `hosts`, places in `holders`
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count:.4g} {unit}"
-        count /= 1024
-    return f"{count:.4g} GiB"
 
 
 def ranges(numbers: Iterable[int]) -> str:
@@ -76,14 +69,14 @@ class ShardingReport:
     def _holdings(self) -> list[list[str]]:
         hosts, sizes = self.bytes_per_host, self.bytes_per_device
         if len(hosts) <= 1:
-            rows = [[str(d), ranges(hosts), _size(size)] for d, size in sizes.items()]
+            rows = [[str(d), ranges(hosts), size_text(size)] for d, size in sizes.items()]
             return [["Device", "Host", "Bytes"], *rows]
         rows = [["Host", "Devices", "Most on a device", "Bytes", "From"]]
         for host, total in hosts.items():
             own = [device for device in sizes if self.host_of_device[device] == host]
             most = max(sizes[device] for device in own)
             source = "inferred" if host in self.silent_hosts else "its buffers"
-            rows.append([str(host), ranges(own), _size(most), _size(total), source])
+            rows.append([str(host), ranges(own), size_text(most), size_text(total), source])
         return rows
 
     def _tables(self) -> list[list[list[str]]]:
@@ -93,7 +86,7 @@ class ShardingReport:
         for it in self.tensors:
             spec = str(it.spec) if len(it.holders) > 1 else "replicated"
             cells = [it.name, str(list(it.shape)), spec + " (!)" * it.large_and_replicated]
-            cells += [str(list(it.shard_shape)), _size(it.shard_bytes), ranges(it.hosts)]
+            cells += [str(list(it.shard_shape)), size_text(it.shard_bytes), ranges(it.hosts)]
             cells += [_joined([ranges(devices) for devices in it.holders])]
             cells += [_joined([ranges(shards) for shards in it.host_shards])] * has_hosts
             tensors.append(cells)
@@ -104,7 +97,7 @@ class ShardingReport:
         if flagged := [it for it in self.tensors if it.large_and_replicated]:
             lines.append(
                 f"(!) Every device holds all of {len(flagged)} large tensor(s), "
-                f"{_size(sum(it.shard_bytes for it in flagged))} in all. To split one, call "
+                f"{size_text(sum(it.shard_bytes for it in flagged))} in all. To split one, call "
                 "mark_sharding with a dimension that the mesh axis divides."
             )
         if self.silent_hosts:

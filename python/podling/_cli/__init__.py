@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from podling._cli import doctor, pack, run
+from podling._cli import doctor, fit, pack, run
 from podling._errors import CommandError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command()(run.logs)
 app.command()(run.stop)
 app.command()(pack.pack)
 app.command()(doctor.doctor)
+app.command(context_settings=run.SETTINGS)(fit.fit)
 
 
 def main() -> None:

@@ -1,0 +1,38 @@
+"""The options of `podling fit`."""
+
+import json
+import math
+import signal
+import sys
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+
+def fit(
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND...", help="Such as: python train.py")
+    ],
+    target: Annotated[str, Option(metavar="TYPE", help="A TPU type, such as v5e-8.")],
+    price: Annotated[float | None, Option(help="Of one chip for an hour.")] = None,
+    steps: Annotated[int | None, Option(help="How many the real run takes.")] = None,
+    estimate: Annotated[
+        bool, Option("--estimate", help="Use XLA's CPU compiler even if libtpu is installed.")
+    ] = False,
+    placeholder: Annotated[
+        float, Option(help="What the script gets when it reads a value from the device.")
+    ] = math.nan,
+    as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Tell whether a training script fits on a TPU, without one and without running the model.
+
+    The exit status is 0 if it fits, 1 if it does not, and 2 if there is no answer.
+    """
+    from podling._fit import command as dry_run
+    from podling._fit import text
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # the script has a session of its own
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    found = dry_run.fit(command, target, price, steps, estimate, placeholder)
+    print(json.dumps(found, indent=2) if as_json else text.render(found))
+    raise Exit(0 if found["fits"] else 1)

@@ -1,0 +1,186 @@
+"""What the journal of a dry run shows, in the form that `podling fit --json` prints."""
+
+import collections
+import os
+from typing import Any
+
+from podling._errors import CommandError
+from podling._fit.journal import Event
+from podling._tpu_types import TpuType
+
+Findings = dict[str, Any]
+
+# The TPU's runtime keeps some of the memory, and what is free need not be in one piece.
+_TIGHT = 0.9
+_WHY_IT_ENDED = {
+    "compiler": "the compiler failed: {}",
+    "destroys": "the script would replace or remove {}, which a dry run never does. Give it an "
+    "empty output folder.",
+    "endless": "the script ran {} programs, which is as many as a dry run follows.",
+    "failed": "the script failed with {}.",
+    "saves": "the script would save values that a dry run cannot know, in {}. Skip that when "
+    "PODLING_DRY_RUN is set.",
+}
+
+
+def _memory(program: Event, run: Event) -> dict[str, int]:
+    parts = {
+        "argument_bytes": program["argument_bytes"],
+        "new_result_bytes": program["result_bytes"] - program["alias_bytes"] + run["copied_bytes"],
+        "temporary_bytes": program["temporary_bytes"],
+        "code_bytes": program["code_bytes"],
+        "other_bytes": max(run["idle_bytes"], 0),
+    }
+    return {"peak_bytes": sum(parts.values()), **parts}
+
+
+class _Record:
+    def __init__(self, events: list[Event]) -> None:
+        self.of: dict[str, list[Event]] = collections.defaultdict(list)
+        # Each program that ran and its memory: before the first step, in step 1, in step 2...
+        self.steps: list[list[tuple[Event, dict[str, int]]]] = [[]]
+        # A program that was compiled late has a second, fuller event.
+        programs = {it["number"]: it for it in events if it["kind"] == "program"}
+        self.programs = list(programs.values())
+        for event in events:
+            self.of[event["kind"]].append(event)
+            if event["kind"] == "step":
+                self.steps.append([])
+            elif event["kind"] == "run":
+                program = programs[event["program"]]
+                self.steps[-1].append((program, _memory(program, event)))
+        self.end = self.of["end"][0]
+        self.reads = list(dict.fromkeys(it["where"] for it in self.of["read"]))
+
+    def typical_step(self) -> int | None:
+        """The last that is whole, unless that is the first, which also makes the weights."""
+        ran = [number for number, runs in enumerate(self.steps) if number and runs]
+        whole = [number for number in ran if 1 < number < len(self.steps) - 1]
+        return (whole or ran or [None])[-1]  # type: ignore[list-item]
+
+    def files(self) -> dict[str, list[str]]:
+        paths: dict[str, dict[str, None]] = {"written": {}, "skipped": {}, "spared": {}}
+        for it in self.of["file"]:
+            if it["fate"] != "written" or os.path.isfile(it["path"]):
+                paths[it["fate"]][it["path"]] = None
+        return {fate: list(found) for fate, found in paths.items()}
+
+    def problem(self) -> str | None:
+        why = _WHY_IT_ENDED.get(self.end["reason"])
+        return why and why.format(self.end["detail"])
+
+
+def _step(record: _Record, tpu: TpuType) -> dict[str, Any] | None:
+    number = record.typical_step()
+    if number is None or not all(program["compiled"] for program, _ in record.steps[number]):
+        return None
+    programs, memories = zip(*record.steps[number], strict=True)
+    collectives: collections.Counter[str] = collections.Counter()
+    for program in programs:
+        collectives.update(program["collective_bytes"])
+    flops = sum(program["flops"] for program in programs)
+    return {
+        "number": number,
+        "programs": len(programs),
+        "memory": max(memories, key=lambda it: it["peak_bytes"]),
+        "flops_per_device": flops,
+        "collective_bytes_per_device": dict(sorted(collectives.items())),
+        "has_loops": any(program["has_loops"] for program in programs),
+        "least_seconds": flops / tpu.bf16_flops,
+    }
+
+
+def _notes(record: _Record, found: Findings) -> list[str]:
+    notes = []
+    if problem := record.problem():
+        notes.append(f"The dry run ended early: {problem}")
+    if record.end["reason"] == "unsteady":
+        notes.append(
+            "Every step compiled a new program, so later ones may need more. "
+            "`podling explain` shows why."
+        )
+    elif found["fits"] and len(record.steps) < 3:
+        notes.append("Only the first step was seen. Later ones often need more memory.")
+    if found["fits"] and (skipped := sum(not it["compiled"] for it in record.programs)):
+        notes.append(
+            f"To save time, {skipped} large program(s) that run only before step 2 were not "
+            "compiled. Their arguments and results are counted, but not their temporaries."
+        )
+    if found["devices_used"] < found["devices"]:
+        notes.append(
+            f"The script uses 1 of the {found['devices']} devices. "
+            "Call torch_xla.launch or use_spmd() to use all."
+        )
+    if found["fits"] and found["memory"]["peak_bytes"] > _TIGHT * found["limit_bytes"]:
+        notes.append("It is tight: the TPU's runtime needs some of the memory too.")
+    return notes
+
+
+def _refuse(record: _Record, output: str) -> CommandError:
+    if not record.of["start"]:
+        never = "never used an xla device. It must import torch_xla and train on 'xla'."
+    else:
+        never = "never stepped: a step is a call of Optimizer.step() on xla parameters."
+    lines = [f"fit: {record.problem() or 'the script ' + never}"]
+    if record.end["reason"] == "endless" and len(record.steps) == 1:
+        lines.append(f"It {never}")
+    if record.reads:
+        lines.append(
+            f"It had read values that a dry run cannot know, at {', '.join(record.reads[:5])}. If "
+            "it refuses NaN, or needs a test to be true, pass --placeholder 1."
+        )
+    lines += [f"A dry run did not save {path}." for path in record.files()["skipped"]]
+    lines += [f"It wrote {path}." for path in record.files()["written"][:10]]
+    if output and record.end["reason"] in ("failed", "finished"):
+        lines += ["The end of its output, in which no value from the device is real:", output]
+    return CommandError("\n".join(lines))
+
+
+def draw(events: list[Event], tpu: TpuType, output: str) -> Findings:
+    """Raises if the run gives no answer. The events include one that ends it."""
+    record = _Record(events)
+    runs = [(number, *run) for number, step in enumerate(record.steps) for run in step]
+    if not runs:
+        raise _refuse(record, output)
+    number, program, memory = max(runs, key=lambda run: run[2]["peak_bytes"])
+    refusal = next((it["refusal"] for it in record.of["program"] if "refusal" in it), None)
+    fits = memory["peak_bytes"] <= tpu.hbm_bytes and not any(
+        it["too_large"] for it in record.programs
+    )
+    # A script that goes on to rename what it saved fails through no fault of its own.
+    is_excused = record.end["reason"] == "failed" and bool(record.files()["skipped"])
+    is_broken = record.end["reason"] in ("compiler", "failed") and not is_excused
+    if fits and (is_broken or _step(record, tpu) is None):
+        raise _refuse(record, output)
+
+    has_libtpu = record.of["start"][0]["libtpu"]
+    names = {tuple(shape): name for it in record.of["names"] for shape, name in it["names"]}
+    found = {
+        "target": tpu.name,
+        "fits": fits,
+        "compiler": "libtpu" if has_libtpu else "cpu",
+        "estimate": not has_libtpu,
+        "mode": program["mode"],
+        "devices": tpu.devices,
+        "devices_used": 1 if program["mode"] == "independent" else tpu.devices,
+        "limit_bytes": tpu.hbm_bytes,
+        "memory": {**memory, "step": number, "compiled": program["compiled"]},
+        "refusal": refusal,
+        "largest_tensors": [
+            it | {"name": names.get(tuple(it["shape"]))} if it["count"] else it
+            for it in program["tensors"]
+        ],
+        "step": _step(record, tpu),
+        "cost": None,
+        "unknown_reads": record.reads,
+        "files": record.files(),
+    }
+    return found | {"notes": _notes(record, found)}
+
+
+def with_cost(found: Findings, tpu: TpuType, price: float, steps: int) -> Findings:
+    if not (found["fits"] and found["step"]):
+        return found
+    hours = found["step"]["least_seconds"] * steps / 3600
+    cost = {"price_per_chip_hour": price, "chips": tpu.chips, "steps": steps, "least_hours": hours}
+    return found | {"cost": cost | {"least": hours * tpu.chips * price}}

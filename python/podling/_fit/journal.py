@@ -1,0 +1,62 @@
+"""What `podling fit` and the script's process tell each other, through a folder."""
+
+import json
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+Event = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: str
+    estimate: bool  # with the CPU's compiler, even if libtpu is there
+    placeholder: float
+    started_ns: int
+    command_pid: int
+
+
+class Journal:
+    def __init__(self, folder: str | Path) -> None:
+        self.folder = Path(folder)
+        self.settings = Settings(**json.loads((self.folder / "settings.json").read_text()))
+        self._events = self.folder / "events"
+        self._position = 0
+
+    @classmethod
+    def create(cls, folder: Path, settings: Settings) -> "Journal":
+        (folder / "settings.json").write_text(json.dumps(asdict(settings)))
+        (folder / "events").touch()
+        return cls(folder)
+
+    def add(self, kind: str, **facts: Any) -> None:
+        """One write for each line, since several threads and processes add them."""
+        descriptor = os.open(self._events, os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(descriptor, json.dumps({"kind": kind, **facts}).encode() + b"\n")
+        finally:
+            os.close(descriptor)
+
+    def news(self) -> list[Event]:
+        """The events that are complete and that no earlier call gave."""
+        with self._events.open("rb") as file:
+            file.seek(self._position)
+            lines = file.read().split(b"\n")[:-1]
+        self._position += sum(len(line) + 1 for line in lines)
+        return [json.loads(line) for line in lines]
+
+    def end(self, reason: str, detail: str = "") -> NoReturn:
+        self.add("end", reason=reason, detail=detail)
+        self.wait_to_be_killed()
+
+    def wait_to_be_killed(self) -> NoReturn:
+        """Leaving would run the script's `finally` blocks, or a shell script's next line."""
+        try:
+            while True:
+                os.kill(self.settings.command_pid, 0)
+                time.sleep(0.5)
+        finally:
+            os._exit(1)

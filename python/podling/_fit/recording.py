@@ -1,0 +1,127 @@
+"""The dry run inside the script's process: it watches the first steps, and then ends it."""
+
+import atexit
+import collections
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from podling import _engine, _exchange, _job, _plugins, _replica_processes, _stacks, _tpu_types
+from podling._devices import is_xla
+from podling._fit.client import Client
+from podling._fit.files import Guard
+from podling._fit.journal import Journal
+
+# The first step creates the optimizer's state, and the second is usually like all that follow.
+_MOST_STEPS = 6
+
+
+def _parameter_names() -> list[tuple[tuple[int, ...], str]]:
+    """For each shape, the first parameter that has it in the largest model."""
+    modules = [it for it in gc.get_objects() if issubclass(type(it), torch.nn.Module)]
+    modules = [it for it in modules if "_modules" in vars(it)]
+    inner = {id(child) for module in modules for child in module.children()}
+    models = [list(it.named_parameters()) for it in modules if id(it) not in inner]
+    names: dict[tuple[int, ...], str] = {}
+    for model in sorted(models, key=len, reverse=True):
+        for name, parameter in model:
+            if is_xla(parameter):
+                names.setdefault(tuple(parameter.shape), name.replace("_orig_module.", ""))
+    return list(names.items())
+
+
+def _saver_on_stack() -> str | None:
+    frame: Any = sys._getframe(2)
+    outermost = None
+    while frame is not None:
+        code = frame.f_code
+        # Replicas exchange values with torch.save.
+        if code is _exchange.mesh_reduce.__code__:
+            return None
+        if "save" in code.co_name.lower().split("_"):
+            outermost = code.co_name
+        frame = frame.f_back
+    return outermost
+
+
+def _play_all_peers(tpu: _tpu_types.TpuType) -> None:
+    """This process is the first replica, and the others say whatever it says."""
+    store = dist.HashStore()
+    _job.connect = lambda: store
+    _exchange._all_gather = lambda message, members: [message] * len(members)
+    _plugins.host = lambda: _plugins.Host(tpu.devices_per_host, tpu.devices_per_host)
+
+    def run_here(run: Callable[..., None], work: Any, *_: Any) -> None:
+        run(*(work if isinstance(work, tuple) else work._work))
+
+    _replica_processes.run = run_here  # type: ignore[assignment]
+
+
+class Recording:
+    def __init__(self, folder: str) -> None:
+        self._journal = Journal(folder)
+        self._lock = threading.Lock()
+        self._client: Client | None = None
+        self._steps_of: collections.Counter[int] = collections.Counter()
+        self._compile_count = 0
+        self._reads: set[str] = set()
+        self._pid = os.getpid()
+        Guard(self._journal, lambda: bool(self._reads), self._end).install()
+        _play_all_peers(_tpu_types.parse(self._journal.settings.target))
+        register_optimizer_step_post_hook(self._after_step)
+
+    def client(self) -> Client:
+        if _job.process().rank > 0:  # torchrun has started one process for each replica
+            self._journal.wait_to_be_killed()
+        with self._lock:
+            if self._client is None:
+                _engine.set_mode(_plugins.mode())
+                self._client, self._pid = Client(self._journal, self._on_unknown_read), os.getpid()
+                atexit.register(self._at_exit)
+        return self._client
+
+    def _on_unknown_read(self) -> None:
+        if saver := _saver_on_stack():
+            self._end("saves", f"{saver}(), from {_stacks.line()}")
+        if (where := _stacks.line()) not in self._reads:
+            self._reads.add(where)
+            self._journal.add("read", where=where)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        parameters = (it for group in optimizer.param_groups for it in group["params"])
+        if self._client is None or not any(map(is_xla, parameters)):
+            return
+        step = self._steps_of[id(optimizer)] + 1
+        is_new = step > max(self._steps_of.values(), default=0)
+        self._steps_of[id(optimizer)] = step
+        if not is_new:
+            return
+        _engine.wait()
+        if step == 1:
+            self._journal.add("names", names=_parameter_names())
+        # This step is still on the tape. The programs since the last call were the one before.
+        self._journal.add("step")
+        self._client.programs.steps = step
+        if step > 2 and self._compile_count == self._client.programs.count:
+            self._journal.end("steady")
+        if step > _MOST_STEPS:
+            self._journal.end("unsteady")
+        self._compile_count = self._client.programs.count
+
+    def _at_exit(self) -> None:
+        if self._client and os.getpid() == self._pid and not hasattr(sys, "last_value"):
+            _engine.sync()
+            _engine.wait()
+            self._client.programs.finish()
+
+    def _end(self, reason: str, detail: str) -> None:
+        if self._client and os.getpid() == self._pid:
+            self._client.programs.finish()
+        self._journal.end(reason, detail)

@@ -1,0 +1,169 @@
+"""The scripts that test_fit.py asks `podling fit` about. Each function is one."""
+
+import gc
+import json
+import math
+import re
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from podling import _engine
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
+
+
+def status(name):
+    return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measured(how):
+    """Run for real, it prints what the operating system saw it use."""
+    with torch.device("xla"):
+        model = nn.Sequential(
+            nn.Embedding(2**19, 16), nn.Linear(16, 1024), nn.Tanh(), nn.Linear(1024, 16)
+        )
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    if how == "spmd":
+        mesh = xs.get_1d_mesh("fsdp")
+        model = SpmdFullyShardedDataParallel(model, mesh=mesh)
+    _engine.start_keeping_modules()
+    for step in range(4):
+        if step == 3:
+            Path("/proc/self/clear_refs").write_text("5")  # forgets the peak
+        tokens = torch.randint(2**19, (2**14,)).to("xla")
+        if how == "spmd":
+            xs.mark_sharding(tokens, mesh, ("fsdp",))
+        model(tokens).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch_xla.sync(wait=True)
+
+    peak = status("VmHWM")
+    tensors = [
+        tokens,
+        *model.parameters(),
+        *(it["momentum_buffer"] for it in optimizer.state.values()),
+    ]
+    held = sum(
+        math.prod(buffers[0][1]) * size for _, size, buffers in map(_engine.placement, tensors)
+    )
+    arguments = re.search(r"@main\((.*)\) ->", _engine.stop_keeping_modules()[-1])[1]
+    scalars = sum(int(bits) // 8 for bits in re.findall(r"tensor<[a-z]+(\d+)>", arguments))
+    del model, optimizer, tensors, tokens
+    gc.collect()
+    found = {
+        "argument_bytes": held + scalars,
+        "resident_bytes": (peak - status("VmRSS")) / xr.global_runtime_device_count(),
+        "counted_bytes": xm.get_memory_info()["peak_bytes_used"],
+    }
+    print(json.dumps(found))
+
+
+def measured_spmd():
+    xr.use_spmd()
+    measured("spmd")
+
+
+def replica(_index):
+    from torch_xla.experimental.distributed_checkpoint import CheckpointManager
+
+    assert (xr.world_size(), xr.device_type()) == (16, "TPU")
+    torch.distributed.init_process_group("xla", init_method="xla://")
+    assert torch.distributed.get_world_size() == 16
+    assert xm.mesh_reduce("count", 1, sum) == 16
+    model = nn.Linear(256, 128, bias=False).to("xla")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    manager = CheckpointManager("steps", save_interval=1)
+    Path("new.txt").write_text("settings")
+    for step in range(1000):
+        x = torch.ones(64, 256).to("xla")
+        loss = model(x).sum()
+        loss.backward()
+        xm.optimizer_step(optimizer)
+        optimizer.zero_grad()
+        xm.rendezvous("step")
+        value = loss.item()  # the read
+        assert math.isnan(value)
+        print("loss", value)
+        for mode in "wa":
+            with open(f"log_{mode}.txt", mode) as log:
+                print(value, file=log)
+        torch.save({"loss": value}, "model.pt")
+        xm.save(model.state_dict(), "new.pt")
+        manager.save(step, model.state_dict())
+
+
+def replicas():
+    torch_xla.launch(replica)
+
+
+def train(model, after_step=lambda loss: None, lengths=(8,) * 100):
+    optimizer = torch.optim.Adam(model.parameters())
+    for length in lengths:
+        loss = model(torch.ones(length, model.in_features, device="xla")).sum()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        after_step(loss)
+
+
+def too_large():
+    train(nn.Linear(2**15, 2**16, bias=False, device="xla"))
+
+
+def large_activations():
+    """A sort cannot be fused away, so the device must hold 32 GiB of products."""
+    model = nn.Linear(128, 2**17, bias=False, device="xla")
+    model.register_forward_hook(lambda _module, _inputs, y: y.sort(1).values.square())
+    train(model, lengths=(2**16,) * 100)
+
+
+def unmarked_result():
+    xr.use_spmd()
+    mesh = xs.Mesh([5, 4, 7, 6, 1, 0, 3, 2], (4, 2), ("data", "model"))
+    model = nn.Linear(128, 256, bias=False).to("xla")
+    xs.mark_sharding(model.weight, mesh, ("model", None))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(100):
+        x = torch.ones(4096, 128).to("xla")
+        xs.mark_sharding(x, mesh, ("data", None))
+        y = model(x)
+        y.square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch_xla.sync()
+        assert _engine.placement(y)[0].axes == [[0], [1]]
+
+
+def refuses_nan():
+    def check(loss):
+        if not math.isfinite(loss.item()):
+            sys.exit("the loss is not finite")
+
+    train(nn.Linear(4, 4).to("xla"), check, lengths=range(1, 100))
+
+
+def removes_a_checkpoint():
+    train(nn.Linear(4, 4).to("xla"), lambda _: (torch_xla.sync(), Path("model.pt").unlink()))
+
+
+def saves_by_itself():
+    def save_weights():
+        Path("weights.bin").write_bytes(model.weight.detach().cpu().numpy().tobytes())
+
+    model = nn.Linear(4, 4, device="xla")
+    save_weights()
+
+
+def never_steps():
+    print((torch.ones(3).to("xla") * 2).sum().item())
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,110 @@
+"""`podling fit` from the outside, with XLA's CPU compiler."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jobs import environment, run_script
+
+pytestmark = pytest.mark.long
+JOBS = Path(__file__).with_name("fit_jobs.py")
+
+
+def fit(folder, options, *job):
+    command = [sys.executable, "-m", "podling_command", "fit", *options.split(), "--"]
+    command += [sys.executable, JOBS, *job]
+    return subprocess.run(
+        command, cwd=folder, env=environment(), capture_output=True, text=True, timeout=1800
+    )
+
+
+def answer(folder, options, *job, status=0):
+    run = fit(folder, f"{options} --estimate --json", *job)
+    assert run.returncode == status, run.stderr
+    return json.loads(run.stdout)
+
+
+@pytest.mark.parametrize(("devices", "job"), [(1, ["measured", "alone"]), (4, ["measured_spmd"])])
+def test_agrees_with_a_real_run(devices, job, tmp_path):
+    found = answer(tmp_path, f"--target v5e-{devices}", *job)
+    # Then the allocator gives back what is freed, and the operating system's count is the truth.
+    run = run_script(
+        JOBS, *job, CPU_NUM_DEVICES=devices, MALLOC_MMAP_THRESHOLD_=65536, timeout=1800
+    )
+    assert run.returncode == 0, run.stderr
+    real, step = json.loads(run.stdout), found["step"]["memory"]
+    print(real, step, found["memory"])
+    assert step["argument_bytes"] == real["argument_bytes"]
+    assert step["peak_bytes"] == pytest.approx(real["resident_bytes"], rel=0.15)
+    assert found["memory"]["peak_bytes"] == pytest.approx(real["counted_bytes"], rel=0.01)
+
+    assert (found["estimate"], found["devices_used"], found["notes"]) == (True, devices, [])
+    table = next(it for it in found["largest_tensors"] if it["name"] == "0.weight")
+    assert (table["count"], table["shape_per_device"]) == (2, [2**19 // devices, 16])
+    products = 6 * 2 * 2**14 * 16 * 1024
+    assert products <= found["step"]["flops_per_device"] * devices < 1.25 * products
+    assert bool(found["step"]["collective_bytes_per_device"]) == (devices > 1)
+
+
+def test_replicas_on_a_pod_that_read_and_save(tmp_path):
+    older = [tmp_path / name for name in ("log_w.txt", "log_a.txt", "model.pt")]
+    for path in older:
+        path.write_text("from a real run")
+    found = answer(tmp_path, "--target v5e-16 --price 1.5 --steps 1000000000", "replicas")
+    assert (found["mode"], found["devices_used"], found["notes"]) == ("replicas", 16, [])
+    assert found["step"]["collective_bytes_per_device"]["all-reduce"] == pytest.approx(
+        256 * 128 * 4, abs=8
+    )
+    assert found["cost"]["least"] == pytest.approx(
+        found["step"]["flops_per_device"] / 197e12 * 1e9 / 3600 * 16 * 1.5
+    )
+    line = next(i for i, it in enumerate(JOBS.read_text().splitlines(), 1) if "# the read" in it)
+    assert found["unknown_reads"] == [f"{JOBS}:{line}"]
+
+    assert [path.read_text() for path in older] == ["from a real run"] * 3
+    assert {it for it in tmp_path.rglob("*") if it.is_file()} == {*older, tmp_path / "new.txt"}
+    assert {fate: [Path(it).name for it in paths] for fate, paths in found["files"].items()} == {
+        "written": ["new.txt"],
+        "skipped": ["model.pt", "new.pt", "steps"],
+        "spared": ["log_w.txt", "log_a.txt"],
+    }
+
+
+def test_refuses_what_is_too_large_without_allocating_it(tmp_path):
+    run = fit(tmp_path, "--target v5e-8 --estimate", "too_large")
+    assert run.returncode == 1, run.stderr
+    assert run.stdout.startswith("Does not fit on v5e-8: at least 24 GiB of 16 GiB on each device.")
+    assert "8 GiB  3 x f32 [65536, 32768], whole, shaped like weight" in run.stdout
+    assert "SpmdFullyShardedDataParallel" in run.stdout
+    assert "uses 1 of the 8 devices" in run.stdout
+
+
+def test_a_script_that_refuses_nan(tmp_path):
+    run = fit(tmp_path, "--target v5e-1 --estimate", "refuses_nan")
+    assert (run.returncode, run.stdout) == (2, "")
+    for part in ("failed with status 1", "| the loss is not finite", "pass --placeholder 1"):
+        assert part in run.stderr
+    found = answer(tmp_path, "--target v5e-1 --placeholder 1", "refuses_nan")
+    assert "Every step compiled a new program" in found["notes"][0]
+
+
+def test_ends_before_the_script_removes_a_file(tmp_path):
+    (tmp_path / "model.pt").write_text("from a real run")
+    found = answer(tmp_path, "--target v5e-1", "removes_a_checkpoint")
+    assert (tmp_path / "model.pt").read_text() == "from a real run"
+    assert "would replace or remove" in found["notes"][0]
+    assert "Only the first step was seen" in found["notes"][1]
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [("never_steps", "the script never stepped"), ("saves_by_itself", "in save_weights(), from")],
+)
+def test_gives_no_answer(job, message, tmp_path):
+    run = fit(tmp_path, "--target v5e-1 --estimate", job)
+    assert (run.returncode, run.stdout) == (2, "")
+    assert message in run.stderr
+    assert list(tmp_path.iterdir()) == []

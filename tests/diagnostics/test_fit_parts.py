@@ -1,0 +1,152 @@
+"""The parts of `podling fit` that need no second PyTorch."""
+
+import math
+import sys
+
+import pytest
+import torch
+
+import torch_xla
+from podling import _engine, _tpu_types
+from podling._errors import CommandError
+from podling._fit import client, findings, programs, signature, text
+from podling._fit.command import fit
+from podling._fit.journal import Journal, Settings
+
+TPU = _tpu_types.parse("v5e-4")
+GIB = 2**30
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "message"),
+    [
+        (["true"], {"target": "v9-8"}, r"'v9-8' is not a known TPU type. .*v5e-1, -4, -8"),
+        (["true"], {"price": 1}, "needs both --price and --steps"),
+        (["true"], {"price": math.nan, "steps": 1}, "expected a --price from 0"),
+        (["true"], {"price": 1, "steps": 0}, "--steps from 1"),
+        (["no such program"], {}, "cannot start 'no such program'"),
+        (["true"], {}, "never used an xla device"),
+        ([sys.executable, "-c", "1 / 0"], {}, r"(?s)failed with status 1.*\| ZeroDivisionError"),
+        (["sh", "-c", "kill -9 $$"], {}, "failed with signal 9"),
+    ],
+)
+def test_bad_input(command, options, message):
+    with pytest.raises(CommandError, match=message) as raised:
+        fit(command, **{"target": "v5e-8", **options})
+    assert raised.value.status == 2
+
+
+def test_reads_the_signature_that_the_engine_writes():
+    table, index = torch.ones(7, 3, dtype=torch.bfloat16).to("xla"), torch.tensor([1]).to("xla")
+    torch_xla.sync()
+    _engine.start_keeping_modules()
+    table.neg_()
+    _row = table[index].to(torch.complex64)
+    torch_xla.sync(wait=True)
+    found = signature.parse(*_engine.stop_keeping_modules())
+    assert [it.shard_bytes for it in found.arguments] == [42, 8]
+    assert [it.shard_bytes for it in found.results] == [42, 24, 4]
+    assert (found.aliased, found.undecided, found.has_status) == ([0], [], True)
+
+
+def module_of_product():
+    left, right = torch.ones(5, 3, 7).to("xla"), torch.ones(5, 7, 11).to("xla")
+    torch_xla.sync()
+    _engine.start_keeping_modules()
+    _product = left @ right
+    torch_xla.sync(wait=True)
+    return _engine.stop_keeping_modules()[0]
+
+
+def test_a_large_program_is_compiled_only_if_it_repeats_or_nothing_does(tmp_path):
+    class Compiler:
+        def compile(self, module, options):
+            compiled.append(options)
+            return {"temporary_bytes": 1, "flops": 0}
+
+    def start():
+        return programs.Programs(journal, Compiler(), TPU)
+
+    journal, compiled = Journal.create(tmp_path, Settings("v5e-4", True, 0, 0, 0)), []
+    small = module_of_product()
+    large = small + "\n" * 10_000
+    run = start()
+    run.before_run(run.add(small, "small"))
+    run.before_run(run.add(large, "once"))
+    run.steps = 1
+    run.before_run(repeating := run.add(large, "repeating"))
+    assert compiled == ["small"]
+    run.steps = 2
+    run.before_run(repeating)
+    run.before_run(repeating)
+    run.finish()
+    assert compiled == ["small", "repeating"]
+    assert journal.news()[-1]["flops"] == 2 * 5 * 3 * 7 * 11
+
+    run = start()
+    run.steps = 1
+    run.before_run(run.add(large, "only"))
+    run.finish()
+    assert compiled[2:] == ["only"]
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "value", "expected"),
+    [
+        ("bf16", torch.bfloat16, math.nan, math.nan),
+        ("complex<f32>", torch.complex64, 2, 2),
+        ("i1", torch.bool, math.nan, False),
+        ("i1", torch.bool, 256, True),
+        ("i64", torch.int64, -3, -3),
+    ],
+)
+def test_placeholders(name, dtype, value, expected):
+    data = bytearray(dtype.itemsize * 70_000)
+    client._fill(memoryview(data), client._placeholder(name, value))
+    found = torch.frombuffer(data, dtype=dtype)
+    torch.testing.assert_close(found, torch.full_like(found, expected), equal_nan=True)
+
+
+def journal(*temporaries, idle=0, end="steady", name="weight"):
+    """One program before the first step, and then one in each."""
+    events = [{"kind": "start", "libtpu": True}, {"kind": "names", "names": [[[4], name]]}]
+    tensor = {"dtype": "f32", "shape": [4], "shape_per_device": [1], "bytes_per_device": 4}
+    for number, size in enumerate(temporaries):
+        program = {"argument_bytes": 3 * GIB, "result_bytes": 3 * GIB, "alias_bytes": 2 * GIB}
+        program |= {"temporary_bytes": size * GIB, "code_bytes": 0, "flops": 197e12 * number}
+        program |= {
+            "collective_bytes": {},
+            "compiled": True,
+            "too_large": False,
+            "has_loops": False,
+            "mode": "spmd",
+        }
+        program["tensors"] = [tensor | {"count": 1, "name": None}]
+        events.append({"kind": "program", "number": number, **program})
+        events.append({"kind": "run", "program": number, "idle_bytes": idle, "copied_bytes": 0})
+        events.append({"kind": "step"})
+    return [*events, {"kind": "end", "reason": end, "detail": "status 1"}]
+
+
+def test_every_program_and_every_tensor_on_the_device_counts():
+    assert findings.draw(journal(12, 1, 1), TPU, "")["notes"][0].startswith("It is tight")
+    assert not findings.draw(journal(12, 1, 1, idle=1), TPU, "")["fits"]
+    found = findings.draw(journal(13, 1, 1), TPU, "")
+    assert (found["fits"], found["memory"]["step"]) == (False, 0)
+    assert found["step"]["memory"]["peak_bytes"] == 5 * GIB
+    assert findings.with_cost(found, TPU, 1, 1)["cost"] is None
+
+
+def test_a_failure_leaves_only_the_answer_no():
+    with pytest.raises(CommandError, match="failed with status 1"):
+        findings.draw(journal(1, 1, 1, end="failed"), TPU, "")
+    assert not findings.draw(journal(13, end="failed"), TPU, "")["fits"]
+
+
+def test_the_report():
+    found = findings.draw(journal(1, 2, 1, name="a\x1b[2J\n"), TPU, "")
+    report = text.render(findings.with_cost(found, TPU, 1.25, 3600))
+    assert report.startswith("Fits on v5e-4: 6 GiB of 16 GiB on each device.\n")
+    assert "at least 2000 ms" in report
+    assert "at least 10.00 for 3,600 steps: 2 hours of 4 chip(s)" in report
+    assert r"1 x f32 [4], split into [1], shaped like a\x1b[2J\n" in report
