@@ -1,6 +1,7 @@
 """Trains a digit classifier with Fabric. Without a TPU, start it by `podling run --simulate`."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -43,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--output", default="./digits.pt", help="file for the checkpoint")
     args = parser.parse_args(argv)
     fabric = Fabric(accelerator=args.accelerator, devices=args.devices, strategy=args.strategy)
-    fabric.launch(train, args)
+    fabric.launch(functools.partial(train, args=args))
 
 
 if __name__ == "__main__":

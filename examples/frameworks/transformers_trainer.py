@@ -63,7 +63,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--resume", help="a checkpoint's folder")
     add("--bf16", action="store_true")
     add("--fsdp", action="store_true", help="split the model over the devices")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.text and not (args.text.is_file() and args.text.stat().st_size >= 4000):
+        parser.error(f"--text: expected a file of at least 4 kB, got {args.text}")
+    return args
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -110,6 +110,11 @@ def test_bf16_is_autocast_but_on_a_tpu_narrows_the_weights(python, argv, on_cpu,
     assert torch.equal(weight, weight.bfloat16().float()) == (way == "narrow")
 
 
+def test_a_text_that_is_too_short_is_refused(python):
+    with pytest.raises(AssertionError, match=r"expected a file of at least 4 kB, got short\.txt"):
+        python("example.Path('short.txt').write_text('hi'); example.main(['--text', 'short.txt'])")
+
+
 def test_use_cpu_stays_on_the_cpu(python, argv, expected):
     run = python(f"""
         import functools
