@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import torch_xla
@@ -74,8 +75,8 @@ def replica(_index):
     from torch_xla.experimental.distributed_checkpoint import CheckpointManager
 
     assert (xr.world_size(), xr.device_type()) == (16, "TPU")
-    torch.distributed.init_process_group("xla", init_method="xla://")
-    assert torch.distributed.get_world_size() == 16
+    dist.init_process_group("xla", init_method="xla://")
+    assert dist.get_world_size() == 16
     assert xm.mesh_reduce("count", 1, sum) == 16
     model = nn.Linear(256, 128, bias=False).to("xla")
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -101,6 +102,17 @@ def replica(_index):
 
 def replicas():
     torch_xla.launch(replica)
+
+
+def ddp():
+    dist.init_process_group("xla", init_method="xla://")
+    names, chosen = [None] * 8, ["first"]
+    dist.all_gather_object(names, "name")
+    dist.broadcast_object_list(chosen)
+    assert (names, chosen) == (["name"] * 8, ["first"])
+    model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).to("xla"))
+    model.in_features = 64
+    train(model)
 
 
 def train(model, after_step=lambda loss: None, lengths=(8,) * 100):

@@ -1,6 +1,7 @@
 """`podling fit` from the outside, with XLA's CPU compiler."""
 
 import json
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ JOBS = Path(__file__).with_name("fit_jobs.py")
 
 def fit(folder, options, *job):
     command = [sys.executable, "-m", "podling_command", "fit", *options.split(), "--"]
-    command += [sys.executable, JOBS, *job]
+    command += [sys.executable, *(job if JOBS in job else [JOBS, *job])]
     return subprocess.run(
         command, cwd=folder, env=environment(), capture_output=True, text=True, timeout=1800
     )
@@ -36,7 +37,6 @@ def test_agrees_with_a_real_run(devices, job, tmp_path):
     )
     assert run.returncode == 0, run.stderr
     real, step = json.loads(run.stdout), found["step"]["memory"]
-    print(real, step, found["memory"])
     assert step["argument_bytes"] == real["argument_bytes"]
     assert step["peak_bytes"] == pytest.approx(real["resident_bytes"], rel=0.15)
     assert found["memory"]["peak_bytes"] == pytest.approx(real["counted_bytes"], rel=0.01)
@@ -71,6 +71,17 @@ def test_replicas_on_a_pod_that_read_and_save(tmp_path):
         "skipped": ["model.pt", "new.pt", "steps"],
         "spared": ["log_w.txt", "log_a.txt"],
     }
+
+
+def test_ddp_under_torchrun(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-port {port}".split()
+    found = answer(tmp_path, "--target v5e-8", *torchrun, JOBS, "ddp")
+    assert found["step"]["collective_bytes_per_device"]["all-reduce"] == pytest.approx(
+        65 * 64 * 4, abs=8
+    )
+    assert (found["devices_used"], found["notes"], found["unknown_reads"]) == (8, [], [])
 
 
 def test_refuses_what_is_too_large_without_allocating_it(tmp_path):

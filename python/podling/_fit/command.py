@@ -16,8 +16,8 @@ from podling._errors import CommandError
 from podling._fit import findings
 from podling._fit.journal import Event, Journal, Settings
 
-_OUTPUT_BYTES = 4000
-_OUTPUT_LINES = 25
+_OUTPUT_BYTES = 10_000
+_OUTPUT_LINES = 60
 
 
 def _progress(event: Event, settings: Settings) -> str | None:

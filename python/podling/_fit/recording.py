@@ -6,15 +6,14 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from podling import _engine, _exchange, _job, _plugins, _replica_processes, _stacks, _tpu_types
+from podling import _engine, _exchange, _job, _plugins, _stacks, _tpu_types
 from podling._devices import is_xla
+from podling._fit import peers
 from podling._fit.client import Client
 from podling._fit.files import Guard
 from podling._fit.journal import Journal
@@ -51,19 +50,6 @@ def _saver_on_stack() -> str | None:
     return outermost
 
 
-def _play_all_peers(tpu: _tpu_types.TpuType) -> None:
-    """This process is the first replica, and the others say whatever it says."""
-    store = dist.HashStore()
-    _job.connect = lambda: store
-    _exchange._all_gather = lambda message, members: [message] * len(members)
-    _plugins.host = lambda: _plugins.Host(tpu.devices_per_host, tpu.devices_per_host)
-
-    def run_here(run: Callable[..., None], work: Any, *_: Any) -> None:
-        run(*(work if isinstance(work, tuple) else work._work))
-
-    _replica_processes.run = run_here  # type: ignore[assignment]
-
-
 class Recording:
     def __init__(self, folder: str) -> None:
         self._journal = Journal(folder)
@@ -74,7 +60,7 @@ class Recording:
         self._reads: set[str] = set()
         self._pid = os.getpid()
         Guard(self._journal, lambda: bool(self._reads), self._end).install()
-        _play_all_peers(_tpu_types.parse(self._journal.settings.target))
+        peers.play_all(_tpu_types.parse(self._journal.settings.target))
         register_optimizer_step_post_hook(self._after_step)
 
     def client(self) -> Client:
