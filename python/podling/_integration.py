@@ -46,7 +46,8 @@ def install() -> None:
     _engine.install(_start, _decompositions.find_decomposition, _fallback.warn_of_fallback)
     _engine.on_compile(_compiles.observe)
     _engine.seed_all(torch.initial_seed())
-    register_optimizer_step_post_hook(_steps.after_optimizer_step)
+    # torch.compile would try to trace the hook, and warn.
+    register_optimizer_step_post_hook(torch._disable_dynamo(_steps.after_optimizer_step))
     torch._register_device_module("xla", _device_module)
     _saving.register_device()
     _process_group.register()

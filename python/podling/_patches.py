@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _foreach_utils
 
-from podling import _devices, _engine, _optimizers, _storage
+from podling import _devices, _dynamo, _engine, _optimizers, _storage
 from podling._devices import is_xla
 
 
@@ -119,7 +120,32 @@ def run_backward_on_callers_thread() -> None:
         module._engine_run_backward = functools.wraps(run)(run_here)  # type: ignore[attr-defined]
 
 
+def _adapt_compile() -> None:
+    # Inductor, the default backend, generates no code for xla.
+    inductor = torch._TorchCompileInductorWrapper.__call__
+
+    @functools.wraps(inductor)
+    def compile_graph(backend: Any, module: Any, inputs: Any, **options: Any) -> Any:
+        if _dynamo.uses_xla(module):
+            return _dynamo.extract_compiled_graph(module, inputs)
+        return inductor(backend, module, inputs, **options)
+
+    torch._TorchCompileInductorWrapper.__call__ = compile_graph  # type: ignore[assignment, method-assign]
+
+    # Tracing would take "xla" and "xla:0" for two devices, and refuse to mix their tensors.
+    new = FakeTensor.__new__
+
+    def new_with_index(*arguments: Any, **keywords: Any) -> FakeTensor:
+        tensor = new(*arguments, **keywords)
+        if tensor.fake_device.type == "xla" and tensor.fake_device.index is None:
+            tensor.fake_device = torch.device("xla", _engine.current_device())
+        return tensor
+
+    FakeTensor.__new__ = staticmethod(new_with_index)  # type: ignore[assignment, method-assign]
+
+
 def apply() -> None:
+    _adapt_compile()
     _shard_loaded_optimizer_state()
     _adapt_optimizers()
     _follow_matmul_precision()

@@ -182,3 +182,13 @@ def test_inductor_still_gets_the_graphs_of_the_cpu(monkeypatch):
     compiled = torch.compile(lambda x: x + 1)
     assert (compiled(torch.ones(1).to("xla")).item(), len(graphs)) == (2, 0)
     assert (compiled(torch.ones(1)).item(), len(graphs)) == (2, 1)
+
+
+@pytest.mark.parametrize("compiler", ["torch", "torch_xla"])
+def test_the_example_learns_digits(compiler):
+    import compiling
+
+    before = compiles()
+    with no_fallback():
+        assert compiling.main([f"--compiler={compiler}", "--epochs=1"]) > 0.85
+    assert compiles() - before <= 4  # at most three programs to train and one to evaluate

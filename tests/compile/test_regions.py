@@ -36,7 +36,7 @@ def test_a_step_is_apart_from_what_comes_before_and_runs_its_closures(x):
 
 
 def test_two_optimizers_make_one_graph(x):
-    weights = [x.clone().requires_grad_() for _ in range(2)]
+    weights = [(x * i).requires_grad_() for i in range(2)]
     optimizers = [torch.optim.SGD([weight], 0.5) for weight in weights]
 
     @torch_xla.compile(full_graph=True, max_different_graphs=1)

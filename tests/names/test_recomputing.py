@@ -39,9 +39,9 @@ def test_a_barrier_changes_no_value_and_no_gradient():
         xm.optimization_barrier_([torch.ones(1)])
 
 
-def gradients(run):
+def gradients(run, rows):
     torch.manual_seed(0)
-    block, x = Block().to("xla"), torch.randn(8, 4).to("xla").requires_grad_()
+    block, x = Block().to("xla"), torch.randn(rows, 4).to("xla").requires_grad_()
     with no_fallback(), compiled_modules() as modules:
         with no_host_read():
             run(block, x)["out"].square().sum().backward()
@@ -50,19 +50,19 @@ def gradients(run):
 
 
 @pytest.mark.parametrize(
-    "run",
+    ("rows", "run"),  # each size compiles anew, so that its text is seen
     [
-        lambda block, x: {"out": checkpoint(lambda x: block(x)["out"], x)},
-        lambda block, x: checkpoint(block, x, use_reentrant=False),
-        lambda block, x: checkpoint_module(block)(x=x, debug=1),
+        (6, lambda block, x: {"out": checkpoint(lambda x: block(x)["out"], x)}),
+        (7, lambda block, x: checkpoint(block, x, use_reentrant=False)),
+        (8, lambda block, x: checkpoint_module(block)(x=x, debug=1)),
     ],
     ids=["reentrant", "not reentrant", "module"],
 )
-def test_checkpointing_replays_dropout_behind_a_barrier(run):
-    actual, text = gradients(run)
-    torch.testing.assert_close(actual, gradients(lambda block, x: block(x))[0])
+def test_checkpointing_replays_dropout_behind_a_barrier(rows, run):
+    actual, text = gradients(run, rows)
+    torch.testing.assert_close(actual, gradients(lambda block, x: block(x), rows)[0])
     (barrier,) = (line for line in text.splitlines() if "optimization_barrier" in line)
-    assert barrier.count("8x4xf32") >= 2  # the input, and the gradient that it waits for
+    assert barrier.count(f"{rows}x4xf32") >= 2  # the input, and the gradient that it waits for
 
 
 def test_a_checkpointed_module_keeps_its_keys_and_signature_and_can_be_copied():

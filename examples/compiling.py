@@ -1,0 +1,63 @@
+"""Trains and evaluates the network of mnist.py under torch.compile or torch_xla.compile."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+import arguments
+import sampling
+import torch_xla
+from image_data import ImageData, load_images
+from mnist import network
+from torch_xla.debug import metrics
+
+
+def train(data: ImageData, args: argparse.Namespace) -> float:
+    """Returns the held-out accuracy."""
+    torch.manual_seed(0)
+    model = network(data.training.images.shape[1], len(data.classes)).to("xla")
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    forward = torch.compile(model, backend="openxla") if args.compiler == "torch" else model
+
+    def step(images: torch.Tensor, labels: torch.Tensor) -> None:
+        nn.functional.cross_entropy(forward(images), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if args.compiler == "torch_xla":
+        # It raises if a step reads a value, or at a third graph. Adam's first step is the other.
+        step = torch_xla.compile(step, full_graph=True, max_different_graphs=2)
+
+    for batch in sampling.training_batches(len(data.training), args.batch_size, args.epochs):
+        step((data.training.images[batch] / 255).to("xla"), data.training.labels[batch].to("xla"))
+
+    model.eval()
+    images, labels = data.held_out.images / 255, data.held_out.labels
+    return sampling.accuracy(lambda i: forward(images[i].to("xla")), labels, args.batch_size)
+
+
+def main(argv: Sequence[str] | None = None) -> float:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add, count = parser.add_argument, arguments.at_least
+    add("--compiler", choices=["torch", "torch_xla"], default="torch", help="whose compile to use")
+    add("--data", default="digits", help="digits, or a folder of IDX files or images")
+    add("--epochs", type=count(1), default=3, help="passes over the training images")
+    add("--batch-size", type=count(1), default=50, help="images per step")
+    args = parser.parse_args(argv)
+    try:
+        data = load_images(args.data, 28)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    accuracy = train(data, args)
+    print(f"held-out accuracy: {accuracy:.1%}")
+    print(f"compiles:          {metrics.counter_value('UncachedCompile')}")
+    return accuracy
+
+
+if __name__ == "__main__":
+    main()
