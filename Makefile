@@ -1,5 +1,7 @@
 PYTHON ?= python3
-VENV ?= .venv
+# A release such as 2.11.0, which gets an environment of its own. Without one, the newest.
+TORCH :=
+VENV ?= .venv$(if $(TORCH),-torch$(TORCH))
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # Passed on to the demo, pytest, the benchmark or the conformance run.
 ARGS ?=
@@ -22,7 +24,7 @@ build: $(VENV)/.built
 # torch and torchvision come in one command, so that pip picks a pair that fits.
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install torch torchvision scikit-build-core cmake ninja xla-cpu-pjrt
+	$(PIP) install torch$(if $(TORCH),==$(TORCH)) torchvision scikit-build-core cmake ninja xla-cpu-pjrt
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml packaging/torch_xla/pyproject.toml $(BUILD_INPUTS)
@@ -86,6 +88,20 @@ $(VENV)/.frameworks: | build
 .PHONY: test-frameworks
 test-frameworks: build $(VENV)/.frameworks
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/frameworks -m long $(ARGS)
+
+.PHONY: wheel test-install test-compile
+
+# For a named Python or torch, the script fetches what it needs.
+NAMED := $(TORCH)$(filter-out file,$(origin PYTHON))
+wheel: $(if $(NAMED),,$(VENV)/.tools)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(if $(NAMED),$(PYTHON),$(BIN)/python) \
+	  packaging/build_wheels.py $(if $(TORCH),--torch $(TORCH)) $(ARGS)
+
+test-install: build
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/install -m long $(ARGS)
+
+test-compile: build
+	$(BIN)/python -m pytest tests/compile tests/names -m long $(ARGS)
 
 test-pretrained: build
 	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)

@@ -1,25 +1,18 @@
 """Each example, from files on disk to a trained model, on its default device."""
 
-import itertools
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import resnet_cifar
 import stacked_xlmr
 from jobs import run_script
+from tiny_xlmr import WORDS, save_reviews, save_tiny_xlmr
 from torch_xla.debug import metrics
-
-SUBJECTS = ["film", "plot", "cast", "music", "ending"]
-ADVERBS = ["", "very", "quite", "really very"]
-VERDICTS = {"good": "praise", "great": "praise", "bad": "blame", "dull": "blame"}
-WORDS = ["<s>", "<pad>", "</s>", "<unk>", "very", "quite", "really", *SUBJECTS, *VERDICTS]
 
 
 @pytest.fixture(autouse=True)
@@ -42,20 +35,7 @@ def stripes(tmp_path):
 @pytest.fixture
 def tiny_xlmr(tmp_path):
     folder = tmp_path / "model"
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>")
-    tokenizer.save_pretrained(folder)
-    config = transformers.XLMRobertaConfig(
-        vocab_size=len(WORDS),
-        hidden_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=32,
-        max_position_embeddings=10,
-    )
-    torch.manual_seed(0)
-    transformers.XLMRobertaModel(config).save_pretrained(folder)
+    save_tiny_xlmr(folder)
     return folder
 
 
@@ -70,8 +50,7 @@ def test_resnet_learns_the_direction_of_stripes(stripes):
 @pytest.fixture
 def xlmr_flags(tmp_path, tiny_xlmr):
     data, output = tmp_path / "reviews.csv", tmp_path / "weights.pt"
-    reviews = itertools.product(SUBJECTS, ADVERBS, VERDICTS)
-    data.write_text("text,label\n" + "".join(f"{s} {a} {v},{VERDICTS[v]}\n" for s, a, v in reviews))
+    save_reviews(data)
     paths = f"--model={tiny_xlmr}", f"--data={data}", f"--output={output}"
     return [*paths, "--max-length=6", "--epochs=10", "--lr=3e-3", "--head-lr=3e-2"]
 
