@@ -1,0 +1,3 @@
+from podling._submodules import on_demand
+
+__getattr__ = on_demand(__name__)
