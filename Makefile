@@ -64,6 +64,7 @@ $(PEER)/.tools:
 bench: build $(PEER)/.tools
 	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python $(ARGS)
 	$(BIN)/python benchmarks/loader.py
+	$(BIN)/python benchmarks/checkpoint.py
 
 bench-streaming: build
 	$(BIN)/python benchmarks/streaming.py $(ARGS)
