@@ -75,7 +75,7 @@ def assert_same(actual, expected):
         for one, other in zip(actual, expected, strict=True):
             assert_same(one, other)
     else:
-        assert actual == expected
+        assert actual == expected, f"{actual!r:.200} is not {expected!r:.200}"
 
 
 def restored(path, step):

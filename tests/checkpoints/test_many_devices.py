@@ -3,8 +3,10 @@
 import os
 import random
 import signal
+import threading
 import time
 import warnings
+import weakref
 from unittest import mock
 
 import pytest
@@ -162,12 +164,22 @@ def test_one_host_restores_what_two_saved():
 
 
 @spmd
-def test_each_tile_is_downloaded_once():
-    state = {"a": marked(GRID, ("x", None))}
-    spy = mock.patch.object(_engine, "local_shard", side_effect=_engine.local_shard)
-    with shared_folder() as folder, spy as download:
-        manager(folder).save(0, state)
-    assert [call.args[1] for call in download.call_args_list] == [0, 2]
+def test_each_tile_is_downloaded_once_and_not_held_while_it_is_written():
+    sources, local_shard, may_write = {}, _engine.local_shard, threading.Event()
+
+    def download(tensor, device):
+        assert device not in sources
+        sources[device] = weakref.ref(tensor)
+        return local_shard(tensor, device)
+
+    with shared_folder() as folder, mock.patch.object(_engine, "local_shard", download):
+        checkpoints = manager(folder)
+        checkpoints._background.submit(may_write.wait, 60)
+        checkpoints.save_async(0, {"a": marked(GRID, ("x", None))})
+        held = {device: source() is not None for device, source in sources.items()}
+        may_write.set()
+        checkpoints.join()
+    assert held == {0: False, 2: False}  # or the next step could not donate its inputs
 
 
 @hosts
