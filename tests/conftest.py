@@ -9,6 +9,8 @@ os.environ.setdefault("CPU_NUM_DEVICES", "2")
 if not _tpu_host.chips():
     # Then not even a test that pretends to have chips can reach the real metadata server.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Nor can a real gcloud, should one be found before the stand-in.
+os.environ["CLOUDSDK_CORE_CHECK_GCE_METADATA"] = "false"
 
 
 @pytest.fixture

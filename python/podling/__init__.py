@@ -7,14 +7,17 @@ from podling._installation import check_installation
 
 __version__ = check_installation()
 
+from podling._diagnostics.explaining import explain
+from podling._diagnostics.notices import RecompileWarning
 from podling._fallback import FallbackWarning
 from podling._integration import install
+from podling._padding import PadCollator
 from podling._random import RandomState
 from podling._report import ShardingReport, sharding_report
 
 install()
 
-__all__ = ["FallbackWarning", "RandomState", "ShardingReport", "__version__", "sharding_report"]
+__all__ = ["FallbackWarning", "PadCollator", "RandomState", "RecompileWarning", "ShardingReport", "__version__", "explain", "sharding_report"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -23,6 +23,16 @@ VARIABLES = (
     "XLA_FLAGS",
     "XLA_PERSISTENT_CACHE_PATH",
     "XLA_PERSISTENT_CACHE_READ_ONLY",
+    # Diagnostics
+    "PODLING_EXPLAIN",
+    "PT_XLA_DEBUG",
+    "PT_XLA_DEBUG_FILE",
+    "PT_XLA_DEBUG_LEVEL",
+    "XLA_HLO_DEBUG",
+    "XLA_IR_DEBUG",
+    "XLA_METRICS_FILE",
+    "XLA_SAVE_TENSORS_FILE",
+    "XLA_SAVE_TENSORS_FMT",
     # A process's place in its job
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",

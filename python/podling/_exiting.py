@@ -1,14 +1,31 @@
 """How a process leaves a job: together with the others, or at once."""
 
+import atexit
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
 from podling import _engine
 
 _farewells: list[Callable[[], None]] = []
+_reports: list[Callable[[], None]] = []
+
+
+def at_any_exit(report: Callable[[], None]) -> None:
+    """Unlike atexit's, it also runs in a forked replica and in one that leaves at once."""
+    _reports.append(report)
+    atexit.register(run_reports)
+
+
+def run_reports() -> None:
+    while _reports:
+        try:
+            _reports.pop()()
+        except Exception:
+            traceback.print_exc()
 
 
 def before_leaving_job(farewell: Callable[[], None], first: bool = False) -> None:
@@ -29,6 +46,7 @@ def abandon_job() -> None:
 
 def leave_now(status: int) -> NoReturn:
     """Skip the interpreter's shutdown, which would wait for threads that wait for other ranks."""
+    run_reports()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()

@@ -10,6 +10,7 @@ from podling import (
     _compiles,
     _decompositions,
     _device_module,
+    _diagnostics,
     _disk_cache,
     _engine,
     _fallback,
@@ -32,6 +33,7 @@ def _start() -> Any:
         return _dry_run.client()
     choice = _plugins.choose()
     _disk_cache.start()
+    _diagnostics.follow_variables()
     return choice
 
 
@@ -53,6 +55,7 @@ def install() -> None:
     _process_group.register()
     _patches.apply()
     _libraries.adapt()
+    _diagnostics.install()
     _presentation.announce_simulation()
     atexit.register(_engine.prepare_exit)
     if folder := variable("PODLING_DRY_RUN"):

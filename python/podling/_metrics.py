@@ -7,6 +7,7 @@ from podling import _engine
 Samples = tuple[tuple[float, float], ...]
 
 _SHORT_METRICS = ("CompileTime", "ExecuteTime", "TransferToDeviceTime", "TransferFromDeviceTime")
+_PERCENTILES = (1, 5, 10, 20, 50, 80, 90, 95, 99)
 _SHORT_COUNTERS = ("CachedCompile", "UncachedCompile", "MarkStep")
 _OLD_NAMES = {
     "TransferToServerTime": "TransferToDeviceTime",
@@ -44,13 +45,29 @@ def clear_all() -> None:
     _engine.clear_metrics()
 
 
+def _describe(name: str, metric: _engine.Metric) -> list[str]:
+    def show(value: float) -> str:
+        if name.endswith("Time"):
+            return f"{value / 1e6:.3f}ms"
+        return f"{value / 2**20:.3f}MiB" if name.endswith("Data") else f"{value:.2f}"
+
+    lines = [f"TotalSamples: {metric.count}", f"Accumulator: {show(metric.sum)}"]
+    samples = metric.samples
+    values = sorted(value for _, value in samples)
+    if seconds := samples[-1][0] - samples[0][0]:
+        lines += [f"ValueRate: {show(sum(values) / seconds)} / second"]
+        lines += [f"Rate: {len(values) / seconds:.3f} / second"]
+    shares = (f"{share}%={show(values[len(values) * share // 100])}" for share in _PERCENTILES)
+    lines += [f"Percentiles: {'; '.join(shares)}"]
+    return [f"Metric: {name}", *(f"  {line}" for line in lines)]
+
+
 def _report(counter_names: Iterable[str], metric_names: Iterable[str]) -> str:
     counters, metrics = _engine.counters(), _engine.metrics()
     lines = []
     for name in metric_names:
         if metric := metrics.get(name):
-            lines += [f"Metric: {name}", f"  TotalSamples: {metric.count}"]
-            lines += [f"  Accumulator: {metric.sum / 1e6:.3f}ms"]
+            lines += _describe(name, metric)
     for name in counter_names:
         if name in counters:
             lines += [f"Counter: {name}", f"  Value: {counters[name]}"]

@@ -35,6 +35,8 @@ def _run(
             _watchdog.fail(error)
         atexit.register(_exiting.leave_now, code if isinstance(code, int) else 1)
         raise
+    finally:
+        _exiting.run_reports()
 
 
 @contextlib.contextmanager

@@ -52,3 +52,11 @@ def line(frames: Iterable[Frame] | None = None) -> str:
     """The first of `lines`, by default of this thread."""
     found = lines(walk(sys._getframe()) if frames is None else frames)
     return found[0] if found else "an unknown line"
+
+
+def is_users(code: CodeType) -> bool:
+    return _distance(code.co_filename) == 0
+
+
+def is_loader(code: CodeType) -> bool:
+    return code.co_name == "__next__" and _distance(code.co_filename) == 2

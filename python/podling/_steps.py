@@ -43,6 +43,7 @@ class _Closures(threading.local):
 
 
 _closures = _Closures()
+sync_observers: list[Callable[[], None]] = []
 
 
 def add_step_closure(
@@ -57,6 +58,8 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
     _engine.sync()
     if wait:
         _engine.wait()
+    for observer in sync_observers:
+        observer()
     run_closures()
     if wait:
         _closures.collect(0)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from podling._cli import doctor, fit, pack, run
+from podling._cli import doctor, explain, fit, pack, run
 from podling._errors import CommandError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(run.logs)
 app.command()(run.stop)
 app.command()(pack.pack)
+app.command(context_settings=run.SETTINGS)(explain.explain)
 app.command()(doctor.doctor)
 app.command(context_settings=run.SETTINGS)(fit.fit)
 

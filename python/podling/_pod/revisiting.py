@@ -81,6 +81,10 @@ def stop(record: Record) -> None:
         return
     try:
         _ask_hosts(record, "stop", "stopped", grace=running.GRACE)
+    except Unreachable as error:
+        # They may have been deleted, and must not be taken for a running job for ever.
+        record.update(is_out_of_reach=True)
+        raise Unreachable(f"{error}\nIf they come back: podling stop {record.name}") from None
     finally:
         record.cluster().release()
     record.finish(128 + signal.SIGTERM)

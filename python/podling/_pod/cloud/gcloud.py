@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from podling import _tpu_host
+from podling import _gcs, _tpu_host
 from podling._errors import CommandError
 
 
@@ -83,10 +83,13 @@ class OutOfTimeError(CommandError):
 
 
 def _run(arguments: list[str], seconds: float) -> tuple[int, str, str]:
+    # Left to itself, gcloud looks for a metadata server on any machine.
+    unless_on_google = {} if _gcs.on_google_vm() else {"CLOUDSDK_CORE_CHECK_GCE_METADATA": "false"}
     try:
         # In a session of its own nothing can prompt, and its ssh children can be ended with it.
         process = subprocess.Popen(
             [*arguments, "--quiet"],
+            env=unless_on_google | dict(os.environ),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

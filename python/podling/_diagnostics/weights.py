@@ -1,0 +1,45 @@
+"""Where parameters are made, and how their marks split them."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from podling import _engine, _ranks, _stacks
+from podling._devices import is_xla
+
+
+class Weights:
+    def __init__(self) -> None:
+        self._origins = WeakIdKeyDictionary()
+
+    def note(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+        if parameter not in self._origins:
+            lines = _stacks.lines(_stacks.walk(sys._getframe()))
+            self._origins[parameter] = f"{type(module).__name__}.{name}", lines
+
+    def _describe(self, parameter: torch.Tensor, position: int, devices: int) -> dict[str, Any]:
+        here = _stacks.lines(_stacks.walk(sys._getframe()))
+        name, lines = self._origins.get(parameter, (f"parameter {position}", here))
+        sharding = _engine.at_boundary(_engine.sharding_of(parameter), parameter.shape)
+        counts = sharding.tile_counts() if sharding else [1]
+        tiles = [tuple(sharding.tile_of(device)) if sharding else () for device in range(devices)]
+        numbers = {tile: number for number, tile in enumerate(sorted(set(tiles)))}
+        return {
+            "name": name,
+            "lines": lines,
+            "shape": list(parameter.shape),
+            "bytes": parameter.nbytes,
+            "shard_count": math.prod(counts),
+            "shard_of_device": [numbers[tile] for tile in tiles],
+        }
+
+    def of(self, optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+        """Empty unless there are devices to split them over. It runs and waits for nothing."""
+        if not (_engine.started() and _ranks.is_spmd() and len(_engine.global_devices()) > 1):
+            return []
+        parameters = [it for group in optimizer.param_groups for it in group["params"] if is_xla(it)]
+        devices = len(_engine.global_devices())
+        return [self._describe(it, position, devices) for position, it in enumerate(parameters)]
