@@ -17,7 +17,16 @@ from podling._report import ShardingReport, sharding_report
 
 install()
 
-__all__ = ["FallbackWarning", "PadCollator", "RandomState", "RecompileWarning", "ShardingReport", "__version__", "explain", "sharding_report"]
+__all__ = [
+    "FallbackWarning",
+    "PadCollator",
+    "RandomState",
+    "RecompileWarning",
+    "ShardingReport",
+    "__version__",
+    "explain",
+    "sharding_report",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -104,6 +104,7 @@ class Client:
             missed_heartbeat_callback=lambda _status: None,
             shutdown_on_destruction=False,
         )
+        _engine.outlive_jaxlib_coordinator()
         self._coordinator.connect()
         self._client = _jax.get_tfrt_cpu_client(
             distributed_client=self._coordinator,

@@ -14,6 +14,7 @@ void bind_diagnostics(py::module_& module);
 void bind_parallel(py::module_& module);
 void bind_store(py::module_& module);
 void bind_runtime(py::module_& module);
+void bind_termination(py::module_& module);
 
 // Over a torch.distributed.Store, which it uses without the GIL.
 std::shared_ptr<runtime::KeyValueStore> adopt_store(const py::object& store);

@@ -180,5 +180,6 @@ PYBIND11_MODULE(_engine, module) {
   podling::bind_parallel(module);
   podling::bind_store(module);
   podling::bind_runtime(module);
+  podling::bind_termination(module);
   podling::bind_diagnostics(module);
 }

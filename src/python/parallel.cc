@@ -3,9 +3,6 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
-#include <unistd.h>
-
-#include <csignal>
 
 #include "aten/device.h"
 #include "aten/sharding.h"
@@ -42,18 +39,6 @@ at::Tensor local_shard(const at::Tensor& tensor, size_t device) {
   const runtime::BufferPtr buffer = data->buffers().at(device);
   const auto array = graph::client().download(*buffer, {data->type.dtype, buffer->shape()});
   return aten::as_tensor(array).to(tensor.scalar_type());
-}
-
-// A handler that is written in Python cannot see who sent the signal.
-void heed_sigterm_only_from(pid_t pid) {
-  static std::atomic<pid_t> heeded;
-  heeded = pid;
-  struct sigaction action = {};
-  action.sa_flags = SA_SIGINFO | SA_RESTART;
-  action.sa_sigaction = [](int /*number*/, siginfo_t* info, void* /*context*/) {
-    if (info->si_pid == heeded) _exit(0);
-  };
-  sigaction(SIGTERM, &action, nullptr);
 }
 
 void bind_shardings(py::module_& module) {
@@ -122,7 +107,6 @@ void bind_parallel(py::module_& module) {
       .value("SPMD", graph::Mode::kSpmd);
   module.def("mode", graph::mode);
   module.def("set_mode", graph::set_mode, ReleaseGil());
-  module.def("heed_sigterm_only_from", heed_sigterm_only_from);
   bind_meetings(module);
   bind_shardings(module);
 }

@@ -36,7 +36,10 @@ class Capture:
         self._timeline = Timeline().open()
 
     def _publish(self, part: Part) -> None:
-        key, data = f"{self._prefix}/{_job.process().rank}", zlib.compress(json.dumps(part).encode())
+        key, data = (
+            f"{self._prefix}/{_job.process().rank}",
+            zlib.compress(json.dumps(part).encode()),
+        )
         starts = range(0, len(data), _CHUNK)
         for index, start in enumerate(starts):
             _job.store().set(f"{key}/{index}", data[start : start + _CHUNK])  # type: ignore[arg-type]
@@ -70,9 +73,13 @@ class Capture:
         if not self._is_shared:
             return [own]
         self._publish(own)
-        ranks = [r for r in range(process.count) if _job.store().check([f"{self._prefix}/began/{r}"])]
+        ranks = [
+            r for r in range(process.count) if _job.store().check([f"{self._prefix}/began/{r}"])
+        ]
         if gathers is None:
-            gathers = process.rank == next(r for r in ranks if r >= process.rank - process.local_rank)
+            gathers = process.rank == next(
+                r for r in ranks if r >= process.rank - process.local_rank
+            )
         return self._collect(ranks) if gathers else []
 
 
@@ -83,7 +90,9 @@ def save(parts: list[Part], log_dir: _urls.Url) -> None:
     run = time.strftime("%Y_%m_%d_%H_%M_%S", time.localtime(began)) + f"_{int(began % 1 * 1000):03}"
     folder = _urls.join(log_dir, "plugins", "profile", run)
     rows = [row for part in parts for row in part["rows"]]
-    _urls.write(_urls.join(folder, "podling.trace.json"), json.dumps({"traceEvents": rows}).encode())
+    _urls.write(
+        _urls.join(folder, "podling.trace.json"), json.dumps({"traceEvents": rows}).encode()
+    )
     for part in (it for it in parts if it["device"]):
         name = "".join(c if c.isalnum() else "-" for c in part["name"])
         _urls.write(_urls.join(folder, f"{name}.xplane.pb"), base64.b64decode(part["device"]))

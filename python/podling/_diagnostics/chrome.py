@@ -69,7 +69,9 @@ def rows(events: list[Event]) -> list[Row]:
             lane += 1
         busy_until[track, lane] = event.start + event.duration
         is_new = (track, lane) not in tracks
-        thread = tracks.setdefault((track, lane), _FIRST_PROCESS + rank * _MOST_TRACKS + len(tracks))
+        thread = tracks.setdefault(
+            (track, lane), _FIRST_PROCESS + rank * _MOST_TRACKS + len(tracks)
+        )
         place = {"pid": process, "tid": thread}
         if is_new:
             found.append({"ph": "M", "name": "thread_name", **place, "args": {"name": track}})

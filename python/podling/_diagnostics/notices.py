@@ -55,7 +55,9 @@ def _run_of(recipe: _engine.Recipe) -> list[changes.Summary]:
         for it in list(_recent)
         if it.recipe.device == recipe.device and _compiles.line_of(it.recipe.number) == line
     ]
-    return [it for it in run if changes.closest(new, [it])] if len(run) >= _RUN_OF_RECOMPILES else []
+    return (
+        [it for it in run if changes.closest(new, [it])] if len(run) >= _RUN_OF_RECOMPILES else []
+    )
 
 
 @contextlib.contextmanager
@@ -67,7 +69,10 @@ def of_recompiles(recipe: _engine.Recipe) -> Iterator[None]:
     if len(run := _run_of(recipe)) >= _RUN_OF_RECOMPILES:
         _has_warned = True
         _recent.clear()
-        change, (file, _, line) = changes.find(*run[-2:]), _compiles.line_of(recipe.number).rpartition(":")
+        change, (file, _, line) = (
+            changes.find(*run[-2:]),
+            _compiles.line_of(recipe.number).rpartition(":"),
+        )
         warnings.warn_explicit(
             f"this step has been compiled {len(run)} times; the last change: {change}. "
             f"{changes.REMEDIES[change.kind]} `podling explain` finds the line.",

@@ -40,6 +40,8 @@ class Weights:
         """Empty unless there are devices to split them over. It runs and waits for nothing."""
         if not (_engine.started() and _ranks.is_spmd() and len(_engine.global_devices()) > 1):
             return []
-        parameters = [it for group in optimizer.param_groups for it in group["params"] if is_xla(it)]
+        parameters = [
+            it for group in optimizer.param_groups for it in group["params"] if is_xla(it)
+        ]
         devices = len(_engine.global_devices())
         return [self._describe(it, position, devices) for position, it in enumerate(parameters)]

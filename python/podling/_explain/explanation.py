@@ -31,7 +31,9 @@ class Explanation:
         nothing = {"rank": 0, "is_cut_short": False, "programs": [], "weights": [], "events": []}
         processes = sorted(processes, key=lambda it: it["rank"]) or [nothing]
         accounts = [Accounts(process["events"]) for process in processes]
-        found = [it for pair in zip(processes, accounts, strict=True) for it in findings.find(*pair)]
+        found = [
+            it for pair in zip(processes, accounts, strict=True) for it in findings.find(*pair)
+        ]
         costliest = {(it.kind, it.line): it for it in sorted(found, key=lambda it: it.seconds)}
         self.findings = sorted(costliest.values(), key=lambda it: -it.seconds)
         first, own = processes[0], accounts[0]

@@ -26,8 +26,12 @@ class Finding:
     callers: list[str]
 
 
-def _finding(kind: str, lines: list[str], what: str, remedy: str, cost: float, count: int) -> Finding:
-    return Finding(kind, lines[0] if lines else "an unknown line", what, remedy, cost, count, lines[1:])
+def _finding(
+    kind: str, lines: list[str], what: str, remedy: str, cost: float, count: int
+) -> Finding:
+    return Finding(
+        kind, lines[0] if lines else "an unknown line", what, remedy, cost, count, lines[1:]
+    )
 
 
 def splits_step(wait: Wait, accounts: Accounts) -> bool:

@@ -99,7 +99,8 @@ def _details(facts: dict[str, Any]) -> list[str]:
         return prefix + (program["change"] or f"new, cut at {program['cut_at']}")
 
     programs = [
-        _texts(it["step"], it["ops"], duration(it["seconds"]), reason(it)) for it in facts["programs"]
+        _texts(it["step"], it["ops"], duration(it["seconds"]), reason(it))
+        for it in facts["programs"]
     ]
     waits = [
         _texts(it["line"], it.get("op", "read"), it["count"], duration(it["seconds"]))
@@ -126,7 +127,9 @@ def _details(facts: dict[str, Any]) -> list[str]:
 
 
 def render(facts: dict[str, Any]) -> str:
-    parts = [_findings(facts["findings"]), _timeline(facts), *_details(facts)] if facts["steps"] else []
+    parts = (
+        [_findings(facts["findings"]), _timeline(facts), *_details(facts)] if facts["steps"] else []
+    )
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" '

@@ -35,7 +35,10 @@ def _finding(place: int, finding: dict[str, Any]) -> list[str]:
     cost = f" ({duration(finding['seconds'])})" if finding["seconds"] else ""
     callers = [f"called from {', '.join(finding['callers'][:3])}"] if finding["callers"] else []
     below = [*callers, *textwrap.wrap(finding["remedy"], 90)]
-    return [f"  {place}. {finding['line']}: {finding['what']}{cost}", *(f"     {it}" for it in below)]
+    return [
+        f"  {place}. {finding['line']}: {finding['what']}{cost}",
+        *(f"     {it}" for it in below),
+    ]
 
 
 def render(facts: dict[str, Any]) -> str:

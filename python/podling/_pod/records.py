@@ -104,7 +104,8 @@ def find(name: str | None, running: bool = False) -> Record:
     if name:
         found = [it for it in records if name in it.name]
     else:
-        found = [it for it in records if it.may_be_running()] if running else records[-1:]
+        live = [it for it in records if it.may_be_running() and not it["is_out_of_reach"]]
+        found = live if running else records[-1:]
         # One whose launcher was killed may have left a TPU to delete.
         found = found or [it for it in records[-1:] if it["status"] is None]
     if len(found) == 1:

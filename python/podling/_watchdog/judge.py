@@ -46,6 +46,10 @@ class Verdict(Exception):
     pass
 
 
+class Desertion(Verdict):
+    """Some have left, perhaps with a status of their own that says why."""
+
+
 def _table(replicas: list[Replica], describe: Callable[[Replica], str]) -> str:
     groups: dict[str, list[Member]] = {}
     for replica in replicas:
@@ -116,7 +120,7 @@ class Judge:
             return waits_for_others or it.doing in ("host", "finished")
 
         if any(it.doing == "finished" for it in behind):
-            raise Verdict(
+            raise Desertion(
                 f"some ranks have finished, and others run step {ahead}, which needs them:"
                 f"{where()}\nGive every rank the same number of batches."
             )

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from podling import _engine, _exiting, _job, _supervisor
-from podling._watchdog.judge import Judge, Meeting, Replica, Verdict
+from podling._watchdog.judge import Desertion, Judge, Meeting, Replica, Verdict
 from podling._watchdog.roster import Member, Roster, list_members
 from podling._watchdog.standing import Standings
 
@@ -94,7 +94,7 @@ class Watch:
             self._changed.notify_all()
         if verdict is None:
             return
-        if has_culprit:
+        if has_culprit and stays:
             _supervisor.tell(follows=True)
         if verdict_file is None:
             print(f"podling: error: {verdict}", file=sys.stderr, flush=True)
@@ -166,7 +166,7 @@ class Watch:
             try:
                 self._review()
             except Verdict as verdict:
-                self._announce(str(verdict), False)
+                self._announce(str(verdict), isinstance(verdict, Desertion))
 
     def _let_all_read(self) -> None:
         """The store ends with the first host."""

@@ -1,0 +1,151 @@
+"""Each planted fault comes out first, with its line."""
+
+import json
+import re
+import runpy
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import podling
+import torch_xla
+from launches import Launcher
+from podling._diagnostics import notices
+from podling._explain import page
+
+SCRIPT = Path(__file__).with_name("planted.py")
+
+
+def line_of(fault):
+    lines = SCRIPT.read_text().splitlines()
+    return f"planted.py:{next(i for i, it in enumerate(lines, 1) if f'# {fault}' in it)}"
+
+
+def explained(fault):
+    torch_xla.sync(wait=True)
+    with podling.explain() as explanation:
+        runpy.run_path(str(SCRIPT))["train"](0, fault)
+    return explanation
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::podling.FallbackWarning")
+@pytest.mark.parametrize(
+    ("fault", "kind", "what"),
+    [
+        ("length", "recompile", r"input \d+, dimension 0: 2 -> 1, dimension 1: 10 -> 11"),
+        ("item", "read", "in the middle of a step, 7 times"),
+        ("fallback", "fallback", "aten::histogram ran on the CPU, 7 times"),
+        ("branch", "recompile", "tanh now runs"),
+        ("loader", "input", "waits for its input"),
+        ("generator", "input", "waits for its input"),
+    ],
+)
+def test_a_fault_comes_first(fault, kind, what):
+    explanation = explained(fault)
+    (finding,) = explanation.findings
+    assert (finding.kind, Path(finding.line).name) == (kind, line_of(fault)), explanation
+    assert re.search(what, finding.what)
+    assert f"1. {finding.line}" in str(explanation)
+
+
+@pytest.mark.parametrize("fault", [None, pytest.param("padded", marks=pytest.mark.long)])
+def test_a_clean_job_gets_no_finding(fault):
+    explanation = explained(fault)
+    facts = explanation.as_dict()
+    assert facts["findings"] == [], explanation
+    assert (facts["optimizer_steps"], facts["outcome"]) == (7, "ran")
+    assert all(seconds > 0 for seconds in facts["seconds"].values())
+    assert [read["count"] for read in facts["reads"] if read["splits"]] == []
+
+
+@pytest.mark.long
+def test_the_command_finds_a_replicated_weight_on_a_pod_and_writes_a_page(tmp_path):
+    on_pod = sys.executable, "-m", "podling_command", "run", "--simulate", "2x1"
+    job = *on_pod, "--env", "XLA_USE_SPMD=1", sys.executable, SCRIPT, "replicated"
+    run = Launcher(tmp_path)("explain", "--json", "--html", "page.html", "--", *job)
+    facts = json.loads(run.stdout)
+    (finding,) = facts["findings"]
+    assert (finding["kind"], Path(finding["line"]).name) == ("replicated", line_of("replicated"))
+    assert (facts["processes"], run.returncode) == (2, 0)
+    assert {it["name"]: it["shard_of_device"] for it in facts["weights"]}["Linear.weight"] == [0, 1]
+    assert "Embedding.weight" in (tmp_path / "page.html").read_text()
+
+    hostile = re.sub(r"planted\.py|Linear", "<script>&", run.stdout)
+    html = page.render(json.loads(hostile))
+    assert "<script" not in html
+    assert "&lt;script&gt;&amp;.weight" in html
+
+
+@pytest.mark.long
+def test_pt_xla_debug_in_forked_replicas(tmp_path):
+    launcher = Launcher(tmp_path)
+    launcher.variables |= {
+        "PT_XLA_DEBUG_LEVEL": 2,
+        "PT_XLA_DEBUG_FILE": "log",
+        "CPU_NUM_DEVICES": 2,
+    }
+    run = launcher("explain", "--", sys.executable, SCRIPT, "branch", "replicas")
+    assert re.search(rf"1\. \S*{line_of('branch')}", run.stdout), run.stdout + run.stderr
+    log = (tmp_path / "log.1").read_text()
+    assert re.search(rf"compiling program \d+, .*tanh now runs, \S*{line_of('branch')}", log)
+    assert "podling: running" in log
+    assert "What to do first" in log
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "outcome"), [("exit 3", 3, "failed"), ("echo hello", 1, "no steps")]
+)
+def test_a_command_that_fails_or_never_steps(tmp_path, command, status, outcome):
+    run = Launcher(tmp_path)("explain", "--json", "--html", "page.html", "sh", "-c", command)
+    assert (run.returncode, json.loads(run.stdout)["outcome"]) == (status, outcome)
+
+
+def test_a_run_of_recompiles_warns_once(monkeypatch):
+    monkeypatch.setattr(notices, "_has_warned", False)
+    monkeypatch.setattr(notices, "_RUN_OF_RECOMPILES", 3)
+
+    def loop():
+        for length in range(71, 76):
+            x = torch.ones(length).to("xla")
+            for _ in range(8):
+                x = x + 1
+            x.tolist()
+
+    torch_xla.sync()
+    with pytest.warns(podling.RecompileWarning, match="dimension 0: 72 -> 73") as caught:
+        loop()
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_long_compile_shows_that_it_is_working(monkeypatch, capsys):
+    class Recipe:
+        number, op_count, compiled = -1, 12345, False
+
+    monkeypatch.setattr(notices, "_LONG_COMPILE_SECONDS", 0.01)
+    with notices.of_long_compile(Recipe):
+        while not (said := capsys.readouterr().err):
+            time.sleep(0.01)
+    assert "still compiling the 12,345 ops" in said
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("text", "v0 = cos(input0) : f32[30, 83]"),
+        ("dot", "input0 -> v0"),
+        ("stablehlo", "stablehlo.cosine"),
+        pytest.param("hlo", " cosine(", marks=pytest.mark.long),
+    ],
+)
+def test_programs_are_saved(monkeypatch, tmp_path, form, expected):
+    torch_xla.sync()
+    monkeypatch.setenv("XLA_SAVE_TENSORS_FILE", str(tmp_path / "programs"))
+    monkeypatch.setenv("XLA_SAVE_TENSORS_FMT", form)
+    torch.ones(len(expected), 83).to("xla").cos().tolist()  # a new program each time
+    saved = (tmp_path / "programs").read_text()
+    assert expected in saved
+    assert Path(__file__).name in saved
