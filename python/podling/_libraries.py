@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from podling import _exchange, _fsdp, _loading, _ranks
+from podling import _exchange, _fsdp, _generating, _loading, _ranks
 
 
 def _let_kernels_pass_xla(module: Any) -> None:
@@ -70,6 +70,11 @@ def _shard_transformers_models_in_place(module: Any) -> None:
     _wrap(module, "wrap_model_xla_fsdp", shard)
 
 
+def _generate_in_few_programs(module: Any) -> None:
+    if hasattr(module, "move_to_device"):  # older releases need the ids on the model's device
+        _wrap(getattr(module, "GenerationMixin", None), "generate", _generating.generate)
+
+
 def _broadcast_lightning_objects_on_host(module: Any) -> None:
     # Lightning makes each replica's own object a tensor, and broadcasts among tensors of unequal
     # lengths, which no device can do.
@@ -88,6 +93,7 @@ _CHANGES: dict[str, Callable[[Any], None]] = {
     "kernels._internals.layer.kernelize": _let_kernels_pass_xla,
     "accelerate.state": _mend_accelerate_state,
     "accelerate.data_loader": _keep_accelerate_loaders_in_step,
+    "transformers.generation.utils": _generate_in_few_programs,
     "transformers.integrations.tpu": _shard_transformers_models_in_place,
     **{f"{name}.strategies.xla": _broadcast_lightning_objects_on_host for name in _LIGHTNINGS},
 }

@@ -8,7 +8,7 @@
 #include "aten/device.h"
 #include "aten/dtype.h"
 #include "aten/storage.h"
-#include "ops/strided.h"
+#include "aten/view.h"
 
 namespace podling::aten {
 namespace {
@@ -20,11 +20,6 @@ constexpr size_t kMostViews = 1 << 14;
 
 thread_local ScratchTape* innermost_scratch = nullptr;
 
-// An op that moves data, and for a write the layout that it leaves in the cell.
-struct Move {
-  graph::OpPtr op;
-  hlo::Ints strides;
-};
 using MovePtr = std::shared_ptr<const Move>;
 
 enum Kind : uint8_t { kRead, kWrite, kCast };
@@ -52,14 +47,14 @@ MovePtr memoised(const Key& key, Make make) {
   return move;
 }
 
-int64_t storage_numel(const at::TensorBase& tensor) {
-  return static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
-}
+// A decomposition is recorded once for all calls, so its offsets cannot move.
+bool offsets_may_move() { return ScratchTape::current() == nullptr; }
 
 const Key& view_key(Kind kind, const Cell& cell, const at::TensorBase& tensor, hlo::DType dtype) {
   Key& key = start_key(kind, {read_dtype(tensor), dtype});
-  append(key, {static_cast<int64_t>(tensor.scalar_type()), tensor.storage_offset(),
-               storage_numel(tensor), tensor.is_conj() ? 1 : 0, tensor.is_neg() ? 1 : 0});
+  append(key, {static_cast<int64_t>(tensor.scalar_type()),
+               offsets_may_move() ? -1 : tensor.storage_offset(), storage_numel(tensor),
+               tensor.is_conj() ? 1 : 0, tensor.is_neg() ? 1 : 0});
   append(key, tensor.sizes());
   append(key, tensor.strides());
   append(key, {static_cast<int64_t>(cell.dtype),
@@ -69,39 +64,19 @@ const Key& view_key(Kind kind, const Cell& cell, const at::TensorBase& tensor, h
   return key;
 }
 
-ops::Geometry geometry_of(const at::TensorBase& tensor) {
-  require_fits_storage(tensor);
-  return {tensor.sizes().vec(), tensor.strides().vec(), tensor.storage_offset()};
-}
-
-std::vector<hlo::Type> held_types(const Cell& cell) {
-  if (!cell.value) return {};
-  return {{cell.value->dtype, {cell.sizes.begin(), cell.sizes.end()}}};
-}
-
-// Seen as booleans, the rest of another dtype's storage would be rounded to 0 and 1.
-c10::ScalarType element_dtype(const Cell& cell, const at::TensorBase& tensor) {
-  const bool as_bytes =
-      tensor.scalar_type() == c10::kBool && cell.value && cell.dtype != c10::kBool;
-  return as_bytes ? c10::kByte : tensor.scalar_type();
-}
-
-// The whole storage, as elements of element_dtype(). `held` starts with the cell's value, if any.
-ops::Stored storage_as(const Cell& cell, const hlo::Values& held, const at::TensorBase& tensor) {
-  if (!cell.value) {
-    // A fresh tensor's cell has its layout, which partial writes should keep.
-    const bool shaped = cell.dtype == tensor.scalar_type() &&
-                        c10::multiply_integers(cell.sizes) == storage_numel(tensor);
-    if (!shaped) return {hlo::full({storage_numel(tensor)}, 0, read_dtype(tensor)), {1}};
-    return {hlo::full({cell.sizes.begin(), cell.sizes.end()}, 0, read_dtype(tensor)),
-            {cell.strides.begin(), cell.strides.end()}};
+// Appends a read or write of `tensor`, whose operands are the cell's value and the `elements`.
+Ref append_move(graph::Tape& tape, const Move& move, const Cell& cell, const at::TensorBase& tensor,
+                const graph::ValuePtr& elements) {
+  const int64_t offset = tensor.storage_offset();
+  if (offset > move.last_offset) require_fits_storage(tensor);
+  c10::SmallVector<Ref, 3> operands;
+  if (cell.value) operands.push_back(tape.use(cell.value));
+  if (elements) operands.push_back(tape.use(elements));
+  if (move.op->slide) {
+    const hlo::DType dtype = move.op->fragment.parameters.back().dtype;
+    operands.push_back(tape.input({dtype, {static_cast<uint64_t>(offset)}}));
   }
-  ops::Stored stored{held[0], {cell.strides.begin(), cell.strides.end()}};
-  if (cell.dtype != tensor.scalar_type()) {
-    stored.value = convert(stored.value, to_dtype(cell.dtype));
-    stored = reinterpret(stored, to_dtype(element_dtype(cell, tensor)));
-  }
-  return extend(stored, storage_numel(tensor));
+  return tape.append(move.op, operands);
 }
 
 // torch.load fills a storage with bytes before it says what they are. While they are still on the
@@ -125,12 +100,6 @@ Cell& typed_cell(const at::TensorBase& tensor) {
   cell.strides = c10::DimVector(ops::Geometry::contiguous(array.type.shape).strides);
   cell.value = graph::host_value(std::move(array));
   return cell;
-}
-
-// Lazy conjugation and negation are their own inverses, so reads and writes apply the same.
-hlo::Value apply_bits(hlo::Value x, const at::TensorBase& tensor) {
-  if (tensor.is_conj()) x = conj(x);
-  return tensor.is_neg() ? -x : x;
 }
 
 }  // namespace
@@ -168,13 +137,9 @@ Ref read(graph::Tape& tape, const at::TensorBase& tensor) {
   const Cell& cell = typed_cell(tensor);
   if (cell.matches(tensor)) return tape.use(cell.value);
   const MovePtr move = memoised(view_key(kRead, cell, tensor, {}), [&] {
-    return Move{graph::make_op(held_types(cell), [&](const hlo::Values& held) {
-      const hlo::Value elements = read_view(storage_as(cell, held, tensor), geometry_of(tensor));
-      return apply_bits(convert(elements, read_dtype(tensor)), tensor);
-    })};
+    return plan_read(tensor, read_dtype(tensor), offsets_may_move());
   });
-  if (!cell.value) return tape.append(move->op, {});
-  return tape.append(move->op, std::array{tape.use(cell.value)});
+  return append_move(tape, *move, cell, tensor, nullptr);
 }
 
 graph::ValuePtr read_value(graph::Tape& tape, const at::TensorBase& tensor) {
@@ -208,24 +173,12 @@ void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr valu
     cell.take_layout(tensor);
   } else {
     const MovePtr move = memoised(view_key(kWrite, cell, tensor, value->dtype), [&] {
-      std::vector<hlo::Type> types = held_types(cell);
-      types.push_back({value->dtype, tensor.sizes().vec()});
-      Move result;
-      result.op = graph::make_op(types, [&](const hlo::Values& operands) {
-        const ops::Stored stored = storage_as(cell, operands, tensor);
-        result.strides = stored.strides;
-        const hlo::Value elements = convert(operands.back(), stored.value.dtype());
-        return write_view(stored, geometry_of(tensor), apply_bits(elements, tensor));
-      });
-      return result;
+      return plan_write(tensor, read_dtype(tensor), value->dtype, offsets_may_move());
     });
-    c10::SmallVector<Ref, 2> operands;
-    if (cell.value) operands.push_back(tape.use(cell.value));
-    operands.push_back(tape.use(value));
-    value = tape.hold(tape.append(move->op, operands));
+    value = tape.hold(append_move(tape, *move, cell, tensor, value));
     const hlo::Ints& sizes = move->op->fragment.results[0].shape;
     if (c10::IntArrayRef(cell.sizes) != sizes) cell.sharding = nullptr;  // resized or retyped
-    cell.dtype = element_dtype(cell, tensor);
+    cell.dtype = move->dtype;
     cell.sizes.assign(sizes.begin(), sizes.end());
     cell.strides.assign(move->strides.begin(), move->strides.end());
   }

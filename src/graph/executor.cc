@@ -6,6 +6,7 @@
 
 #include "graph/hooks.h"
 #include "graph/metrics.h"
+#include "graph/offsets.h"
 #include "runtime/process.h"
 
 namespace podling::graph {
@@ -81,7 +82,10 @@ runtime::Buffers resident(Data& data, const Team& team) {
 }
 
 Executor::Executor(int device)
-    : device_(device), scalars_(kMostScalars), worker_([this] { work(); }) {}
+    : device_(device),
+      history_(std::make_unique<OffsetHistory>()),
+      scalars_(kMostScalars),
+      worker_([this] { work(); }) {}
 
 Executor::~Executor() {
   progress_.wait(progress_.last_step());
@@ -99,16 +103,19 @@ Executor::Submitted Executor::submit(Step step, const char* cause) {
   ProgramPtr program = programs_.find(step);
   sample("TensorsGraphSize", static_cast<double>(step.ops.size()));
   Submitted submitted{id};
+  OffsetsPtr offsets;
   if (program) {
     submitted.wait_for -= std::min(id, kStepsInFlight);
     count("CachedCompile");
     place_outputs(step, *program);
   } else {
-    submitted.recipe = std::make_shared<Recipe>(step, device_, cause);
+    offsets = history_->decide(step);
+    submitted.recipe = std::make_shared<Recipe>(offsets->settle(step), device_, cause);
   }
   {
     const std::scoped_lock lock(mutex_);
-    jobs_.push_back({id, std::move(step), std::move(program), submitted.recipe});
+    jobs_.push_back(
+        {id, std::move(step), std::move(program), submitted.recipe, std::move(offsets)});
   }
   queued_.notify_one();
   return submitted;
@@ -156,14 +163,14 @@ void Executor::run(const Job& job) {
 // with the inputs intact, is what lets salvage() save unrelated tensors.
 FailurePtr Executor::attempt(const Job& job, const std::vector<bool>& only) {
   try {
-    const ProgramPtr program = compile(job.step, *job.recipe, only);
+    const ProgramPtr program = compile(job.offsets->settle(job.step), *job.recipe, only);
     if (!program->executable) return nullptr;
     place_outputs(job.step, *program);
     const auto outcome = std::make_shared<std::promise<std::optional<std::string>>>();
     launch(job, program, /*donate=*/only.empty() && donatable_bytes(job.step) > kSpareBytes,
            [outcome](const auto& error) { outcome->set_value(error); });
     if (const auto error = outcome->get_future().get()) return failure_of(*error);
-    if (only.empty()) programs_.insert(job.step, program);
+    if (only.empty()) programs_.insert(job.step, job.offsets, program);
     return nullptr;
   } catch (const std::exception& error) {
     return failure_of(error.what());

@@ -29,9 +29,10 @@ class Executor {
   struct Job {
     uint64_t id;
     Step step;
-    // It has one of these.
+    // It has the first of these, or the others.
     ProgramPtr program;
     RecipePtr recipe;
+    std::shared_ptr<const Offsets> offsets;
   };
 
   void work();
@@ -45,6 +46,7 @@ class Executor {
   int device_;
   Progress progress_;
   ProgramCache programs_;
+  std::unique_ptr<OffsetHistory> history_;
   Cache<std::array<uint64_t, 4>, runtime::Buffers> scalars_;
 
   std::mutex mutex_;

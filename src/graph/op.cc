@@ -18,10 +18,11 @@ struct HashText {
 
 using Body = std::function<hlo::Value(const hlo::Values&)>;
 
-OpPtr new_op(const hlo::Fragment& fragment, hlo::ShardingPtr sharding, std::string name) {
+OpPtr new_op(const hlo::Fragment& fragment, hlo::ShardingPtr sharding, std::string name,
+             std::shared_ptr<const Slide> slide = nullptr) {
   static std::atomic<int32_t> next_id = 0;
   return std::make_shared<const Op>(
-      Op{next_id++, fragment, communicates(fragment), sharding, std::move(name)});
+      Op{next_id++, fragment, communicates(fragment), sharding, std::move(name), std::move(slide)});
 }
 
 hlo::Fragment write(const std::vector<hlo::Type>& parameters, const Body& body) {
@@ -41,8 +42,15 @@ OpPtr intern(hlo::Fragment fragment, std::string name) {
   return op;
 }
 
-OpPtr make_op(const std::vector<hlo::Type>& parameters, const Body& body) {
-  return intern(write(parameters, body), "view");
+OpPtr make_op(const std::vector<hlo::Type>& parameters, const Body& body,
+              std::shared_ptr<const Slide> slide) {
+  hlo::Fragment fragment = write(parameters, body);
+  if (!slide) return intern(std::move(fragment), "view");
+  static auto& ops = immortal<Cache<hlo::Fragment, OpPtr, HashText>>(kMostOps);
+  if (OpPtr known = ops.find(fragment)) return known;
+  OpPtr op = new_op(fragment, nullptr, "view", std::move(slide));
+  ops.insert(std::move(fragment), op);
+  return op;
 }
 
 OpPtr constraint(const hlo::Type& type, hlo::ShardingPtr sharding) {

@@ -6,6 +6,8 @@
 
 namespace podling::graph {
 
+struct Slide;
+
 // A fragment with a number. Equal fragments get the same one, and a number is never reused, so
 // a list of numbers identifies a computation.
 struct Op {
@@ -16,6 +18,8 @@ struct Op {
   hlo::ShardingPtr sharding;
   // For diagnostics: the first of the ops that gave this fragment.
   std::string name;
+  // Set if it reads or writes a view, whose offset is its last operand: a scalar input.
+  std::shared_ptr<const Slide> slide;
 };
 using OpPtr = std::shared_ptr<const Op>;
 
@@ -23,7 +27,8 @@ OpPtr intern(hlo::Fragment fragment, std::string name);
 
 // The op that applies `body` to parameters of these types. It goes by the name "view".
 OpPtr make_op(const std::vector<hlo::Type>& parameters,
-              const std::function<hlo::Value(const hlo::Values&)>& body);
+              const std::function<hlo::Value(const hlo::Values&)>& body,
+              std::shared_ptr<const Slide> slide = nullptr);
 
 OpPtr constraint(const hlo::Type& type, hlo::ShardingPtr sharding);
 

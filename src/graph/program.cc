@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/metrics.h"
+#include "graph/offsets.h"
 #include "hlo/location.h"
 #include "hlo/module.h"
 #include "hlo/ops.h"
@@ -93,7 +94,8 @@ void read_shardings(const hlo::Module& module, Program& program) {
   }
 }
 
-// Everything that a program depends on, except its outputs. Empty while that is unknown.
+// Everything that a program depends on, except its outputs and offsets. Empty while that is
+// unknown.
 std::vector<int32_t> key_of(const Step& step) {
   std::vector<int32_t> key = step.code;
   if (!step.team->partitioned()) return key;
@@ -153,20 +155,21 @@ ProgramCache::ProgramCache() : variants_(kMostBodies) {}
 
 ProgramPtr ProgramCache::find(const Step& step) {
   ProgramPtr best;
-  for (const ProgramPtr& program : variants_.find(key_of(step))) {
-    if (program->serves(step) && (!best || program->results.size() < best->results.size())) {
+  for (const auto& [offsets, program] : variants_.find(key_of(step))) {
+    if (program->serves(step) && (!best || program->results.size() < best->results.size()) &&
+        offsets->admit(step)) {
       best = program;
     }
   }
   return best;
 }
 
-void ProgramCache::insert(const Step& step, ProgramPtr program) {
+void ProgramCache::insert(const Step& step, OffsetsPtr offsets, ProgramPtr program) {
   std::vector<int32_t> key = key_of(step);
   if (key.empty()) return;
-  std::vector<ProgramPtr> variants = variants_.find(key);
+  std::vector<Variant> variants = variants_.find(key);
   if (variants.size() == kMostVariants) variants.erase(variants.begin());
-  variants.push_back(std::move(program));
+  variants.push_back({std::move(offsets), std::move(program)});
   variants_.insert(std::move(key), std::move(variants));
 }
 

@@ -7,6 +7,9 @@
 
 namespace podling::graph {
 
+class Offsets;
+class OffsetHistory;
+
 // A step's code, compiled for one choice of outputs.
 struct Program {
   struct Result {
@@ -53,10 +56,15 @@ class ProgramCache {
   ProgramCache();
   // Null too while the sharding of an input is unknown.
   ProgramPtr find(const Step& step);
-  void insert(const Step& step, ProgramPtr program);
+  void insert(const Step& step, std::shared_ptr<const Offsets> offsets, ProgramPtr program);
 
  private:
-  Cache<std::vector<int32_t>, std::vector<ProgramPtr>> variants_;
+  struct Variant {
+    std::shared_ptr<const Offsets> offsets;
+    ProgramPtr program;
+  };
+
+  Cache<std::vector<int32_t>, std::vector<Variant>> variants_;
 };
 
 // Shows `observer` the text of every program before it is compiled. It must not throw.

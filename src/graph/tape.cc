@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "graph/cache.h"
+#include "graph/offsets.h"
 #include "hlo/ops.h"
 
 namespace podling::graph {
@@ -114,8 +115,12 @@ bool Tape::review() {
     const bool must_cut = size >= kMostOps || abandoned_bytes() > kMostAbandonedBytes;
     if (must_cut || size >= next_period_search_) {
       next_period_search_ *= 2;
+      // A loop over the time steps of a sequence belongs in one program, for as long as it fits.
+      const std::vector<int32_t> with_offsets = ids_with_offsets(step_);
       std::vector<int32_t> ids;
-      for (size_t i = size / 2; i < size; ++i) ids.push_back(step_.ops[i]->id);
+      for (size_t i = size / 2; i < size; ++i) {
+        ids.push_back(must_cut ? step_.ops[i]->id : with_offsets[i]);
+      }
       const size_t period = smallest_period(ids);
       // Whole rounds make the next tape start at the same point of the loop as this one.
       if (period * (must_cut ? 2 : kLoopRounds) <= ids.size()) {

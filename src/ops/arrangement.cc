@@ -64,12 +64,23 @@ Value diagonal_of(const Value& x) {
   return iota(x.shape(), x.rank() - 1, kI32) - iota(x.shape(), x.rank() - 2, kI32);
 }
 
-int64_t within(const Value& x, int64_t diagonal) {
-  return std::clamp(diagonal, -x.size(-2), x.size(-1));
+Value within(const Value& x, const Scalar& diagonal) {
+  const auto clamped = [rows = x.size(-2), columns = x.size(-1)](double k) {
+    return std::clamp(k, static_cast<double>(-rows), static_cast<double>(columns));
+  };
+  if (const auto known = diagonal.constant()) return scalar(known->integer, kI32);
+  return derive(clamped, diagonal).cast(kI32);
 }
 
-LOWER("tril")(Value x, int64_t k) { return select(diagonal_of(x) <= within(x, k), x, 0); };
-LOWER("triu")(Value x, int64_t k) { return select(diagonal_of(x) >= within(x, k), x, 0); };
+// The usual masks stay constants. One that follows a decoding loop does not.
+constexpr Traits kTriangle{.constant_if = [](double k) { return k >= -1 && k <= 1; }};
+
+LOWER("tril", kTriangle)(Value x, Scalar k) {
+  return select(diagonal_of(x) <= within(x, k), x, 0);
+};
+LOWER("triu", kTriangle)(Value x, Scalar k) {
+  return select(diagonal_of(x) >= within(x, k), x, 0);
+};
 
 }  // namespace
 }  // namespace podling::ops

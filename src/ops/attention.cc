@@ -1,83 +1,105 @@
-// Attention and its gradients. Batch and heads stay dimensions of their own, so that both can be
-// sharded, and half types are multiplied as they are.
+#include "ops/attention.h"
+
 #include <cmath>
 
 #include "ops/lowering.h"
 
 namespace podling::ops {
+
+Attention::Attention(const Value& query, const Value& key, const Value& value,
+                     const Options& options)
+    : scale_(options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(-1))))),
+      key_(key),
+      value_(value),
+      kept_(options.kept) {
+  require_float(query);
+  require_same_dtype({query, key, value});
+  require(query.rank() == 4 && key.rank() == 4 && value.rank() == 4 && key.numel() > 0 &&
+              query.size(1) % key.size(1) == 0,
+          "the keys and values do not suit the queries");
+  query_ = grouped(query);
+
+  Value scores = multiply(query_, {4}, key, {3}) * scale_;
+  const Value never = lowest(scores.dtype());
+  if (const std::optional<Value>& mask = options.mask) {
+    require(mask->dtype() == key.dtype() || mask->dtype() == kF32 || mask->dtype() == kBool,
+            "the mask has another dtype");
+    const Value bias =
+        mask->dtype() == kBool ? select(*mask, 0, never) : convert(*mask, scores.dtype());
+    const Ints shape = {query.size(0), query.size(1), query.size(2), key.size(2)};
+    scores = scores + grouped(broadcast(bias, shape));
+  }
+  if (options.first_row) {
+    const Value rows = iota(scores.shape(), 3, kI32) + *options.first_row;
+    scores = select(iota(scores.shape(), 4, kI32) > rows, never, scores);
+  }
+  // A query that may attend to nothing gives zeros, not NaN.
+  const Value top = max(scores, {4}, kKeepDim);
+  shift_ = select(top == never, 0, top);
+  terms_ = exp(scores - shift_);
+  total_ = select(top == never, 1, sum(terms_, {4}, kKeepDim));
+}
+
+// Dividing last keeps the largest term exact in half types.
+Value Attention::output() const {
+  return ungrouped(multiply(dropped(terms_), {4}, value_, {2}) / total_);
+}
+
+Value Attention::log_sum() const { return shift_ + log(total_); }
+
+Attention::Gradients Attention::gradients(const Value& grad, const Value& output) const {
+  const DType math = total_.dtype();
+  const Value dy = grouped(grad);
+  const Value weights = terms_ / total_;
+  const Value expected = grouped(sum(convert(grad, math) * convert(output, math), {3}, kKeepDim));
+  const Value dscores = weights * (dropped(multiply(dy, {4}, value_, {3})) - expected);
+  return {ungrouped(multiply(dscores, {4}, key_, {2}) * scale_),
+          multiply(dscores, {2, 3}, query_, {2, 3}) * scale_,
+          multiply(dropped(weights), {2, 3}, dy, {2, 3}), ungrouped(dscores)};
+}
+
+Value Attention::grouped(const Value& x) const {
+  return reshape(x, {x.size(0), key_.size(1), x.size(1) / key_.size(1), x.size(2), x.size(3)});
+}
+
+Value Attention::ungrouped(const Value& x) {
+  return reshape(x, {x.size(0), x.size(1) * x.size(2), x.size(3), x.size(4)});
+}
+
+// For each key head, from operands in the inputs' dtype, to a result that is not rounded to it.
+Value Attention::multiply(const Value& a, const Ints& a_dims, const Value& b,
+                          const Ints& b_dims) const {
+  const auto operand = [dtype = key_.dtype()](const Value& x) {
+    return convert(convert(x, dtype), math_dtype(dtype));
+  };
+  return dot(operand(a), operand(b), {a_dims, b_dims, {0, 1}, {0, 1}}, product_precision());
+}
+
 namespace {
 
-// Queries, and whatever has a row for each, are [batch, key heads, query heads of each, rows, ...].
-// Keys and values are [batch, key heads, rows, features].
-struct Attention {
-  Attention(const Value& q, const Value& k, const Value& v, double dropout, bool is_causal,
-            const std::optional<Value>& mask, std::optional<double> given_scale)
-      : dtype(q.dtype()), key(k), value(v) {
-    require_float(q);
-    require_same_dtype({q, k, v});
-    require(q.rank() == 4 && k.rank() == 4 && k.shape() == v.shape() && k.numel() > 0 &&
-                q.size(1) % k.size(1) == 0,
-            "the keys and values do not suit the queries");
-    require(dropout == 0, "this form of attention has no dropout");
-    scale = given_scale.value_or(1 / std::sqrt(static_cast<double>(q.size(3))));
-    query = grouped(q);
-
-    Value scores = multiply(query, {4}, key, {3}) * scale;
-    if (mask) {
-      require(mask->dtype() == dtype || mask->dtype() == kF32, "expected a mask to add");
-      const Ints shape = {q.size(0), q.size(1), q.size(2), k.size(2)};
-      scores = scores + grouped(broadcast(convert(*mask, scores.dtype()), shape));
-    }
-    const Value never = lowest(scores.dtype());
-    if (is_causal) {
-      scores = select(iota(scores.shape(), 4, kI32) > iota(scores.shape(), 3, kI32), never, scores);
-    }
-    // A query that may attend to nothing gives zeros, not NaN.
-    const Value top = max(scores, {4}, kKeepDim);
-    const Value shift = select(top == never, 0, top);
-    terms = exp(scores - shift);
-    total = select(top == never, 1, sum(terms, {4}, kKeepDim));
-    log_sum = shift + log(total);
-  }
-
-  Value grouped(const Value& x) const {
-    return reshape(x, {x.size(0), key.size(1), x.size(1) / key.size(1), x.size(2), x.size(3)});
-  }
-
-  // For each key head, from operands in the inputs' dtype, to a result that is not rounded to it.
-  Value multiply(const Value& a, const Ints& a_dims, const Value& b, const Ints& b_dims) const {
-    const auto operand = [&](const Value& x) {
-      return convert(convert(x, dtype), math_dtype(dtype));
-    };
-    return dot(operand(a), operand(b), {a_dims, b_dims, {0, 1}, {0, 1}}, product_precision());
-  }
-
-  DType dtype;
-  double scale;
-  Value query, key, value;
-  Value terms, total, log_sum;  // the weights are terms / total
-};
+Attention whole(const Value& query, const Value& key, const Value& value, double dropout,
+                bool is_causal, const std::optional<Value>& mask, std::optional<double> scale) {
+  require(dropout == 0, "this form of attention has no dropout");
+  require(key.shape() == value.shape(), "the keys and values differ in shape");
+  require(!mask || mask->dtype() != kBool, "expected a mask to add");
+  return {
+      query, key, value, {scale, mask, is_causal ? std::optional(scalar(0, kI32)) : std::nullopt}};
+}
 
 LOWER("_scaled_dot_product_flash_attention_for_cpu")
 (Value query, Value key, Value value, double dropout, bool is_causal, std::optional<Value> mask,
  std::optional<double> scale) {
-  const Attention a(query, key, value, dropout, is_causal, mask, scale);
-  // Dividing last keeps the largest term exact in half types.
-  return Values{a.multiply(a.terms, {4}, value, {2}) / a.total, a.log_sum};
+  const Attention attention = whole(query, key, value, dropout, is_causal, mask, scale);
+  return Values{attention.output(), attention.log_sum()};
 };
 
 // XLA sees that the weights are those of the forward pass, and computes them once.
 LOWER("_scaled_dot_product_flash_attention_for_cpu_backward")
-(Wide grad, Value query, Value key, Value value, Wide output, Unused /*log_sum*/, double dropout,
+(Value grad, Value query, Value key, Value value, Value output, Unused /*log_sum*/, double dropout,
  bool is_causal, std::optional<Value> mask, std::optional<double> scale) {
-  const Attention a(query, key, value, dropout, is_causal, mask, scale);
-  const Value dy = a.grouped(grad);
-  const Value weights = a.terms / a.total;
-  const Value expected = a.grouped(sum(grad * output, {3}, kKeepDim));
-  const Value dscores = weights * (a.multiply(dy, {4}, value, {3}) - expected);
-  return Values{a.multiply(dscores, {4}, key, {2}) * a.scale,
-                a.multiply(dscores, {2, 3}, a.query, {2, 3}) * a.scale,
-                a.multiply(weights, {2, 3}, dy, {2, 3})};
+  const Attention::Gradients d =
+      whole(query, key, value, dropout, is_causal, mask, scale).gradients(grad, output);
+  return Values{d.query, d.key, d.value};
 };
 
 }  // namespace

@@ -100,14 +100,35 @@ std::optional<Slicing> find_slicing(const Ints& memory_shape, const Geometry& vi
   return slicing;
 }
 
-std::optional<Slicing> slicing_of(const Value& memory, const Geometry& moving) {
+std::optional<Slicing> slicing_of(const Value& memory, const Geometry& moving,
+                                  const std::optional<Shift>& shift) {
+  const Geometry merged = merge_adjacent(moving);
+  if (shift && !shift->aligned) {
+    if (merged.sizes.size() > 1) return std::nullopt;
+    if (merged.sizes.empty()) return Slicing{{memory.numel()}, {0}, {1}, {1}};
+    return Slicing{{memory.numel()}, {0}, merged.sizes, merged.strides};
+  }
   if (auto slicing = find_slicing(memory.shape(), moving)) return slicing;
-  return find_slicing(memory.shape(), merge_adjacent(moving));
+  return find_slicing(memory.shape(), merged);
 }
 
-Value positions(const Geometry& view) {
-  const DType dtype = view.end() > INT32_MAX ? kI64 : kI32;
-  Value index = full(view.sizes, view.offset, dtype);
+// Where a slicing that starts at 0 starts once it is shifted: the digits of the offset.
+Values shifted_starts(const Slicing& slicing, const Value& offset) {
+  const Ints units = Geometry::contiguous(slicing.axes).strides;
+  const Ints extents = slicing.limits();
+  Values starts;
+  for (size_t i = 0; i < units.size(); ++i) {
+    starts.push_back(extents[i] == slicing.axes[i] ? scalar(0, offset.dtype())
+                                                   : offset / units[i] % slicing.axes[i]);
+  }
+  return starts;
+}
+
+Value positions(const Geometry& view, const std::optional<Shift>& shift) {
+  const Value first =
+      shift ? shift->offset : scalar(view.offset, view.end() > INT32_MAX ? kI64 : kI32);
+  const DType dtype = first.dtype();
+  Value index = broadcast(first, view.sizes);
   for (int64_t dim = 0; dim < std::ssize(view.sizes); ++dim) {
     index = index + iota(view.sizes, dim, dtype) * view.strides[dim];
   }
@@ -119,7 +140,7 @@ Value overwrite(const Value& target, const Slicing& slicing, const Value& elemen
   Ints high = slicing.limits();
   Ints gaps = slicing.steps;
   for (size_t i = 0; i < high.size(); ++i) {
-    high[i] = slicing.axes[i] - high[i];
+    high[i] = target.size(static_cast<int64_t>(i)) - high[i];
     gaps[i] -= 1;
   }
   const auto spread = [&](const Value& x) { return pad(x, 0, slicing.starts, high, gaps); };
@@ -170,16 +191,33 @@ Stored extend(const Stored& stored, int64_t count) {
   return row_major(pad(flat(stored), 0, {0}, {count - stored.value.numel()}));
 }
 
-Value read_view(const Stored& stored, const Geometry& view) {
+std::function<bool(int64_t)> alignment_test(const Stored& stored, const Geometry& view) {
+  const Ints dims = moving_dims(view);
+  const auto slicing = slicing_of(in_memory(stored),
+                                  {pick(view.sizes, dims), pick(view.strides, dims)}, std::nullopt);
+  if (!slicing) return [](int64_t /*offset*/) { return false; };
+  return [axes = slicing->axes, extents = slicing->limits()](int64_t offset) {
+    for (size_t i = axes.size(); i-- > 0; offset /= axes[i]) {
+      if (offset % axes[i] + extents[i] > axes[i]) return false;
+    }
+    return true;
+  };
+}
+
+Value read_view(const Stored& stored, const Geometry& view, const std::optional<Shift>& shift) {
   const Ints dims = moving_dims(view);
   const Geometry moving{pick(view.sizes, dims), pick(view.strides, dims), view.offset};
   const Value memory = in_memory(stored);
   Value elements;
-  if (const auto slicing = slicing_of(memory, moving)) {
-    elements =
-        slice(reshape(memory, slicing->axes), slicing->starts, slicing->limits(), slicing->steps);
+  if (const auto slicing = slicing_of(memory, moving, shift)) {
+    elements = reshape(memory, slicing->axes);
+    if (shift) {
+      elements =
+          dynamic_slice(elements, shifted_starts(*slicing, shift->offset), slicing->limits());
+    }
+    elements = slice(elements, slicing->starts, slicing->limits(), slicing->steps);
   } else {
-    elements = gather(flat(stored), {0}, {positions(moving)});
+    elements = gather(flat(stored), {0}, {positions(moving, shift)});
   }
 
   Ints order = range(std::ssize(dims));
@@ -189,7 +227,8 @@ Value read_view(const Stored& stored, const Geometry& view) {
   return broadcast_in_dim(elements, view.sizes, pick(dims, order));
 }
 
-Value write_view(const Stored& stored, const Geometry& view, const Value& elements) {
+Value write_view(const Stored& stored, const Geometry& view, const Value& elements,
+                 const std::optional<Shift>& shift) {
   const Ints dims = moving_dims(view);
   const Geometry moving{pick(view.sizes, dims), pick(view.strides, dims), view.offset};
   const Ints fixed = other_dims(elements.rank(), dims);
@@ -200,10 +239,18 @@ Value write_view(const Stored& stored, const Geometry& view, const Value& elemen
 
   const Value memory = in_memory(stored);
   Value written;
-  if (const auto slicing = slicing_of(memory, moving)) {
-    written = overwrite(reshape(memory, slicing->axes), *slicing, reshape(ordered, slicing->sizes));
+  if (const auto slicing = slicing_of(memory, moving, shift)) {
+    const Value target = reshape(memory, slicing->axes);
+    const Value update = reshape(ordered, slicing->sizes);
+    if (shift) {
+      const Values starts = shifted_starts(*slicing, shift->offset);
+      const Value window = dynamic_slice(target, starts, slicing->limits());
+      written = update_slice(target, overwrite(window, *slicing, update), starts);
+    } else {
+      written = overwrite(target, *slicing, update);
+    }
   } else {
-    written = scatter(flat(stored), {0}, {positions(moving)}, reshape(ordered, moving.sizes),
+    written = scatter(flat(stored), {0}, {positions(moving, shift)}, reshape(ordered, moving.sizes),
                       [](const Value& /*old*/, const Value& update) { return update; });
   }
   return transpose(reshape(written, memory.shape()), inverse_permutation(storage_order(stored)));

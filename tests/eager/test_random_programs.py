@@ -1,5 +1,6 @@
 """Random programs of views, in-place writes and cuts, run on the CPU and the device in step."""
 
+import contextlib
 import copy
 import math
 import random
@@ -8,10 +9,12 @@ import pytest
 import torch
 
 import torch_xla
-from parity import no_fallback
+from parity import compiled_modules, no_fallback
 
 PROGRAMS = 16
 STATEMENTS = 30
+MOVING_PROGRAMS = 8
+MOVING_STEPS = 24
 SHAPES = [(24,), (4, 6), (2, 3, 4), (2, 3, 2, 2), (3, 1, 4), (5, 5), ()]
 
 # Each of the following picks its arguments by looking at a CPU tensor, and returns a function of
@@ -192,3 +195,44 @@ def run_program(seed):
 def test_program_agrees_with_the_cpu(seed):
     with no_fallback():
         run_program(seed)
+
+
+def run_moving_program(seed):
+    """The same few views are read and written at every step, at offsets that may move."""
+    rng = random.Random(seed)
+    dtype = rng.choice(list(EXTRA_KINDS))
+    start = torch.arange(120).view(rng.choice([(120,), (10, 12), (4, 5, 6), (2, 1, 6, 10)]))
+    start = permute(rng, start)(start * (1 + 2j if dtype.is_complex else 1))
+    host, device = start.to(dtype), start.to("xla", dtype)
+
+    sites = []
+    while len(sites) < 4:
+        view = host
+        for kind in rng.choices([permute, sliced, sliced, select, reshape, diagonal, unfold], k=3):
+            with contextlib.suppress(RuntimeError, IndexError):
+                view = kind(rng, view)(view)
+        if view.numel() and view.untyped_storage().data_ptr() == host.data_ptr():
+            reach = sum((n - 1) * gap for n, gap in zip(view.shape, view.stride(), strict=True))
+            # Offsets stay, follow one of the storage's dimensions, or fall anywhere.
+            unit = rng.choice([120, 1, *host.stride()])
+            offsets = range(view.storage_offset() % unit, 120 - reach, unit)
+            sites.append((view.shape, view.stride(), offsets, write(rng, view)))
+
+    with compiled_modules() as modules:
+        for _ in range(MOVING_STEPS):
+            reads = []
+            for shape, strides, offsets, statement in sites:
+                offset = rng.choice(offsets)
+                views = [x.as_strided(shape, strides, offset) for x in (host, device)]
+                reads.append([statement(view).clone() for view in views])
+            torch_xla.sync()
+            for expected, actual in [*reads, (host, device)]:
+                assert actual.tolist() == expected.tolist()
+    # Each site may cost a program when it first moves, and one when it leaves the dimensions.
+    assert len(modules) <= 1 + 2 * len(sites)
+
+
+@pytest.mark.parametrize("seed", range(MOVING_PROGRAMS))
+def test_program_with_moving_offsets_agrees_with_the_cpu(seed):
+    with no_fallback():
+        run_moving_program(seed)

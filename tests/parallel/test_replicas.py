@@ -223,6 +223,20 @@ def test_printing_and_saving_on_one_replica_changes_no_collective_program():
 
 
 @processes
+def test_offsets_that_move_give_all_replicas_one_program_whatever_one_prints():
+    data, total = own(*range(7)), own(0, 0)
+    before = len(_engine.fingerprints())
+    for step, start in enumerate([0, 1, 2, 0, 3]):
+        if xr.global_ordinal() == 0 and step % 3 == 0:
+            (data[5:] * 2).tolist()
+        total += xm.all_reduce("sum", data[start : start + 2] + data[4:6])
+        torch_xla.sync(wait=True)
+    assert (total - own(0, 0)).tolist() == [704, 744]
+    (seen,) = set(everyone(tuple(_engine.fingerprints()[before:])))
+    assert len(set(seen)) == 2
+
+
+@processes
 def test_fingerprints_tell_programs_apart():
     x = own(1)
     xm.all_reduce("sum", x.sin() if xr.global_ordinal() == 3 else x.cos())

@@ -285,6 +285,46 @@ def test_auto_wrapping_and_checkpoints():
     assert torch.equal(model.head.weight.cpu(), workload.model().head.weight + 1)
 
 
+@four
+def test_a_moving_slice_keeps_the_sharding_of_other_dimensions():
+    expected = torch.zeros(4, 6, 5, 2)
+    cache = xs.mark_sharding(expected.to("xla"), square(), ("x", "y", None, None))
+    with compiled_modules() as modules:
+        for t in range(1, 5):
+            for x in (expected, cache):
+                x[:, :, t] = x[:, :, t - 1] + 1
+            torch_xla.sync()
+    assert len(modules) == 2
+    assert collectives_in(compile_with_jaxlib(modules[-1], 4)) == set()
+    assert torch.equal(cache.cpu(), expected)
+
+
+@four
+def test_long_attention_keeps_batch_and_heads_sharded():
+    def results(*inputs, dropout=0.0):
+        inputs = [x.requires_grad_() for x in inputs]
+        output = torch.nn.functional.scaled_dot_product_attention(
+            *inputs, dropout_p=dropout, is_causal=not dropout, enable_gqa=True
+        )
+        return output.detach(), *torch.autograd.grad(output.sum(), inputs)
+
+    def sharded(spec):
+        return [xs.mark_sharding(x.detach().to("xla"), square(), spec) for x in operands]
+
+    operands = [torch.randn(2, heads, 2048, 2, dtype=torch.float64) for heads in (4, 2, 2)]
+    expected = results(*operands)
+    with compiled_modules() as modules:
+        actual = results(*sharded(("x", "y", None, None)))
+        dropped = results(*sharded(("x", "y", None, None)), dropout=0.1)
+        torch_xla.sync()
+    assert "stablehlo.while" in modules[0]
+    assert collectives_in(compile_with_jaxlib(modules[0], 4)) == set()
+    assert {spec_of(x) for x in actual + dropped} == {("x", "y", None, None)}
+    torch.testing.assert_close(actual, expected, check_device=False)
+    by_sequence = results(*sharded(("x", None, "y", None)))
+    torch.testing.assert_close(by_sequence, expected, check_device=False)
+
+
 @eight
 def test_fsdp_splits_parameters_and_adam_state():
     xr.use_spmd()
@@ -321,6 +361,18 @@ def test_each_process_holds_its_own_shards_and_can_read_all():
     assert torch.equal(torch.cat([shard.data for shard in x.local_shards], 1), own_rows)
     assert podling.sharding_report(doubled := x * 2).tensors[0].hosts == (0, 1)
     assert torch.equal(doubled.cpu(), grid() * 2)
+
+
+@two_processes
+def test_all_processes_see_an_offset_move():
+    x, total = xs.mark_sharding(grid().to("xla"), square(), ("x", "y")), torch.zeros(6).to("xla")
+    with compiled_modules() as modules:
+        for row in range(4):
+            total += x[row]
+            torch_xla.sync()
+    assert len(modules) == 2
+    assert torch.equal(total.cpu(), grid().sum(0))
+    assert len(set(xm.mesh_reduce("programs", tuple(_engine.fingerprints()), list))) == 1
 
 
 @two_processes

@@ -1,0 +1,46 @@
+// Attention and its gradients. Batch and heads stay dimensions of their own, so that both can be
+// sharded, and half types are multiplied as they are.
+#pragma once
+
+#include "ops/call.h"
+
+namespace podling::ops {
+
+// All values are [batch, heads, rows, ...], where several query heads may share a key head.
+class Attention {
+ public:
+  struct Options {
+    std::optional<double> scale;
+    // Added to the scores, or true where a query may attend.
+    std::optional<Value> mask;
+    // Set if attention is causal: the position of the first of these queries.
+    std::optional<Value> first_row;
+    // Dropout's factor for each weight.
+    std::optional<Value> kept;
+  };
+
+  // These are not rounded to the operands' dtype.
+  struct Gradients {
+    Value query, key, value, scores;
+  };
+
+  Attention(const Value& query, const Value& key, const Value& value, const Options& options);
+
+  Value output() const;
+  Value log_sum() const;
+  Gradients gradients(const Value& grad, const Value& output) const;
+
+ private:
+  // To and from [batch, key heads, query heads of each, rows, ...].
+  Value grouped(const Value& x) const;
+  static Value ungrouped(const Value& x);
+  Value multiply(const Value& a, const Ints& a_dims, const Value& b, const Ints& b_dims) const;
+  Value dropped(const Value& x) const { return kept_ ? x * grouped(*kept_) : x; }
+
+  double scale_;
+  Value query_, key_, value_;
+  std::optional<Value> kept_;
+  Value shift_, terms_, total_;  // the weights are terms / total
+};
+
+}  // namespace podling::ops
