@@ -36,10 +36,10 @@ def slowly(batches):
 
 
 class Model(nn.Module):
-    def __init__(self, fault):
+    def __init__(self, fault, rows):
         super().__init__()
         self.fault, self.calls = fault, 0
-        self.table = nn.Embedding(2**16 if fault == "replicated" else 8, 8)  # replicated
+        self.table = nn.Embedding(rows, 8)  # replicated
         self.head = nn.Linear(8, 2)
 
     def forward(self, tokens):
@@ -54,8 +54,8 @@ class Model(nn.Module):
         return self.head(x.mean(1))
 
 
-def train(_ordinal, fault):
-    model = Model(fault).to("xla")
+def train(_ordinal, fault, rows=8):
+    model = Model(fault, 2**16 if fault == "replicated" else rows).to("xla")
     if xr.is_spmd():
         xs.mark_sharding(model.head.weight, xs.get_1d_mesh("model"), (None, "model"))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)

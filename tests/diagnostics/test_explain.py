@@ -1,5 +1,6 @@
 """Each planted fault comes out first, with its line."""
 
+import itertools
 import json
 import re
 import runpy
@@ -16,7 +17,10 @@ from launches import Launcher
 from podling._diagnostics import notices
 from podling._explain import page
 
+# Many jobs share this process, and their lines.
+pytestmark = pytest.mark.filterwarnings("ignore::podling.RecompileWarning")
 SCRIPT = Path(__file__).with_name("planted.py")
+NEW_SIZES = itertools.count(9)  # so that no job finds another's programs compiled
 
 
 def line_of(fault):
@@ -24,10 +28,10 @@ def line_of(fault):
     return f"planted.py:{next(i for i, it in enumerate(lines, 1) if f'# {fault}' in it)}"
 
 
-def explained(fault):
+def explained(fault, rows=None):
     torch_xla.sync(wait=True)
     with podling.explain() as explanation:
-        runpy.run_path(str(SCRIPT))["train"](0, fault)
+        runpy.run_path(str(SCRIPT))["train"](0, fault, rows or next(NEW_SIZES))
     return explanation
 
 
@@ -63,6 +67,41 @@ def test_a_clean_job_gets_no_finding(fault):
 
 
 @pytest.mark.long
+def test_a_slow_generator_is_found_in_a_job_that_has_compiled_everything():
+    rows = next(NEW_SIZES)
+    explained(None, rows)
+    explanation = explained("generator", rows)
+    facts = explanation.as_dict()
+    assert ([it["kind"] for it in facts["findings"]], facts["programs"]) == (["input"], [])
+    assert [read["count"] for read in facts["reads"] if read["count"] > 1] == [7]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("every", [1, 3])
+def test_accumulated_gradients_a_total_and_a_loop_that_yields_are_no_faults(every):
+    def steps(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+        for _epoch in range(2):
+            total = 0
+            for batch in range(9):
+                loss = model(torch.ones(2, model.in_features).to("xla")).square().mean()
+                loss.backward()
+                total += loss.detach()
+                if (batch + 1) % every == 0:
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    time.sleep(0.05)  # the loop's own work, not its input
+                torch_xla.sync()
+                yield
+
+    torch_xla.sync(wait=True)
+    with podling.explain() as explanation:
+        list(steps(torch.nn.Linear(next(NEW_SIZES), 3).to("xla")))
+    facts = explanation.as_dict()
+    assert (facts["findings"], len(facts["steps"])) == ([], 18 // every), explanation
+
+
+@pytest.mark.long
 def test_the_command_finds_a_replicated_weight_on_a_pod_and_writes_a_page(tmp_path):
     on_pod = sys.executable, "-m", "podling_command", "run", "--simulate", "2x1"
     job = *on_pod, "--env", "XLA_USE_SPMD=1", sys.executable, SCRIPT, "replicated"
@@ -71,10 +110,10 @@ def test_the_command_finds_a_replicated_weight_on_a_pod_and_writes_a_page(tmp_pa
     (finding,) = facts["findings"]
     assert (finding["kind"], Path(finding["line"]).name) == ("replicated", line_of("replicated"))
     assert (facts["processes"], run.returncode) == (2, 0)
-    assert {it["name"]: it["shard_of_device"] for it in facts["weights"]}["Linear.weight"] == [0, 1]
-    assert "Embedding.weight" in (tmp_path / "page.html").read_text()
+    assert {it["name"]: it["shard_of_device"] for it in facts["weights"]}["head.weight"] == [0, 1]
+    assert "table.weight" in (tmp_path / "page.html").read_text()
 
-    hostile = re.sub(r"planted\.py|Linear", "<script>&", run.stdout)
+    hostile = re.sub(r"planted\.py|head", "<script>&", run.stdout)
     html = page.render(json.loads(hostile))
     assert "<script" not in html
     assert "&lt;script&gt;&amp;.weight" in html

@@ -21,8 +21,10 @@ REMEDIES = {
     "and drop or pad a short last batch.",
     "argument": "A size, an offset or an option of an op is part of the program. Keep it fixed, "
     "or pass what moves as a tensor of indices.",
-    "ops": "Each path through Python's branches and loops is a program. Choose on the device with "
+    "branch": "Each path through Python's branches is a program. Choose on the device with "
     "torch.where, or scale by a number that may be 0.",
+    "ops": "Each sequence of ops is a program. Run each loop and each layer equally often in every "
+    "step, and mask what is not wanted.",
     "sharding": "Mark the tensor with mark_sharding, so that it is split alike in every step.",
     "outputs": "Every tensor that is still held is a result of the program. Keep the same ones in "
     "every step.",
@@ -52,6 +54,11 @@ def _phase_of(stack: int) -> str:
     return "optimizer" if any(it.co_filename.startswith(_OPTIMIZERS) for it in codes) else "forward"
 
 
+def _place_of(name: str, stack: int) -> tuple[str, str]:
+    """Autograd and optimizers choose their own ops, by whether a gradient or a state exists."""
+    return "".join(lines_of(stack)[:1]), name if _phase_of(stack) == "forward" else ""
+
+
 class Summary:
     """Of a recipe. It is worked out when it is first compared."""
 
@@ -75,8 +82,8 @@ class Summary:
         return {_phase_of(op[4]) for op in self.ops if op[4]} | {"forward"}
 
     @functools.cached_property
-    def places(self) -> set[str]:
-        return {line for op in self.ops for line in lines_of(op[4])[:1]}
+    def places(self) -> set[tuple[str, str]]:
+        return {_place_of(op[0], op[4]) for op in self.ops}
 
     def likeness(self, other: "Summary") -> float:
         shared = (self.names & other.names).total() / max(len(self.ops), len(other.ops), 1)
@@ -102,11 +109,11 @@ def _tiles(sharding: _engine.Sharding | None) -> str:
 
 
 def _other_ops(old: Summary, new: Summary, start: int) -> Change:
-    """The line that only one of them runs, if there is one, else that at which they part."""
+    """What only one of them runs, if there is any, else the line at which they part."""
     for own, other, verb in ((new, old, "now runs"), (old, new, "no longer runs")):
         for name, *_, stack, _ in own.ops:
-            if (lines := lines_of(stack)) and lines[0] not in other.places:
-                return Change("ops", f"{name} {verb}", lines)
+            if (lines := lines_of(stack)) and _place_of(name, stack) not in other.places:
+                return Change("branch", f"{name} {verb}", lines)
     if start < min(len(old.ops), len(new.ops)):
         was, now = old.ops[start][0], new.ops[start][0]
         what = f"{now} runs in place of {was}" if was != now else f"{now} takes other tensors"

@@ -2,8 +2,6 @@
 
 import collections
 import contextlib
-import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -30,16 +28,14 @@ class Observation:
         self._earlier: collections.deque[tuple[changes.Summary, int]]
         self._earlier = collections.deque(maxlen=_COMPARED)
         self._weights, self._placed = Weights(), list[dict[str, Any]]()
-        self._waits: list[dict[str, Any]] = []
+        self._sampler = generators.Sampler()
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._step = 0
-        self._watched: set[int] = set()
-        self._stopped = threading.Event()
         self._undo = contextlib.ExitStack()
 
     def start(self) -> None:
         self._undo.callback(self.timeline.open().close)
-        self._undo.callback(self._stopped.set)
+        self._undo.callback(self._sampler.stop)
         self._undo.enter_context(register_optimizer_step_post_hook(self._stepped))
         self._undo.enter_context(register_module_parameter_registration_hook(self._weights.note))
         _compiles.observers.append(self._compiling)
@@ -48,32 +44,19 @@ class Observation:
     def stop(self) -> None:
         self._undo.close()
 
-    def _watch_generators(self) -> None:
-        """From a thread's first step on, since `launch` may fork before that."""
-        thread = threading.get_native_id()
-
-        def report(start: int, lines: list[str]) -> None:
-            if len(self._waits) < timeline.MOST_EVENTS:
-                wait = timeline.Event("input", "", 0, start, time.time_ns() - start, thread, 0)
-                self._waits.append({**_exported(wait), "lines": lines})
-
-        if thread not in self._watched:
-            self._watched.add(thread)
-            arguments = threading.get_ident(), self._stopped, report
-            threading.Thread(target=generators.watch, args=arguments, daemon=True).start()
-
     def _stepped(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         count = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
         self._step = max(self._step, count)
-        if count == 1 and threading.get_native_id() in (*self._watched, os.getpid()):
+        if count == 1:
             self._placed += self._weights.of(optimizer)
         if _engine.started():
+            self._sampler.follow_this_thread()  # not sooner, since `launch` may fork
             timeline.add("step", str(count), time.time_ns(), _engine.current_stack())
             self.on_step()
 
     @contextlib.contextmanager
     def _compiling(self, recipe: _engine.Recipe) -> Iterator[None]:
-        self._watch_generators()
+        self._sampler.follow_this_thread()
         new = changes.Summary(recipe)
         steps = {it: step for it, step in list(self._earlier) if it.recipe.device == recipe.device}
         # The first step also makes the weights and the optimizer's state, so the next one differs.
@@ -106,7 +89,8 @@ class Observation:
             "is_cut_short": self.timeline.is_full,
             "programs": self.programs,
             "weights": self._placed,
-            "events": [*map(_exported, self.timeline.read()), *self._waits],
+            "events": [*map(_exported, self.timeline.read())],
+            "samples": [sample._asdict() for sample in self._sampler.samples],
         }
 
 

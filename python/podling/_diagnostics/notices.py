@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -69,14 +70,12 @@ def of_recompiles(recipe: _engine.Recipe) -> Iterator[None]:
     if len(run := _run_of(recipe)) >= _RUN_OF_RECOMPILES:
         _has_warned = True
         _recent.clear()
-        change, (file, _, line) = (
-            changes.find(*run[-2:]),
-            _compiles.line_of(recipe.number).rpartition(":"),
-        )
+        change = changes.find(*run[-2:])
+        file, _, line = _compiles.line_of(recipe.number).rpartition(":")
         warnings.warn_explicit(
             f"this step has been compiled {len(run)} times; the last change: {change}. "
             f"{changes.REMEDIES[change.kind]} `podling explain` finds the line.",
             RecompileWarning,
-            file,
+            os.path.abspath(file) if file else "<unknown>",
             int(line) if line.isdigit() else 0,
         )

@@ -74,7 +74,8 @@ def _listen(address: str, port: int) -> Any:
         return HTTPServer((address, port), Handler)
     except OSError as error:
         raise RuntimeError(
-            f"start_server: cannot listen on {address}:{port}: {error.strerror}. Choose another port."
+            f"start_server: cannot listen on {address}:{port}: {error.strerror}. "
+            "Choose another port."
         ) from None
 
 
@@ -146,8 +147,9 @@ def trace(
     services = [it.strip().removeprefix("grpc://") for it in service_addr.split(",") if it.strip()]
     if not services or not 0 < duration_ms <= _LONGEST_MS or num_tracing_attempts < 1:
         raise ValueError(
-            f"trace: expected an address such as localhost:9012, 1 to {_LONGEST_MS} ms and at least "
-            f"one attempt, but got {service_addr!r}, {duration_ms} and {num_tracing_attempts}."
+            f"trace: expected an address such as localhost:9012, 1 to {_LONGEST_MS} ms and at "
+            f"least one attempt, but got {service_addr!r}, {duration_ms} and "
+            f"{num_tracing_attempts}."
         )
     time.sleep(delay_ms / 1000)
     with ThreadPoolExecutor(len(services)) as pool:

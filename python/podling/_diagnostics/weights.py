@@ -9,27 +9,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from podling import _engine, _ranks, _stacks
 from podling._devices import is_xla
+from podling._parameter_names import named_parameters
 
 
 class Weights:
     def __init__(self) -> None:
         self._origins = WeakIdKeyDictionary()
 
-    def note(self, module: torch.nn.Module, name: str, parameter: torch.Tensor) -> None:
+    def note(self, _module: torch.nn.Module, _name: str, parameter: torch.Tensor) -> None:
         if parameter not in self._origins:
-            lines = _stacks.lines(_stacks.walk(sys._getframe()))
-            self._origins[parameter] = f"{type(module).__name__}.{name}", lines
+            self._origins[parameter] = _stacks.lines(_stacks.walk(sys._getframe()))
 
-    def _describe(self, parameter: torch.Tensor, position: int, devices: int) -> dict[str, Any]:
+    def _describe(self, parameter: torch.Tensor, name: str, devices: int) -> dict[str, Any]:
         here = _stacks.lines(_stacks.walk(sys._getframe()))
-        name, lines = self._origins.get(parameter, (f"parameter {position}", here))
         sharding = _engine.at_boundary(_engine.sharding_of(parameter), parameter.shape)
         counts = sharding.tile_counts() if sharding else [1]
         tiles = [tuple(sharding.tile_of(device)) if sharding else () for device in range(devices)]
         numbers = {tile: number for number, tile in enumerate(sorted(set(tiles)))}
         return {
             "name": name,
-            "lines": lines,
+            "lines": self._origins.get(parameter, here),
             "shape": list(parameter.shape),
             "bytes": parameter.nbytes,
             "shard_count": math.prod(counts),
@@ -44,4 +43,8 @@ class Weights:
             it for group in optimizer.param_groups for it in group["params"] if is_xla(it)
         ]
         devices = len(_engine.global_devices())
-        return [self._describe(it, position, devices) for position, it in enumerate(parameters)]
+        names = {id(it): name for name, it in reversed([*named_parameters()])}
+        return [
+            self._describe(it, names.get(id(it), f"parameter {position}"), devices)
+            for position, it in enumerate(parameters)
+        ]

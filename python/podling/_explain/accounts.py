@@ -2,7 +2,9 @@
 
 import bisect
 import collections
+import itertools
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,11 +33,22 @@ class Wait:
         return int(self.event["start"] + self.event["duration"])
 
 
+def _sampled_input(samples: list[Event], events: list[Event]) -> Iterator[Event]:
+    """Of each sample's interval, what follows the last wait that was timed exactly."""
+    waits = sorted((it["start"], it["duration"]) for it in events if it["kind"] in _WAITS)
+    ends = [0, *itertools.accumulate((start + duration for start, duration in waits), max)]
+    for sample in samples:
+        start = max(sample["start"], ends[bisect.bisect(waits, (sample["end"], 0))])
+        if start < sample["end"]:
+            yield sample | {"kind": "input", "start": start, "duration": sample["end"] - start}
+
+
 class Accounts:
-    def __init__(self, events: list[Event]) -> None:
+    def __init__(self, events: list[Event], samples: list[Event]) -> None:
         cuts = collections.Counter(it["thread"] for it in events if it["kind"] == "cut")
         thread = cuts.most_common(1)[0][0] if cuts else None
         own = [it for it in events if it["thread"] == thread]
+        own += [*_sampled_input([it for it in samples if it["thread"] == thread], own)]
         own.sort(key=lambda it: (it["start"], -it["duration"]))
         compiles = [it for it in events if it["kind"] == "CompileTime"]
         self.compile_seconds = {it["amount"]: it["duration"] / 1e9 for it in compiles}
@@ -71,8 +84,9 @@ class Accounts:
         """A step ends with the cut that runs it. With no optimizer, each cut is one."""
         steps: list[dict[str, float]] = []
         end, is_open = events[0]["start"] if events else 0, False
-        for wait in self.waits:
-            if not is_open:
+        last_cut = max((i for i, wait in enumerate(self.waits) if wait.cuts), default=-1)
+        for index, wait in enumerate(self.waits if last_cut >= 0 else []):
+            if not is_open and index <= last_cut:
                 steps.append(dict.fromkeys(PARTS, 0.0))
             steps[-1]["recording"] += (wait.event["start"] - end) / 1e9
             steps[-1]["compiling"] += wait.compiling

@@ -28,9 +28,10 @@ class Explanation:
         self._facts: dict[str, Any] | None = None
 
     def analyse(self, processes: list[dict[str, Any]], status: int = 0) -> "Explanation":
-        nothing = {"rank": 0, "is_cut_short": False, "programs": [], "weights": [], "events": []}
+        nothing: dict[str, Any] = {"rank": 0, "is_cut_short": False}
+        nothing |= {key: [] for key in ("programs", "weights", "events", "samples")}
         processes = sorted(processes, key=lambda it: it["rank"]) or [nothing]
-        accounts = [Accounts(process["events"]) for process in processes]
+        accounts = [Accounts(process["events"], process["samples"]) for process in processes]
         found = [
             it for pair in zip(processes, accounts, strict=True) for it in findings.find(*pair)
         ]

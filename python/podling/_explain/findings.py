@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from podling._explain.accounts import Accounts, Wait
+from podling._explain.text import counted, duration
 
-# Fewer are a short last batch, an evaluation or a sample that is printed.
+# Fewer are a short last batch, an evaluation, accumulated gradients or a sample that is printed.
 _REPEATS = 3
 _SLOW_INPUT_SECONDS = 0.01
 _MIB = 1 << 20
@@ -36,7 +37,9 @@ def _finding(
 
 def splits_step(wait: Wait, accounts: Accounts) -> bool:
     event, ops = wait.event, sum(cut["amount"] for cut in wait.cuts)
-    if event["kind"] == "fallback" or (event["in_module"] and ops):
+    if event["kind"] != "read":
+        return bool(event["kind"] == "fallback")
+    if event["in_module"] and ops:
         return True
     is_training = event["detail"] == "grad" and accounts.step_count > 0
     return is_training and not wait.ends_step and ops > _SPLITTING_SHARE * accounts.ops_of_a_step()
@@ -47,7 +50,7 @@ def grouped(accounts: Accounts, kind: str) -> list[list[Wait]]:
     groups = collections.defaultdict(list)
     for wait in (it for it in accounts.waits if it.event["kind"] == kind):
         op = wait.event["detail"] if kind == "fallback" else ""
-        groups[op, *wait.event["lines"][:1]].append(wait)
+        groups[op, "".join(wait.event["lines"][:1])].append(wait)
     return sorted(groups.values(), key=lambda waits: -sum(it.seconds for it in waits))
 
 
@@ -56,16 +59,17 @@ def _recompiles(programs: list[dict[str, Any]], accounts: Accounts) -> Iterator[
     pieces = {n for it in accounts.waits if splits_step(it, accounts) for n in it.programs}
     groups = collections.defaultdict(list)
     for program in programs:
-        is_piece = program["kind"] in ("ops", "outputs") and program["number"] in pieces
+        is_piece = program["kind"] in ("branch", "ops", "outputs") and program["number"] in pieces
         if program["kind"] not in ("new", "warm-up") and not is_piece:
-            groups[program["kind"], *program["lines"][:1]].append(program)
-    for (kind, *_), group in groups.items():
+            groups[program["kind"], "".join(program["lines"][:1])].append(program)
+    for (kind, _), group in groups.items():
         last, count = group[-1], len(group)
         # A few buckets of lengths are soon all compiled, and then cost nothing.
         has_settled = 2 * last["step"] < accounts.step_count and 4 * count < accounts.step_count
-        if kind == "ops" or (count >= _REPEATS and not has_settled):
+        if kind == "branch" or (count >= _REPEATS and not has_settled):
             seconds = sum(accounts.compile_seconds.get(it["number"], 0) for it in group)
-            what = f"{count} recompile(s); the last: {last['change']}"
+            change = last["change"].removesuffix(f", {''.join(last['lines'][:1])}")
+            what = f"{counted(count, 'recompile')}{', the last' * (count > 1)} for: {change}"
             yield _finding("recompile", last["lines"], what, last["remedy"], seconds, count)
 
 
@@ -79,7 +83,7 @@ def _reads(accounts: Accounts) -> Iterator[Finding]:
                 f"a value is read on the host in the middle of a step, {len(splitting)} times",
                 "Each read splits the step into programs, and waits for the device. Keep the "
                 "value a tensor, or read it after optimizer.step() or in xm.add_step_closure.",
-                sum(it.seconds for it in splitting),
+                sum(it.seconds - it.compiling for it in splitting),
                 len(splitting),
             )
 
@@ -90,10 +94,10 @@ def _fallbacks(accounts: Accounts) -> Iterator[Finding]:
             yield _finding(
                 "fallback",
                 waits[0].event["lines"],
-                f"{waits[0].event['detail']} ran on the CPU, {len(waits)} times",
+                f"{waits[0].event['detail']} ran on the CPU, {counted(len(waits), 'time')}",
                 "Each call splits the step and copies its tensors both ways. Write it with other "
                 "ops, or do it in the loader.",
-                sum(it.seconds for it in waits),
+                sum(it.seconds - it.compiling for it in waits),
                 len(waits),
             )
 
@@ -105,7 +109,7 @@ def _input(accounts: Accounts) -> Iterator[Finding]:
         yield _finding(
             "input",
             waits[0].event["lines"],
-            f"the loop waits for its input, {waited * 1000:.0f} of each step's {whole * 1000:.0f} ms",
+            f"the loop waits for its input, {duration(waited)} of each step's {duration(whole)}",
             "Give the DataLoader more workers, wrap it in MpDeviceLoader, and resize images once "
             "with `podling pack --resize`.",
             sum(it.seconds for it in waits),
@@ -120,7 +124,7 @@ def _replicated(weights: list[dict[str, Any]]) -> Iterator[Finding]:
     large = [it for it in weights if it["shard_count"] == 1 and it["bytes"] >= least]
     if large:
         largest = max(large, key=lambda it: it["bytes"])
-        others = f", and {len(large) - 1} more large weight(s)" if large[1:] else ""
+        others = f", and {counted(len(large) - 1, 'more large weight')}" if large[1:] else ""
         yield _finding(
             "replicated",
             largest["lines"],

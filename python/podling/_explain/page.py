@@ -7,19 +7,25 @@ from typing import Any
 
 from podling._explain.accounts import PARTS
 from podling._explain.text import duration, headline
+from podling._sizes import size_text
 
 _MOST_BARS = 150
 _MOST_ROWS = 200
 _STYLE = """
-:root { color-scheme: light dark; --rule: #8884 }
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-h1 { margin-bottom: 0 } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem }
-p { margin: .3rem 0 } small { opacity: .7 } li { margin-bottom: .7rem }
+:root { color-scheme: light dark; --rule: #8883 }
+body { font: 14px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 1.5rem auto; padding: 0 1rem;
+  background: #8881 }
+h1 { font-size: 1.5rem; margin: 0 } h2 { font-size: 1rem; margin: 0 0 .4rem }
+section { background: Canvas; border: 1px solid var(--rule); border-radius: 8px; margin: .8rem 0;
+  padding: .8rem 1rem; overflow-x: auto }
+p { margin: .2rem 0 } small, th, .cost { opacity: .7 } .cost { float: right; margin-left: 1em }
+ol { margin: 0; padding-left: 1.5em } li + li { margin-top: .6rem }
 code { background: #8882; padding: .1em .3em; border-radius: 3px }
-td, li { overflow-wrap: anywhere }
-table { border-collapse: collapse; width: 100% }
-th, td { text-align: left; padding: .25rem .8rem .25rem 0; border-bottom: 1px solid var(--rule) }
-.steps { display: flex; gap: 2px; height: 10rem; border-bottom: 1px solid var(--rule) }
+td, li { overflow-wrap: break-word }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { text-align: left; padding: .2rem .8rem .2rem 0 } td { border-top: 1px solid var(--rule) }
+th { font-size: .85em; font-weight: 400 }
+.steps { display: flex; gap: 1px; height: 8rem; border-bottom: 1px solid var(--rule) }
 .steps div { flex: 1; max-width: 3rem; display: flex; flex-direction: column-reverse }
 .steps i { flex: none }
 .legend i { display: inline-block; width: .8em; height: .8em; margin-right: .3em }
@@ -27,8 +33,13 @@ th, td { text-align: left; padding: .25rem .8rem .25rem 0; border-bottom: 1px so
 .input { background: #e69f00 } .recording { background: #56b4e9 }
 .compiling { background: #d55e00 } .device { background: #009e73 }
 .shards { display: flex; flex-wrap: wrap; gap: 2px }
-.shards b { min-width: 1.7em; text-align: center; font-weight: 400; color: #000; background: #ccc }
+.shards b { min-width: 2em; text-align: center; border-radius: 3px;
+  font-weight: 400; color: #000; background: #ccc }
 """
+
+
+def _section(title: str, content: str) -> str:
+    return f"<section><h2>{title}</h2>{content}</section>"
 
 
 def _table(title: str, heads: list[str], rows: list[list[str]], note: str = "") -> str:
@@ -38,7 +49,8 @@ def _table(title: str, heads: list[str], rows: list[list[str]], note: str = "") 
     note += f" The first {_MOST_ROWS} of {len(rows)}." if len(rows) > _MOST_ROWS else ""
     head = "".join(f"<th>{it}</th>" for it in heads)
     body = "".join(f"<tr><td>{'</td><td>'.join(row)}</td></tr>" for row in rows[:_MOST_ROWS])
-    return f"<h2>{title}</h2><p><small>{note}</small></p><table><tr>{head}</tr>{body}</table>"
+    below = f"<p><small>{note}</small></p>" if note else ""
+    return _section(title, f"<table><tr>{head}</tr>{body}</table>{below}")
 
 
 def _texts(*cells: object) -> list[str]:
@@ -47,12 +59,13 @@ def _texts(*cells: object) -> list[str]:
 
 def _findings(findings: list[dict[str, Any]]) -> str:
     items = "".join(
-        f"<li><code>{escape(it['line'])}</code> <b>{escape(it['what'])}</b> "
-        f"{duration(it['seconds']) if it['seconds'] else ''}<br>{escape(it['remedy'])}</li>"
+        f"<li><span class='cost'>{duration(it['seconds']) if it['seconds'] else ''}</span>"
+        f"<code>{escape(it['line'])}</code> <b>{escape(it['what'])}</b>"
+        f"<br>{escape(it['remedy'])}</li>"
         for it in findings
     )
     nothing = "<p>Nothing found that needs changing.</p>"
-    return "<h2>What to do first</h2>" + (f"<ol>{items}</ol>" if items else nothing)
+    return _section("What to do first", f"<ol>{items}</ol>" if items else nothing)
 
 
 def _bar(first: int, steps: list[dict[str, float]], tallest: float) -> str:
@@ -79,10 +92,11 @@ def _timeline(facts: dict[str, Any]) -> str:
         for part, it in facts["seconds"].items()
     )
     meaning = "one step" if each == 1 else f"the mean of {each} steps"
-    return (
-        f'<h2>Steps</h2><p class="legend">{legend}</p><div class="steps">{bars}</div><p><small>'
+    return _section(
+        "Steps",
+        f'<p class="legend">{legend}</p><div class="steps">{bars}</div><p><small>'
         f"Each bar is {meaning}. Its height is the square root of its time; the tallest took "
-        f"{duration(tallest)}.</small></p>"
+        f"{duration(tallest)}.</small></p>",
     )
 
 
@@ -109,7 +123,7 @@ def _details(facts: dict[str, Any]) -> list[str]:
     weights = [
         [
             *_texts(it["name"], "".join(it["lines"][:1]), it["shape"]),
-            f"{it['bytes'] / it['shard_count'] / 1024:,.0f} KiB",
+            size_text(it["bytes"] // it["shard_count"]),
             _shards(it["shard_of_device"], it["shard_count"]),
         ]
         for it in facts["weights"]

@@ -7,12 +7,18 @@ _MOST_ROWS = 8
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+    if seconds >= 1:
+        return f"{seconds:,.1f} s"
+    return f"{seconds * 1000:.{int(0 < seconds < 0.01)}f} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def headline(facts: dict[str, Any]) -> str:
     steps, programs = facts["optimizer_steps"], len(facts["programs"])
-    done = f"{steps} optimizer step(s) and {programs} program(s) in "
+    done = f"{counted(steps, 'optimizer step')} and {counted(programs, 'program')} in "
     done += duration(sum(facts["seconds"].values()))
     done += ", after which nothing more was observed." if facts["is_cut_short"] else "."
     if facts["outcome"] == "failed":

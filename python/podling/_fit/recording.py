@@ -2,7 +2,6 @@
 
 import atexit
 import collections
-import gc
 import os
 import sys
 import threading
@@ -17,6 +16,7 @@ from podling._fit import peers
 from podling._fit.client import Client
 from podling._fit.files import Guard
 from podling._fit.journal import Journal
+from podling._parameter_names import named_parameters
 
 # The first step creates the optimizer's state, and the second is usually like all that follow.
 _MOST_STEPS = 6
@@ -24,15 +24,9 @@ _MOST_STEPS = 6
 
 def _parameter_names() -> list[tuple[tuple[int, ...], str]]:
     """For each shape, the first parameter that has it in the largest model."""
-    modules = [it for it in gc.get_objects() if issubclass(type(it), torch.nn.Module)]
-    modules = [it for it in modules if "_modules" in vars(it)]
-    inner = {id(child) for module in modules for child in module.children()}
-    models = [list(it.named_parameters()) for it in modules if id(it) not in inner]
     names: dict[tuple[int, ...], str] = {}
-    for model in sorted(models, key=len, reverse=True):
-        for name, parameter in model:
-            if is_xla(parameter):
-                names.setdefault(tuple(parameter.shape), name.replace("_orig_module.", ""))
+    for name, parameter in named_parameters():
+        names.setdefault(tuple(parameter.shape), name)
     return list(names.items())
 
 
