@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 
 import podling
 import torch_xla
-from launches import Launcher
+from launches import Launcher, until
 from podling._diagnostics import notices
 from podling._explain import page
 
@@ -141,6 +142,22 @@ def test_pt_xla_debug_in_forked_replicas(tmp_path):
 def test_a_command_that_fails_or_never_steps(tmp_path, command, status, outcome):
     run = Launcher(tmp_path)("explain", "--json", "--html", "page.html", "sh", "-c", command)
     assert (run.returncode, json.loads(run.stdout)["outcome"]) == (status, outcome)
+
+
+@pytest.mark.long
+def test_an_endless_job_is_explained_when_it_is_stopped_in_the_background(tmp_path):
+    script = """
+        import pathlib, torch, torch_xla
+        while True:
+            (torch.ones(2).to("xla") + 1).tolist()
+            pathlib.Path("running").touch()
+    """
+    launcher = Launcher(tmp_path, ("sh", "-c", 'trap "" INT; exec "$@"', "sh"))
+    job = launcher.start("explain", "--json", "--", sys.executable, "-c", textwrap.dedent(script))
+    until((tmp_path / "running").exists)
+    job.terminate()
+    run = launcher.finish(job)
+    assert (run.returncode, json.loads(run.stdout)["outcome"]) == (130, "no optimizer")
 
 
 def test_a_run_of_recompiles_warns_once(monkeypatch):

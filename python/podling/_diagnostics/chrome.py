@@ -10,7 +10,8 @@ from podling._environment import variable
 
 Row = dict[str, Any]
 
-# Above Linux's process ids, which PyTorch's own events carry.
+# Above Linux's process ids, which PyTorch's own events carry. As there, no thread has the id of
+# another process.
 _FIRST_PROCESS = 1 << 23
 _MOST_TRACKS = 1 << 12
 # The engine's own threads: the track, the name, and what the amount is.
@@ -55,7 +56,8 @@ def _describe(event: Event) -> tuple[str, str, Row]:
 
 def rows(events: list[Event]) -> list[Row]:
     """Their times are microseconds since the epoch."""
-    process, rank = _FIRST_PROCESS + _job.process().rank, _job.process().rank
+    rank = _job.process().rank
+    process = _FIRST_PROCESS + rank * _MOST_TRACKS
     name = f"xla: rank {rank} on {host_name()}"
     found: list[Row] = [{"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}]
     shown = [it for it in events if it.kind in (*_ENGINE, *_WAITS, "scope")]
@@ -69,9 +71,7 @@ def rows(events: list[Event]) -> list[Row]:
             lane += 1
         busy_until[track, lane] = event.start + event.duration
         is_new = (track, lane) not in tracks
-        thread = tracks.setdefault(
-            (track, lane), _FIRST_PROCESS + rank * _MOST_TRACKS + len(tracks)
-        )
+        thread = tracks.setdefault((track, lane), process + 1 + len(tracks))
         place = {"pid": process, "tid": thread}
         if is_new:
             found.append({"ph": "M", "name": "thread_name", **place, "args": {"name": track}})

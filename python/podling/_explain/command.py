@@ -13,6 +13,9 @@ from podling._explain.explanation import Explanation
 
 
 def _run(command: list[str], folder: str, owns_output: bool) -> int:
+    # Ctrl-C reaches the command too, and is the way to explain the start of a long job. With a
+    # handler here the command heeds it even in a script's background, where it would be ignored.
+    signal.signal(signal.SIGINT, lambda *_: None)
     try:
         process = subprocess.Popen(
             command,
@@ -24,8 +27,6 @@ def _run(command: list[str], folder: str, owns_output: bool) -> int:
             f"explain: cannot start {command[0]!r}: {error.strerror}. "
             "Give a whole command, such as: -- python train.py"
         ) from None
-    # Ctrl-C reaches the command too, and is the way to explain the start of a long job.
-    signal.signal(signal.SIGINT, lambda *_: None)
     signal.signal(signal.SIGTERM, lambda *_: process.send_signal(signal.SIGINT))
     status = process.wait()
     return status if status >= 0 else 128 - status

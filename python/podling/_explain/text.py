@@ -29,6 +29,8 @@ def headline(facts: dict[str, Any]) -> str:
             "The job never ran a step on an xla device. Does it import torch_xla, and move the "
             'model to "xla"?'
         )
+    if facts["outcome"] == "no optimizer":
+        return f"{done} The job never called Optimizer.step(), so each cut counts as a step."
     return done
 
 
