@@ -90,7 +90,13 @@ def test_refuses_what_is_too_large_without_allocating_it(tmp_path):
     assert run.stdout.startswith("Does not fit on v5e-8: at least 24 GiB of 16 GiB on each device.")
     assert "8 GiB  3 x f32 [65536, 32768], whole, shaped like weight" in run.stdout
     assert "SpmdFullyShardedDataParallel" in run.stdout
+    assert "Only the temporaries" not in run.stdout
     assert "uses 1 of the 8 devices" in run.stdout
+
+
+def test_an_estimate_says_when_only_its_temporaries_are_too_large(tmp_path):
+    found = answer(tmp_path, "--target v5e-1", "large_activations", status=1)
+    assert "Only the temporaries are too large" in found["notes"][0]
 
 
 def test_a_script_that_refuses_nan(tmp_path):

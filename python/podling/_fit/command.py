@@ -18,11 +18,14 @@ from podling._fit.journal import Event, Journal, Settings
 
 _OUTPUT_BYTES = 10_000
 _OUTPUT_LINES = 60
+_SLOW_LINES = 10_000
 
 
-def _progress(event: Event, settings: Settings) -> str | None:
+def _progress(event: Event, settings: Settings, has_libtpu: bool) -> str | None:
     if event["kind"] == "compiling":
-        return f"compiling a program of {event['lines']:,} lines"
+        is_slow = has_libtpu and event["lines"] > _SLOW_LINES
+        warning = ". libtpu may take minutes and several GB for it; --estimate takes less"
+        return f"compiling a program of {event['lines']:,} lines{warning * is_slow}"
     if event["kind"] != "start" or event["isolated"] or settings.estimate:
         return None
     if event["libtpu"]:
@@ -62,11 +65,13 @@ def _start(command: Sequence[str], journal: Journal) -> subprocess.Popen[bytes]:
 
 def _follow(process: subprocess.Popen[bytes], journal: Journal) -> list[Event]:
     events: list[Event] = []
+    has_libtpu = False
     while True:
         status = process.poll()
         for event in journal.news():
             events.append(event)
-            if progress := _progress(event, journal.settings):
+            has_libtpu = has_libtpu or bool(event.get("libtpu"))
+            if progress := _progress(event, journal.settings, has_libtpu):
                 print(f"podling fit: {progress}", file=sys.stderr, flush=True)
             if event["kind"] == "end":
                 return events

@@ -106,6 +106,12 @@ def _notes(record: _Record, found: Findings) -> list[str]:
             f"To save time, {skipped} large program(s) that run only before step 2 were not "
             "compiled. Their arguments and results are counted, but not their temporaries."
         )
+    certain = found["memory"]["peak_bytes"] - found["memory"]["temporary_bytes"]
+    if found["estimate"] and not found["fits"] and certain <= found["limit_bytes"]:
+        notes.append(
+            "Only the temporaries are too large, and the CPU's compiler can plan several times "
+            "a TPU's. Ask the TPU's compiler before you give up: it needs libtpu."
+        )
     if found["devices_used"] < found["devices"]:
         notes.append(
             f"The script uses 1 of the {found['devices']} devices. "
