@@ -78,12 +78,14 @@ conformance: build
 test-storage: build
 	$(BIN)/python -m pytest tests/data tests/checkpoints -m long $(ARGS)
 
-# Composer's metadata asks for an older torch, so its dependencies are named here.
+# Composer's metadata asks for an older torch, and its client's for a prompt_toolkit that is too old
+# for IPython, so their dependencies are named here.
 $(VENV)/.frameworks: | build
 	$(PIP) install --quiet accelerate lightning scikit-learn
 	$(PIP) install --quiet torchvision torchmetrics psutil py-cpuinfo tabulate 'coolname<3' \
-	  'importlib-metadata<9' 'mosaicml-cli<0.8'
-	$(PIP) install --quiet --no-deps mosaicml==0.32.1
+	  'importlib-metadata<9' argcomplete arrow 'gql[websockets]<4' protobuf pyyaml questionary \
+	  requests ruamel.yaml termcolor validators
+	$(PIP) install --quiet --no-deps mosaicml==0.32.1 mosaicml-cli==0.7.5
 	touch $@
 
 .PHONY: test-frameworks
