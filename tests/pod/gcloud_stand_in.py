@@ -226,6 +226,7 @@ def gcloud(folder, words):
     prefix = f"ERROR: (gcloud.{command.replace(' ', '.')})"
     with opened(folder) as state:
         state["calls"].append(words)
+        state["metadata_checks"].append(os.environ.get("CLOUDSDK_CORE_CHECK_GCE_METADATA"))
         try:
             result = answer(folder, state, command, name, flags)
         except RefusalError as refusal:

@@ -48,6 +48,7 @@ class Cloud:
             config={"core": {"project": PROJECT}, "compute": {"zone": ZONE}},
             serial=1,
             key_stored=False,
+            metadata_checks=[],
             host_variables={"PATH": f"{systemctl.parent}{os.pathsep}{path}"},
             **{name: {} for name in ("nodes", "instances", "groups", "known_hosts", "host_keys")},
             **{name: [] for name in ("calls", "failures", "next_states", "unreachable")},

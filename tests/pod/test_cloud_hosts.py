@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from pod.stand_in_cloud import NO_API, NO_LOGIN, NO_SERVICE, PROJECT, WHERE, ZONE, Clock, Cloud
+from podling import _gcs
 from podling._errors import CommandError
 from podling._pod.cloud import cluster, gcloud, instances
 
@@ -196,6 +197,21 @@ def test_each_missing_thing_says_what_to_do(cloud, monkeypatch):
     refused("Log in with `gcloud auth login`", "pod", ZONE, PROJECT)
     monkeypatch.setenv("PATH", str(cloud.folder))
     refused("not on PATH. Install the Google Cloud CLI", "pod", ZONE, PROJECT)
+
+
+@pytest.mark.parametrize(
+    ("machine", "check"), [("Laptop", "false"), ("Google Compute Engine", None)]
+)
+def test_gcloud_may_look_for_a_metadata_server_only_on_a_google_vm(
+    cloud, monkeypatch, tmp_path, machine, check
+):
+    (tmp_path / "product_name").write_text(f"{machine}\n")
+    monkeypatch.setattr(_gcs, "PRODUCT_NAME", tmp_path / "product_name")
+    monkeypatch.setattr(_gcs._tpu, "chips", lambda: [])
+    monkeypatch.delenv("CLOUDSDK_CORE_CHECK_GCE_METADATA")
+    cloud.add_tpu("pod", "v2-8")
+    tpu().hosts()
+    assert set(cloud["metadata_checks"]) == {check}
 
 
 def test_a_tpu_host_knows_its_own_zone(cloud, monkeypatch):
