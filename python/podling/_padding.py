@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 _POWERS_OF_TWO = tuple(1 << n for n in range(4, 25))
 # Hugging Face's losses skip this label, and its masks must hide the padding.
-_USUAL_VALUES = {"labels": -100, "attention_mask": 0, "token_type_ids": 0}
+_USUAL_VALUES: dict[str | int, float] = {"labels": -100, "attention_mask": 0, "token_type_ids": 0}
 
 
 def _is_sequence(value: Any) -> bool:

@@ -8,7 +8,7 @@ from podling._explain.accounts import Accounts
 
 
 def _ranked(accounts: Accounts, kind: str) -> list[dict[str, Any]]:
-    return [
+    rows: list[dict[str, Any]] = [
         {
             "line": next(iter(waits[0].event["lines"]), "an unknown line"),
             **({"op": waits[0].event["detail"]} if kind == "fallback" else {}),
@@ -18,6 +18,7 @@ def _ranked(accounts: Accounts, kind: str) -> list[dict[str, Any]]:
         }
         for waits in findings.grouped(accounts, kind)
     ]
+    return sorted(rows, key=lambda it: -it["seconds"])
 
 
 class Explanation:
@@ -39,7 +40,6 @@ class Explanation:
         self.findings = sorted(costliest.values(), key=lambda it: -it.seconds)
         first, own = processes[0], accounts[0]
         ran = "ran" if own.step_count else "no optimizer" if own.steps else "no steps"
-        by_cost = {"key": lambda it: -it["seconds"]}
         self._facts = {
             "version": 1,
             "outcome": "failed" if status else ran,
@@ -54,8 +54,8 @@ class Explanation:
                 program | {"seconds": own.compile_seconds.get(program["number"], 0)}
                 for program in first["programs"]
             ],
-            "reads": sorted(_ranked(own, "read"), **by_cost),
-            "fallbacks": sorted(_ranked(own, "fallback"), **by_cost),
+            "reads": _ranked(own, "read"),
+            "fallbacks": _ranked(own, "fallback"),
             "weights": sorted(first["weights"], key=lambda it: -it["bytes"]),
         }
         return self
