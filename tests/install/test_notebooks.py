@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from importlib import resources
 
 import pytest
 
@@ -69,11 +70,21 @@ def test_a_first_model_on_colab(colab, dist):
     assert "ops on the CPU: []" in printed
 
 
+def answer_on_the_cpu(photograph):
+    import transformers
+    from PIL import Image
+
+    classify = transformers.pipeline("image-classification", "microsoft/resnet-50", device="cpu")
+    best, *_ = classify(Image.open(resources.files("sklearn.datasets.images") / photograph))
+    return f"{best['label']} ({best['score']:.0%})"
+
+
 @pytest.mark.long
 def test_resnet50_on_colab(colab, dist):
     printed = execute("resnet50_inference", colab, WHEELS=str(dist), BATCH_SIZE=3)
     assert re.search(r"china.jpg: (palace|stupa|monastery|lakeside|bell cote)", printed), printed
-    assert "flower.jpg: daisy" in printed
+    # A dahlia, for which ImageNet has no class.
+    assert f"flower.jpg: {answer_on_the_cpu('flower.jpg')}" in printed
     assert float(re.search(r"from the CPU: (\S+)", printed)[1]) < 1e-4
     assert "compiles: 1\nops on the CPU: []" in printed
 
