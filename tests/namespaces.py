@@ -82,7 +82,8 @@ class Network:
         (folder / "sshd_config").write_text(
             f"HostKey {folder / 'key'}\nAuthorizedKeysFile {self.folder / 'user.pub'}\n"
             f"PidFile none\nStrictModes no\nUsePAM no\nPasswordAuthentication no\n"
-            f"SetEnv HOME={self.home(name)} PATH={path} PYTHONPATH={os.environ.get('PYTHONPATH', '')}\n"
+            f"SetEnv HOME={self.home(name)} PATH={path} "
+            f"PYTHONPATH={os.environ.get('PYTHONPATH', '')}\n"
         )
         command = [*self.inside(name), self._sshd, "-D", "-f", folder / "sshd_config"]
         self._servers[name] = subprocess.Popen(command)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from podling import _spmd
+from podling._devices import is_xla
 from podling._mesh import Mesh
 
 
@@ -50,7 +51,7 @@ def xla_distribute_tensor(
                 "distribute_tensor: expected Replicate(), or Shard() of a dimension of the shape "
                 f"{list(tensor.shape)}, but got {placement!r}."
             )
-    if not tensor.is_xla:
+    if not is_xla(tensor):
         is_leaf = tensor.is_leaf and tensor.requires_grad
         tensor = tensor.detach().to("xla").requires_grad_() if is_leaf else tensor.to("xla")
     return _distributed(tensor, mesh, spec)

@@ -57,7 +57,7 @@ def _whole() -> _Visit | None:
 
 def _tell_engine() -> None:
     visit = _whole() or (_visits.open[-1] if _visits.open else None)
-    _engine.set_region(visit and visit.name, bool(visit and visit.whole))
+    _engine.set_region(visit.name if visit else None, bool(visit and visit.whole))
 
 
 def _sync() -> None:

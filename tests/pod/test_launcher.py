@@ -142,7 +142,11 @@ def test_conda_env(podling):
 
 
 def test_docker_gets_values_by_name_and_its_container_is_removed(podling, tmp_path):
-    script = 'case $1 in run) printf "%s\\n" "$@" "is $KEY";; ps) echo c0ffee;; rm) echo "$@" > ~/rm;; esac'
+    script = """case $1 in
+        run) printf "%s\\n" "$@" "is $KEY";;
+        ps) echo c0ffee;;
+        rm) echo "$@" > ~/rm;;
+    esac"""
     stand_in(podling, "docker", script)
     run = podling("run", "--docker-image", "me/image", "--env", "KEY=v", "--", "train", "a b")
     words = [text for _, _, text in lines_of(run.stdout)]

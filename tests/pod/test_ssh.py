@@ -58,7 +58,7 @@ def test_words_arrive_intact_and_values_reach_no_log(podling, network, on_hosts,
     secret = "s3cret 'of' \"mine\" $HOME"
     script = """if True:
         import json, os, pathlib, sys
-        pathlib.Path.home().joinpath("got").write_text(json.dumps([os.environ["KEY"], sys.argv[1:]]))
+        (pathlib.Path.home() / "got").write_text(json.dumps([os.environ["KEY"], sys.argv[1:]]))
         print("careless", os.environ["KEY"])
     """
     run = podling(*on_hosts, *detach, "--env", f"KEY={secret}", "python3", "-c", script, *AWKWARD)

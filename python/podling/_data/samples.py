@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from torch.utils.data import get_worker_info
 
 from podling._data import decoding
@@ -39,15 +40,15 @@ def _seeded(seed: int) -> Iterator[None]:
         return
     with _seeding:
         states = torch.default_generator.get_state(), random.getstate()
-        numpy_bits = np.random.get_bit_generator()
+        numpy_bits = get_bit_generator()
         try:
-            np.random.set_bit_generator(_numpy_bits)  # copying its state takes 40 times as long
+            set_bit_generator(_numpy_bits)  # copying its state takes 40 times as long
             _seed(seed)
             yield
         finally:
             torch.default_generator.set_state(states[0])
             random.setstate(states[1])
-            np.random.set_bit_generator(numpy_bits)
+            set_bit_generator(numpy_bits)
 
 
 def _default_fields(members: dict[str, bytes], what: str) -> list[str]:
