@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 
@@ -11,6 +12,9 @@ if not _tpu_host.chips():
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Nor can a real gcloud, should one be found before the stand-in.
 os.environ["CLOUDSDK_CORE_CHECK_GCE_METADATA"] = "false"
+# Each run starts with an empty disk cache, and leaves the user's alone.
+_programs = tempfile.TemporaryDirectory(prefix="podling-programs-", ignore_cleanup_errors=True)
+os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", _programs.name)
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """Where compiled programs are kept between runs. The engine reads and writes the entries."""
 
 import os
+import warnings
 from pathlib import Path
 
 from podling import _engine
 from podling._environment import flag, variable, whole_number
+
+_DEFAULT_FOLDER = "~/.cache/podling/programs"
 
 _chosen: tuple[Path, bool] | None = None
 # As they were when the runtime started, since XLA reads them once.
@@ -24,10 +27,18 @@ def start() -> None:
     global _flags
     _flags = repr([variable("XLA_FLAGS"), variable("LIBTPU_INIT_ARGS")])
     if _chosen:
-        _apply(*_chosen)
-    elif path := variable("XLA_PERSISTENT_CACHE_PATH"):
-        readonly = flag("XLA_PERSISTENT_CACHE_READ_ONLY")
+        return _apply(*_chosen)
+    readonly = flag("XLA_PERSISTENT_CACHE_READ_ONLY")
+    if path := variable("XLA_PERSISTENT_CACHE_PATH"):
         _apply(*_prepare("XLA_PERSISTENT_CACHE_PATH", path, readonly))
+    elif _most_bytes():
+        try:
+            _apply(*_prepare("the disk cache", _DEFAULT_FOLDER, readonly))
+        except (OSError, RuntimeError) as error:  # the latter if the user has no home
+            warnings.warn(
+                f"{error} Set XLA_PERSISTENT_CACHE_PATH to it, or PODLING_CACHE_MB=0 for no cache.",
+                stacklevel=1,
+            )
 
 
 def _prepare(op: str, path: str | os.PathLike[str], readonly: bool) -> tuple[Path, bool]:
@@ -49,6 +60,10 @@ def _prepare(op: str, path: str | os.PathLike[str], readonly: bool) -> tuple[Pat
     return folder, readonly
 
 
+def _most_bytes() -> int:
+    return whole_number("PODLING_CACHE_MB", 4000, least=0) * 10**6
+
+
 def _apply(folder: Path, readonly: bool) -> None:
-    most_bytes = whole_number("PODLING_CACHE_MB", 10_000, least=1) * 10**6
-    _engine.set_disk_cache(os.fsencode(folder), readonly, most_bytes, _flags or "")
+    if most_bytes := _most_bytes():
+        _engine.set_disk_cache(os.fsencode(folder), readonly, most_bytes, _flags or "")

@@ -23,6 +23,7 @@ namespace fs = std::filesystem;
 
 constexpr size_t kDigestSize = 64;
 constexpr std::string_view kSuffix = ".podling";
+constexpr uint64_t kTrimsPerFill = 100;
 // A file still unfinished after this long was left by a process that died.
 constexpr std::chrono::hours kLongestWrite{1};
 
@@ -76,7 +77,8 @@ std::string DiskCache::key(const Client& client, const std::string& module,
                            const CompileOptions& options) const {
   std::string context = field(1, client.platform()) + field(2, client.compiler_version()) +
                         field(3, settings_.flags) + field(4, options.serialize());
-  if (client.platform() == "cpu") context += field(5, cpu_features());
+  static const std::string& features = *new std::string(cpu_features());
+  if (client.platform() == "cpu") context += field(5, features);
   for (const DeviceInfo& device : client.global_devices()) context += field(6, describe(device));
   return sha256({field(1, context), module});
 }
@@ -103,7 +105,7 @@ void DiskCache::store(const std::string& key, const Executable& executable) cons
                  settings_.most_bytes);
     drop_tuning_hints(*program);
     write(key, *program);
-    trim();
+    if (is_time_to_trim(program->size())) trim();
   } catch (const std::exception& error) {
     warn_once(hlo::format("cannot keep a program in {}: {}. The next run compiles it again",
                           settings_.folder.string(), error.what()));
@@ -152,6 +154,15 @@ void DiskCache::write(const std::string& key, const std::string& program) const 
   const std::string reason = std::strerror(errno);
   if (descriptor >= 0) unlink(partial.c_str());
   throw hlo::Error(reason);
+}
+
+// Listing a full folder takes longer than compiling a small program.
+bool DiskCache::is_time_to_trim(uint64_t written) const {
+  const uint64_t bytes = bytes_written_ += written;
+  const uint64_t count = ++entries_written_;
+  const uint64_t byte_stride = settings_.most_bytes / kTrimsPerFill + 1;
+  return (count - 1) % (settings_.most_entries / kTrimsPerFill + 1) == 0 ||
+         bytes / byte_stride != (bytes - written) / byte_stride;
 }
 
 void DiskCache::trim() const {

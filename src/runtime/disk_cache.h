@@ -15,7 +15,8 @@ class DiskCache {
   struct Settings {
     std::filesystem::path folder;
     bool readonly = false;
-    // Beyond either, the entries that have gone unused for longest are removed.
+    // Beyond either, by at most a hundredth for each process, the entries that have gone unused for
+    // longest are removed.
     uint64_t most_bytes = 0;
     size_t most_entries = 10'000;
     // Whatever else steers the compiler, such as XLA_FLAGS.
@@ -35,11 +36,14 @@ class DiskCache {
   std::filesystem::path path_of(const std::string& key) const;
   std::optional<std::string> read(const std::string& key) const;
   void write(const std::string& key, const std::string& program) const;
+  bool is_time_to_trim(uint64_t written) const;
   void trim() const;
   void warn_once(const std::string& problem) const;
 
   Settings settings_;
   mutable std::atomic<bool> has_warned_ = false;
+  mutable std::atomic<uint64_t> bytes_written_ = 0;
+  mutable std::atomic<uint64_t> entries_written_ = 0;
 };
 
 // The process's cache. Null, as at first, means none.
