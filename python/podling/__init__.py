@@ -13,17 +13,20 @@ from podling._fallback import FallbackWarning
 from podling._integration import install
 from podling._padding import PadCollator
 from podling._random import RandomState
+from podling._replaying.capturing import CaptureWarning, capture
 from podling._report import ShardingReport, sharding_report
 
 install()
 
 __all__ = [
+    "CaptureWarning",
     "FallbackWarning",
     "PadCollator",
     "RandomState",
     "RecompileWarning",
     "ShardingReport",
     "__version__",
+    "capture",
     "explain",
     "sharding_report",
 ]

@@ -1,4 +1,4 @@
-"""`torch.compile` on xla. A graph's ops are recorded like any others, and join their step."""
+"""`torch.compile` on xla. A graph's ops are recorded once, and replayed into their step."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 from podling import _engine, _regions
 from podling._devices import is_xla
+from podling._replaying.graphs import replaying
 
 _aten = torch.ops.aten
 
@@ -32,7 +33,8 @@ def extract_compiled_graph(
     """A function that runs the graph, for any arguments that suit it."""
     _loosen_views(xla_model)
     for_training = _is_for_training(xla_model.graph)
-    as_one_program = _regions.compile(xla_model.forward, name="torch.compile")
+    forward = replaying(xla_model)
+    as_one_program = _regions.compile(forward, name="torch.compile")
     last_tapes: dict[int, int] = {}
 
     def run(*args: Any) -> Any:
@@ -46,7 +48,7 @@ def extract_compiled_graph(
             trains = torch.is_grad_enabled() and any(is_xla(x) and x.requires_grad for x in args)
             if not trains:
                 _engine.flush()
-        outputs = xla_model.forward(*args)
+        outputs = forward(*args)
         last_tapes[device] = _engine.tape_number()
         return outputs
 

@@ -58,5 +58,9 @@ def is_users(code: CodeType) -> bool:
     return _distance(code.co_filename) == 0
 
 
+def is_users_file(file: object) -> bool:
+    return isinstance(file, str) and _distance(file) == 0
+
+
 def is_loader(code: CodeType) -> bool:
     return code.co_name == "__next__" and _distance(code.co_filename) == 2

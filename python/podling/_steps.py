@@ -65,6 +65,10 @@ def sync(wait: bool = False, reset_scope: bool = True) -> None:
         _closures.collect(0)
 
 
+def queued_closures() -> int:
+    return len(_closures.queued)
+
+
 def run_closures() -> None:
     _closures.run(len(_closures.queued))
 

@@ -7,6 +7,7 @@
 
 #include "aten/device.h"
 #include "aten/dtype.h"
+#include "aten/replay.h"
 #include "aten/storage.h"
 #include "aten/view.h"
 
@@ -157,7 +158,8 @@ graph::ValuePtr constrain(graph::Tape& tape, graph::ValuePtr value, c10::IntArra
                           hlo::ShardingPtr sharding) {
   if (sharding->mesh.partitions.size() == 1) return value;
   const hlo::Type type{value->dtype, shape.vec()};
-  if (value->data) {
+  // A replay has another value here, which may be placed otherwise.
+  if (value->data && Recorder::active() == nullptr) {
     const hlo::ShardingPtr stored = at_boundary(sharding, type.shape);
     if (value->data->sharding() == std::optional(stored)) return value;
     if (runtime::HostArray host = value->data->host(); host.bytes) {

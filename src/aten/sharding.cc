@@ -3,6 +3,7 @@
 #include "aten/access.h"
 #include "aten/device.h"
 #include "aten/dtype.h"
+#include "aten/replay.h"
 #include "aten/storage.h"
 #include "aten/transfer.h"
 
@@ -61,6 +62,7 @@ void mark_sharding(const at::Tensor& tensor, hlo::ShardingPtr sharding) {
 
 graph::DataPtr make_resident(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return nullptr;
+  if (Recorder* recorder = Recorder::active()) recorder->note_read();
   const graph::ValuePtr value = read_value(begin_op(tensor.device(), {}).tape, tensor);
   graph::Device& device = device_of(tensor);
   graph::DataPtr data = raising_as_pytorch([&] { return device.compute(value); });

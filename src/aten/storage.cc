@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "aten/device.h"
+#include "aten/replay.h"
 
 namespace podling::aten {
 namespace {
@@ -64,7 +65,14 @@ void Cell::take_layout(const at::TensorBase& tensor) {
 }
 
 Cell& cell_of(const at::TensorBase& tensor) {
-  Cell* cell = tensor.unsafeGetTensorImpl()->storage().data_ptr().cast_context<Cell>(delete_cell);
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->storage();
+  Cell& cell = cell_of(*storage.unsafeGetStorageImpl());
+  if (Recorder* recorder = Recorder::active()) recorder->note_use(storage, cell);
+  return cell;
+}
+
+Cell& cell_of(const c10::StorageImpl& storage) {
+  Cell* cell = storage.data_ptr().cast_context<Cell>(delete_cell);
   TORCH_CHECK(cell != nullptr,
               "an xla tensor cannot be made from an address or a slice of a storage. Take a view "
               "of the tensor that owns the memory.");
@@ -96,15 +104,26 @@ void require_fits_storage(const at::TensorBase& tensor) {
               tensor.sizes(), " does not fit its storage of ", tensor.storage().nbytes(), " bytes");
 }
 
-at::TensorBase make_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype,
-                           c10::Device device) {
-  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
-  auto storage = c10::make_intrusive<c10::StorageImpl>(
+c10::Storage make_storage(size_t bytes, c10::Device device) {
+  c10::Storage storage = c10::make_intrusive<c10::StorageImpl>(
       c10::StorageImpl::use_byte_size_t(), bytes, own(new Cell, bytes, device), &allocator, true);
+  if (Recorder* recorder = Recorder::active()) recorder->note_new(storage);
+  return storage;
+}
+
+at::TensorBase make_view(c10::Storage storage, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         int64_t offset, c10::ScalarType dtype) {
   auto tensor = at::detail::make_tensor_base<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::XLA),
       c10::scalarTypeToTypeMeta(dtype));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
+at::TensorBase make_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype,
+                           c10::Device device) {
+  const size_t bytes = at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
+  at::TensorBase tensor = make_view(make_storage(bytes, device), sizes, strides, 0, dtype);
   if (bytes > 0 && tensor.is_non_overlapping_and_dense()) cell_of(tensor).take_layout(tensor);
   return tensor;
 }

@@ -18,6 +18,8 @@ struct Cell {
   c10::DimVector strides;
   // Set by mark_sharding, for that tensor. Every write keeps the layout and the sharding.
   hlo::ShardingPtr sharding = nullptr;
+  // The last time that a replay has bound it, which tells that two inputs share it.
+  uint64_t binding = 0;
 
   bool has_layout_of(const at::TensorBase& tensor) const;
   // Whether `value` is exactly the elements of `tensor`.
@@ -26,6 +28,8 @@ struct Cell {
 };
 
 Cell& cell_of(const at::TensorBase& tensor);
+// Unlike that, this is hidden from a Recorder.
+Cell& cell_of(const c10::StorageImpl& storage);
 // Null unless the tensor itself is marked, rather than one that it is a view of.
 hlo::ShardingPtr sharding_of(const at::TensorBase& tensor);
 // Marks a tensor that has not been written yet as `source` is marked, if they have one shape.
@@ -35,6 +39,9 @@ bool covers_storage(const at::TensorBase& tensor);
 // Raises if the storage has been resized to less than the tensor needs.
 void require_fits_storage(const at::TensorBase& tensor);
 
+c10::Storage make_storage(size_t bytes, c10::Device device);
+at::TensorBase make_view(c10::Storage storage, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         int64_t offset, c10::ScalarType dtype);
 // An uninitialised tensor. `device` must be resolved.
 at::TensorBase make_tensor(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype,
                            c10::Device device);

@@ -15,6 +15,7 @@
 #include "aten/device.h"
 #include "aten/dtype.h"
 #include "aten/layouts.h"
+#include "aten/replay.h"
 #include "aten/storage.h"
 
 namespace podling::aten {
@@ -46,7 +47,9 @@ graph::ValuePtr host_copy(const at::Tensor& source, const at::Tensor& like) {
   const c10::ScalarType dtype = like.scalar_type();
   auto array = runtime::HostArray::allocate({held_dtype(dtype, like.dim()), like.sizes().vec()});
   as_tensor(array).copy_(source.is_xla() ? download(source) : source);
-  return graph::host_value(std::move(array));
+  graph::ValuePtr value = graph::host_value(std::move(array));
+  if (Recorder* recorder = Recorder::active()) recorder->note_upload(value);
+  return value;
 }
 
 c10::DimVector preserved_strides(const at::Tensor& source) {
@@ -108,6 +111,7 @@ at::Tensor download(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
   hlo::require(ScratchTape::current() == nullptr, "its decomposition reads a value");
+  if (Recorder* recorder = Recorder::active()) recorder->note_read();
   const Cell cell = cell_of(tensor);
   if (cell.matches(tensor)) return fetch(cell.value, cell.dtype, tensor.device());
   require_fits_storage(tensor);

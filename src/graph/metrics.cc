@@ -62,11 +62,16 @@ void clear_metrics() {
   with_store([](Store& store) { store.metrics.clear(); });
 }
 
+double Stopwatch::nanoseconds() const {
+  return std::chrono::duration<double, std::nano>(std::chrono::steady_clock::now() - start_)
+      .count();
+}
+
 void Stopwatch::sample(std::string_view metric, int64_t amount) const {
-  const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start_;
-  graph::sample(metric, time.count());
+  const double time = nanoseconds();
+  graph::sample(metric, time);
   if (notes(kEvents)) {
-    add_event({std::string(metric), {}, amount, now() - static_cast<int64_t>(time.count())});
+    add_event({std::string(metric), {}, amount, now() - static_cast<int64_t>(time)});
   }
 }
 

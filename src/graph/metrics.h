@@ -27,6 +27,7 @@ void clear_metrics();
 
 class Stopwatch {
  public:
+  double nanoseconds() const;
   // Samples the nanoseconds since construction, and adds them to the trace with `amount`.
   void sample(std::string_view metric, int64_t amount = 0) const;
 

@@ -130,6 +130,7 @@ ProgramPtr compile(const Step& step, Recipe& recipe, const std::vector<bool>& on
   const hlo::Module module = write(step, only, *program);
   if (module.main.results.empty()) return program;
   std::string text = module.print();
+  sample("EmitTime", stopwatch.nanoseconds());
   {
     const std::scoped_lock lock(module_observer.mutex);
     if (module_observer.notify) module_observer.notify(text);

@@ -24,6 +24,10 @@ std::atomic<uint64_t> next_epoch = 1;
 
 bool is_held(const ValuePtr& value) { return value.use_count() > 1; }
 
+uint64_t key_of(uint64_t seed, uint64_t offset) {
+  return seed ^ ((offset >> 32) * 0x9E3779B97F4A7C15);
+}
+
 }  // namespace
 
 Tape::Tape()
@@ -49,15 +53,21 @@ Ref Tape::input(const Scalar& scalar) {
 }
 
 std::array<Ref, 3> Tape::random_state(uint64_t seed, uint64_t offset) {
-  const uint64_t key = seed ^ ((offset >> 32) * 0x9E3779B97F4A7C15);
   const auto counter = static_cast<uint32_t>(offset);
-  if (last_draw_ && last_draw_->key == key && last_draw_->counter + 1 == counter) {
+  if (last_draw_ && last_draw_->key == key_of(seed, offset) && last_draw_->counter + 1 == counter) {
     static const OpPtr& increment =
         immortal<OpPtr>(make_op({{hlo::kU32, {}}}, [](const hlo::Values& x) { return x[0] + 1; }));
     last_draw_->counter = counter;
     last_draw_->refs[2] = append(increment, std::span(last_draw_->refs).last(1));
     return last_draw_->refs;
   }
+  return new_random_state(seed, offset);
+}
+
+std::array<Ref, 3> Tape::new_random_state(uint64_t seed, uint64_t offset) {
+  const uint64_t key = key_of(seed, offset);
+  const auto counter = static_cast<uint32_t>(offset);
+  if (open_passage_) open_passage_->draws[~static_cast<Ref>(step_.inputs.size())] = {seed, offset};
   const auto word = [&](uint64_t bits) { return input({hlo::kU32, {bits & UINT32_MAX}}); };
   return last_draw_.emplace(Draw{key, counter, {word(key), word(key >> 32), word(counter)}}).refs;
 }

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <span>
 
-#include "graph/step.h"
+#include "graph/passage.h"
 
 namespace podling::graph {
 
@@ -20,12 +21,20 @@ class Tape {
   // Two key words and a counter, all uint32, for the draw at `offset` in the stream of `seed`.
   // Consecutive draws count on the device, so that a step uploads one counter, not one per draw.
   std::array<Ref, 3> random_state(uint64_t seed, uint64_t offset);
+  // The same, always as three new inputs.
+  std::array<Ref, 3> new_random_state(uint64_t seed, uint64_t offset);
 
   // Returns the slot of the op's first result; the others follow it.
   Ref append(const OpPtr& op, std::span<const Ref> operands);
   ValuePtr hold(Ref ref);
   // Says that `now` has taken the place of `old` in a tensor.
   void replace(Value& old, Value& now) const;
+
+  // Between these two the tape is never full. The second gives nothing if it has been cut.
+  void begin_passage();
+  std::optional<Passage> end_passage();
+  // Returns the slot of the passage's first result.
+  Ref append(const Passage& passage, std::span<const Ref> outside);
 
   // Marks the values alive now, unless they are large, as results of a cut that keeps pins.
   void pin_live_values();
@@ -40,7 +49,7 @@ class Tape {
   // Of the ops that are appended from now on.
   void set_origin(Origin origin) { origin_ = origin; }
   // Whether it is time for a cut that nobody asked for.
-  bool full() { return step_.ops.size() >= next_review_ && review(); }
+  bool full() { return step_.ops.size() >= next_review_ && !open_passage_ && review(); }
 
   // Empties the tape. Each slot that is still held becomes an output and gets its Data.
   Step take(bool keep_pins = false);
@@ -50,6 +59,13 @@ class Tape {
     uint64_t key;
     uint32_t counter;
     std::array<Ref, 3> refs;
+  };
+
+  struct OpenPassage {
+    size_t ops;
+    size_t inputs;
+    Ref slots;
+    std::map<Ref, std::pair<uint64_t, uint64_t>> draws;
   };
 
   bool review();
@@ -62,6 +78,7 @@ class Tape {
   std::vector<const hlo::Type*> slot_types_;
   std::vector<ValuePtr> slot_values_;  // null where never held
   std::optional<Draw> last_draw_;
+  std::optional<OpenPassage> open_passage_;
 
   size_t next_review_;
   size_t next_period_search_;

@@ -1,0 +1,1 @@
+"""Skipping Python and the dispatcher for work that has been recorded before."""
