@@ -5,10 +5,12 @@
 #include <algorithm>
 
 #include "aten/access.h"
+#include "aten/cpu_kernels.h"
 #include "aten/decomposition.h"
 #include "aten/dtype.h"
 #include "aten/hooks.h"
 #include "aten/number.h"
+#include "ops/cpu_kernels.h"
 
 namespace podling::aten {
 namespace {
@@ -59,6 +61,7 @@ class Planner {
 
   hlo::Values lower(Inference& inference) {
     call_.precision = product_precision();
+    ops::may_call_cpu_kernels = uses_cpu_kernels();
     if (inference.promoted) call_.promoted = to_dtype(*inference.promoted);
     std::vector<Layout> none;
     std::vector<Layout>& layouts = inference.results ? *inference.results : none;

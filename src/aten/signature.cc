@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "aten/access.h"
+#include "aten/cpu_kernels.h"
 #include "aten/device.h"
 #include "aten/dtype.h"
 #include "aten/number.h"
@@ -31,7 +32,8 @@ std::atomic<std::optional<hlo::Precision>> chosen_precision;
 Signature::Signature(const Route& route, c10::ArrayRef<c10::IValue> arguments) {
   key.push_back(reinterpret_cast<intptr_t>(&route));
   key.push_back(word(kOther, static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
-                     static_cast<int64_t>(narrowing()), static_cast<int64_t>(product_precision())));
+                     static_cast<int64_t>(narrowing()),
+                     2 * static_cast<int64_t>(product_precision()) + (uses_cpu_kernels() ? 1 : 0)));
   for (size_t i = 0; i < arguments.size(); ++i) add(route, i, arguments[i]);
   if (!device.has_index()) device = resolve(std::nullopt);
 }

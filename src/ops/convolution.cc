@@ -1,6 +1,7 @@
 // Convolutions of any rank, plain and transposed, and their gradients.
 #include <algorithm>
 
+#include "ops/cpu_kernels.h"
 #include "ops/lowering.h"
 
 namespace podling::ops {
@@ -16,12 +17,14 @@ Ints with_channels_first(int64_t rank) {
 
 // A plain convolution y = conv(x, weight). A transposed one is its gradient with respect to x.
 struct Convolution {
-  Convolution(const Value& weight, Ints stride, Ints padding, Ints dilation, int64_t groups)
+  Convolution(const Value& weight, Ints stride, Ints padding, Ints dilation, int64_t groups,
+              bool is_transposed)
       : kernel(spatial(weight.shape())),
         stride(per_dim(std::move(stride))),
         padding(per_dim(std::move(padding))),
         dilation(per_dim(std::move(dilation))),
-        groups(groups) {
+        groups(groups),
+        is_transposed(is_transposed) {
     require(groups > 0 && weight.size(0) >= groups && weight.size(0) % groups == 0,
             "the groups do not divide the weight");
     require(std::ranges::min(this->padding) >= 0, "the padding is negative");
@@ -37,9 +40,17 @@ struct Convolution {
 
   Value forward(const Value& x, const Value& weight) const {
     const Ints dims = all_dims(x);
-    return convolution(x, weight,
-                       {.strides = stride, .low = padding, .high = padding, .dilation = dilation},
-                       {dims, dims, dims, groups}, product_precision());
+    const Value y = convolution(
+        x, weight, {.strides = stride, .low = padding, .high = padding, .dilation = dilation},
+        {dims, dims, dims, groups}, product_precision());
+    return fastest(kConvolution, x, weight, y);
+  }
+
+  // XLA's own form has checked the shapes, and is dropped if it is not used.
+  Value fastest(CpuKernel which, const Value& a, const Value& b, const Value& by_xla) const {
+    if (is_transposed) return by_xla;
+    return convolution_on_cpu(which, {stride, padding, dilation, groups}, a, b, by_xla.shape())
+        .value_or(by_xla);
   }
 
   Value input_gradient(const Value& dy, const Value& weight, const Ints& x_shape) const {
@@ -56,8 +67,10 @@ struct Convolution {
                             ((dy.shape()[i + 2] - 1) * stride[i] + 1));
     }
     const Ints dims = all_dims(dy);
-    return convolution(dy, flipped, window, {dims, with_channels_first(dy.rank()), dims, groups},
-                       product_precision());
+    const Value dx =
+        convolution(dy, flipped, window, {dims, with_channels_first(dy.rank()), dims, groups},
+                    product_precision());
+    return fastest(kInputGradient, dy, weight, dx);
   }
 
   // The batch is what is summed over, so it plays the part of the features.
@@ -68,11 +81,13 @@ struct Convolution {
                             padding[i]);
     }
     const Ints dims = with_channels_first(x.rank());
-    return convolution(x, dy, window, {dims, dims, dims, 1, groups}, product_precision());
+    const Value dw = convolution(x, dy, window, {dims, dims, dims, 1, groups}, product_precision());
+    return fastest(kWeightGradient, x, dy, dw);
   }
 
   Ints kernel, stride, padding, dilation;
   int64_t groups;
+  bool is_transposed;
 };
 
 constexpr Traits kTraits{.layout = Traits::kChannelsLastIfAny};
@@ -82,7 +97,7 @@ LOWER("convolution _convolution", kTraits)
  bool transposed, Ints output_padding, int64_t groups) {
   require(x.narrow == weight.narrow && (!bias || bias->narrow == x.narrow), "the dtypes differ");
   require(x.rank() == weight.rank() && x.rank() > 2, "the ranks differ");
-  const Convolution conv(weight, stride, padding, dilation, groups);
+  const Convolution conv(weight, stride, padding, dilation, groups, transposed);
   Value y;
   if (transposed) {
     output_padding = conv.per_dim(output_padding);
@@ -108,7 +123,7 @@ LOWER("convolution _convolution", kTraits)
 LOWER("convolution_backward", kTraits)
 (Wide dy, Wide x, Wide weight, Unused /*bias_sizes*/, Ints stride, Ints padding, Ints dilation,
  bool transposed, Unused /*output_padding*/, int64_t groups, Ints wanted) {
-  const Convolution conv(weight, stride, padding, dilation, groups);
+  const Convolution conv(weight, stride, padding, dilation, groups, transposed);
   Values gradients(3);
   if (wanted[0] != 0) {
     gradients[0] =

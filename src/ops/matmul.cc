@@ -1,4 +1,5 @@
 // Matrix products.
+#include "ops/cpu_kernels.h"
 #include "ops/lowering.h"
 
 namespace podling::ops {
@@ -9,6 +10,7 @@ constexpr Traits kContiguous{.layout = Traits::kContiguous};
 // Contracts a's last dimension with b's first after the batch.
 Value multiply(const Wide& a, const Wide& b, int64_t batch_rank = 0) {
   require(a.narrow == b.narrow, "the operands' dtypes differ");
+  if (const std::optional<Value> product = product_on_cpu(a, b)) return *product;
   const Ints batch = range(batch_rank);
   return dot(a, b, {{a.rank() - 1}, {batch_rank}, batch, batch}, product_precision());
 }

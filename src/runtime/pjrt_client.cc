@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "hlo/error.h"
+#include "runtime/host_calls.h"
 #include "runtime/ledger.h"
 #include "runtime/pjrt_executable.h"
 #include "runtime/pjrt_trace.h"
@@ -85,6 +86,7 @@ class PjrtClient : public Client {
     note_client_started();
     const auto name = PJRT_CALL(plugin_, Client_PlatformName, .client = client_);
     platform_.assign(name.platform_name, name.platform_name_size);
+    if (platform_ == "cpu") connect_host_calls(plugin_);
     process_index_ = PJRT_CALL(plugin_, Client_ProcessIndex, .client = client_).process_index;
 
     const auto all = PJRT_CALL(plugin_, Client_Devices, .client = client_);
