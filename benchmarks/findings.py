@@ -1,4 +1,4 @@
-"""What the measurements show: whether the backends agree, how they compare, which targets hold."""
+"""What the measurements show: whether the backends agree, and how they compare."""
 
 import itertools
 import math
@@ -13,22 +13,31 @@ LOSS_TOLERANCE = 1e-5
 GRADIENT_TOLERANCE = 1e-3
 FLOAT64_TOLERANCE = 1e-8
 
-MEASURES: dict[str, Callable[[Measurement], float]] = {
-    "Host time (ms)": lambda m: median(m.host) * 1e3,
-    "Step time (ms)": lambda m: median(m.step) * 1e3,
-    "Time to first step (s)": lambda m: median(m.first_step),
-    "Peak memory (MiB)": lambda m: m.peak_bytes / 2**20,
-}
+Results = dict[str, dict[str, Measurement]]  # by workload, then by backend
 
-# On the Transformer: a measure, the backend that Podling is held against, and the highest ratio.
-TARGETS = [("Host time (ms)", "torch-xla", 1 / 3), ("Step time (ms)", "cpu", 2.0)]
+HOST, STEP, FIRST, MEMORY = (
+    "Host time (ms)",
+    "Step time (ms)",
+    "First step (s)",
+    "Peak memory (MiB)",
+)
+MEASURES: dict[str, Callable[[Measurement], float]] = {
+    HOST: lambda m: median(m.host) * 1e3,
+    STEP: lambda m: median(m.step) * 1e3,
+    FIRST: lambda m: median(m.first_step),
+    MEMORY: lambda m: m.peak_bytes / 2**20,
+}
 
 
 def problems(measured: dict[str, Measurement]) -> list[str]:
     """Why one workload's times cannot be trusted; empty if they can."""
-    found = []
-    if "podling" in measured and measured["podling"].fallbacks:
-        found.append(f"podling ran on the CPU: {', '.join(measured['podling'].fallbacks)}")
+    found = [
+        f"{backend} ran on the CPU: {', '.join(measurement.fallbacks)}"
+        for backend, measurement in measured.items()
+        if backend.startswith("podling") and measurement.fallbacks
+    ]
+    if "podling" in measured and measured["podling"].compiles_at_second_start:
+        found.append("podling compiled at its second start")
     reference = "cpu" if "cpu" in measured else list(measured)[-1]
     for backend, measurement in measured.items():
         if backend != reference:
@@ -44,11 +53,14 @@ def differences(ours: Measurement, theirs: Measurement) -> list[str]:
     found = []
     if not math.isclose(ours.loss, theirs.loss, rel_tol=LOSS_TOLERANCE):
         found.append(f"the first loss: {ours.loss} against {theirs.loss}")
-    error = math.dist(ours.gradient_norms, theirs.gradient_norms)
-    size = math.hypot(*theirs.gradient_norms)
-    if not error <= GRADIENT_TOLERANCE * size:
-        found.append(f"the first gradients: their norms are {error:.3g} apart, out of {size:.3g}")
-    pairs = zip(ours.float64_losses, theirs.float64_losses, strict=False)  # torch-xla has none
+    if not math.isclose(ours.second_loss, theirs.second_loss, rel_tol=GRADIENT_TOLERANCE):
+        found.append(f"the second loss: {ours.second_loss} against {theirs.second_loss}")
+    if ours.gradient_norms and theirs.gradient_norms:  # JAX's steps return none
+        error = math.dist(ours.gradient_norms, theirs.gradient_norms)
+        size = math.hypot(*theirs.gradient_norms)
+        if not error <= GRADIENT_TOLERANCE * size:
+            found.append(f"the first gradients: norms {error:.3g} apart, out of {size:.3g}")
+    pairs = zip(ours.float64_losses, theirs.float64_losses, strict=False)  # most have none
     for step, (a, b) in enumerate(pairs, 1):
         if not abs(a - b) <= FLOAT64_TOLERANCE:
             found.append(f"the float64 loss of step {step}: {a} against {b}")
@@ -56,17 +68,19 @@ def differences(ours: Measurement, theirs: Measurement) -> list[str]:
     return found
 
 
-def table(results: dict[str, dict[str, Measurement]]) -> str:
-    """Medians for each backend, then the ratio of the first backend to each of the others."""
-    first, *others = backends = list(next(iter(results.values())))
-    rows = [["Workload", "Measure", *backends, *(f"{first} / {other}" for other in others)]]
-    for (workload, measured), (name, value) in itertools.product(results.items(), MEASURES.items()):
-        values = [value(measured[backend]) for backend in backends]
-        cells = [f"{v:.0f}" if v >= 100 else f"{v:.3g}" for v in values]
-        rows.append([workload, name, *cells, *(f"{values[0] / v:.2f}" for v in values[1:])])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+def markdown(rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def table(results: Results) -> str:
+    backends = list(dict.fromkeys(itertools.chain(*results.values())))
+    rows = [["Measure", "Workload", *backends]]
+    for (name, value), (workload, measured) in itertools.product(MEASURES.items(), results.items()):
+        values = [value(measured[backend]) if backend in measured else None for backend in backends]
+        cells = ["" if v is None else f"{v:.0f}" if v >= 100 else f"{v:.3g}" for v in values]
+        rows.append([name, workload, *cells])
+    return markdown(rows)
 
 
 def caveats(measured: dict[str, Measurement]) -> list[str]:
@@ -75,18 +89,6 @@ def caveats(measured: dict[str, Measurement]) -> list[str]:
     for backend, measurement in measured.items():
         if measurement.late_compiles:
             found.append(f"{backend} compiled {measurement.late_compiles} times while timed")
-        if measurement.fallbacks and backend != "podling":
+        if measurement.fallbacks and not backend.startswith("podling"):
             found.append(f"{backend} ran on the CPU: {', '.join(measurement.fallbacks)}")
     return found
-
-
-def targets(transformer: dict[str, Measurement]) -> list[str]:
-    lines = []
-    for name, other, limit in TARGETS:
-        verdict = "not measured"
-        if {"podling", other} <= transformer.keys():
-            ratio = MEASURES[name](transformer["podling"]) / MEASURES[name](transformer[other])
-            verdict = f"{'holds' if ratio <= limit else 'MISSED'} at {ratio:.2f}"
-        label = name.partition(" (")[0].lower()
-        lines.append(f"Transformer {label}, podling / {other} at most {limit:.2f}: {verdict}")
-    return lines

@@ -12,8 +12,15 @@ from typing import Any
 
 HERE = Path(__file__).resolve().parent
 
-# These would change what is computed, or spare the first step its compile.
-DISTORTING_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_PERSISTENT_CACHE_PATH")
+# These would change what is computed, or what is kept between runs.
+DISTORTING_VARIABLES = (
+    "XLA_USE_BF16",
+    "XLA_DOWNCAST_BF16",
+    "XLA_PERSISTENT_CACHE_PATH",
+    "XLA_PERSISTENT_CACHE_READ_ONLY",
+    "PODLING_CACHE_MB",
+)
+PEERS = ("torch-xla", "torch-xla-openxla", "torchax")  # which need an older torch
 
 
 class WorkerError(RuntimeError):
@@ -27,9 +34,13 @@ class Measurement:
     host: list[float] = field(default_factory=list)
     step: list[float] = field(default_factory=list)
     first_step: list[float] = field(default_factory=list)
+    # The same in a second process, which has the disk cache of the first.
+    second_start: list[float] = field(default_factory=list)
+    compiles_at_second_start: int = 0
     peak_bytes: int = 0
     late_compiles: int = 0
     loss: float = 0.0
+    second_loss: float = 0.0
     gradient_norms: list[float] = field(default_factory=list)
     float64_losses: list[float] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
@@ -43,18 +54,27 @@ def measure(
     measured = {backend: Measurement() for backend in pythons}
     for _ in range(starts - 1):
         for backend, python in pythons.items():
-            with worker(workload, backend, python) as ask:
+            with (
+                tempfile.TemporaryDirectory() as cache,
+                worker(workload, backend, python, cache) as ask,
+            ):
                 measured[backend].first_step.append(ask("first_step")["seconds"])
 
     with contextlib.ExitStack() as stack:
         workers = {}
         for backend, python in pythons.items():
-            ask = workers[backend] = stack.enter_context(worker(workload, backend, python))
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            ask = workers[backend] = stack.enter_context(worker(workload, backend, python, cache))
             first = ask("first_step")
             measured[backend].first_step.append(first["seconds"])
             measured[backend].loss = first["loss"]
             measured[backend].gradient_norms = first["gradient_norms"]
-            ask("warm_up")
+            vars(measured[backend]).update(ask("warm_up"))
+            if backend == "podling":
+                with worker(workload, backend, python, cache) as ask_again:
+                    second = ask_again("first_step")
+                measured[backend].second_start.append(second["seconds"])
+                measured[backend].compiles_at_second_start = second["compiles"]
         order = list(workers)
         for _ in range(rounds):
             for backend in order:
@@ -65,20 +85,22 @@ def measure(
         for backend, ask in workers.items():
             # Taken first, so that the float64 model does not count toward the peak memory.
             vars(measured[backend]).update(ask("totals"))
-            # Compiling everything again would double the minutes that torch-xla takes.
-            if backend != "torch-xla":
+            # Compiling everything again would double the minutes that the others take.
+            if backend in ("podling", "podling-capture", "cpu"):
                 vars(measured[backend]).update(ask("train_in_float64"))
     return measured
 
 
 @contextlib.contextmanager
-def worker(workload: str, backend: str, python: str) -> Iterator[Callable[[str], dict[str, Any]]]:
+def worker(
+    workload: str, backend: str, python: str, cache: str
+) -> Iterator[Callable[[str], dict[str, Any]]]:
     """Starts worker.py, and gives a function that sends it a request and waits for the reply."""
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
         subprocess.Popen(
             [python, str(HERE / "worker.py"), workload, backend],
-            env=environment(backend, python),
+            env=environment(backend, python, cache),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -106,12 +128,13 @@ def worker(workload: str, backend: str, python: str) -> Iterator[Callable[[str],
             process.kill()
 
 
-def environment(backend: str, python: str) -> dict[str, str]:
+def environment(backend: str, python: str, cache: str) -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in DISTORTING_VARIABLES}
-    env |= {"PJRT_DEVICE": "CPU", "TPU_SKIP_MDS_QUERY": "1"}
-    # OpenMP threads that spin while they wait slow PyTorch many times over on a busy machine.
-    env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    if backend == "torch-xla":
+    env |= {"PJRT_DEVICE": "CPU", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
+    env["TORCHINDUCTOR_CACHE_DIR"] = cache
+    if backend.startswith("podling"):
+        env["XLA_PERSISTENT_CACHE_PATH"] = cache
+    if backend in PEERS:
         # Podling's torch_xla may be on this path, and would hide the peer's.
         env.pop("PYTHONPATH", None)
         # torch-xla links libpython, which the loader finds only in a system-wide Python.

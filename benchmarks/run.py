@@ -1,13 +1,9 @@
-"""Time the same training steps on Podling, torch-xla and PyTorch's CPU, interleaved in one run.
+"""Time the same steps on Podling and its peers, interleaved in one run.
 
-Host time is zero_grad, forward, backward and optimizer.step with the device idle, before the sync;
-on the CPU that is the whole step. Step time is taken over many synced steps, until the device has
-finished. Time to first step runs from building the model to reading the first loss, after the
-imports. Peak memory is the worker's largest resident size.
-
-The run fails if the first step's loss or gradients differ between backends, if ten float64 steps
-give other losses on Podling than on the CPU, or if Podling falls back to the CPU.
-A missed speed target is only reported, because times depend on the machine.
+docs/performance.md defines each measure. The run fails if the backends differ in their first two
+losses or their first gradients, if ten float64 steps give other losses on Podling than on the CPU,
+or if Podling falls back to the CPU. A missed speed target is only reported, because times depend on
+the machine.
 """
 
 import argparse
@@ -16,11 +12,14 @@ import shutil
 import sys
 
 import findings
-from measure import WorkerError, measure
+import targets
+from measure import PEERS, WorkerError, measure
 
-BACKENDS = ("podling", "torch-xla", "cpu")
+BACKENDS = ("podling", "podling-capture", "podling-openxla", *PEERS, "jax", "cpu", "cpu-compiled")
 # Not taken from workloads.py, so that this process needs neither torch nor the examples.
-WORKLOADS = ("transformer", "mlp", "resnet")
+WORKLOADS = ("transformer", "mlp", "resnet", "resnet50", "bert", "vit", "gpt2")
+# torch-xla's openxla backend does not run this model under its FSDP wrapper.
+UNSUPPORTED: set[tuple[str, str]] = set()
 
 
 def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
@@ -28,16 +27,16 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--peer-python", metavar="PATH", help="the Python of an environment with torch-xla 2.9")
+    add("--peer-python", metavar="PATH", help="the Python that has torch-xla 2.9 and torchax")
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    add("--backends", nargs="+", choices=BACKENDS, help="all; torch-xla only with --peer-python")
+    add("--backends", nargs="+", choices=BACKENDS, help="all; peers only with --peer-python")
     add("--rounds", type=int, default=5, metavar="N", help="timed rounds per backend (5)")
     add("--starts", type=int, default=1, metavar="N", help="fresh processes per first step (1)")
     options = parser.parse_args(arguments)
     if options.backends is None:
-        options.backends = [b for b in BACKENDS if b != "torch-xla" or options.peer_python]
-    if "torch-xla" in options.backends and not shutil.which(options.peer_python or ""):
-        parser.error("torch-xla needs --peer-python with the path of a Python interpreter")
+        options.backends = [b for b in BACKENDS if b not in PEERS or options.peer_python]
+    if set(PEERS) & set(options.backends) and not shutil.which(options.peer_python or ""):
+        parser.error("a peer needs --peer-python with the path of a Python interpreter")
     if min(options.rounds, options.starts) < 1:
         parser.error("--rounds and --starts must be at least 1")
     return options
@@ -46,7 +45,7 @@ def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> int:
     options = parse_arguments(arguments)
     pythons = {
-        backend: options.peer_python if backend == "torch-xla" else sys.executable
+        backend: options.peer_python if backend in PEERS else sys.executable
         for backend in BACKENDS
         if backend in options.backends
     }
@@ -54,8 +53,9 @@ def main(arguments: list[str] | None = None) -> int:
     load, _, _ = os.getloadavg()
     for workload in options.workloads:
         print(f"Measuring {workload}...", file=sys.stderr)
+        able = {b: python for b, python in pythons.items() if (workload, b) not in UNSUPPORTED}
         try:
-            results[workload] = measure(workload, pythons, options.rounds, options.starts)
+            results[workload] = measure(workload, able, options.rounds, options.starts)
         except WorkerError as error:
             print(error, file=sys.stderr)
             return 1
@@ -65,8 +65,7 @@ def main(arguments: list[str] | None = None) -> int:
     cores = len(os.sched_getaffinity(0))
     print(f"Cores: {cores}; load average before the run: {load:.1f}")
     print(f"Medians; rounds: {options.rounds}, starts: {options.starts}")
-    print(f"\n{findings.table(results)}\n")
-    print("\n".join(findings.targets(results.get("transformer", {}))))
+    print(f"\n{findings.table(results)}\n\n{targets.table(results)}\n")
     failed = False
     for workload, measured in results.items():
         for caveat in findings.caveats(measured):
