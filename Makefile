@@ -56,13 +56,15 @@ lint: build
 	grep -o '"file": "[^"]*"' $(BUILD)/compile_commands.json | cut -d'"' -f4 | tr '\n' '\0' | \
 	  xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
 
-$(PEER)/.tools:
+$(PEER)/.peers:
 	$(PYTHON) -m venv $(PEER)
-	$(PEER)/bin/python -m pip install torch==2.9.0 torch-xla==2.9.0 numpy
+	$(PEER)/bin/python -m pip install torch==2.9.0 torchvision torch-xla==2.9.0 torchax jax flax
 	touch $@
 
-bench: build $(PEER)/.tools
+bench: build $(PEER)/.peers
 	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python $(ARGS)
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/checkpoint.py
 

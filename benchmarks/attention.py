@@ -49,7 +49,7 @@ def programs(case: str, backward: bool) -> tuple[str, str]:
 
 
 def main() -> None:
-    compiler = _engine.OfflineCompiler(_plugins._PLUGINS["CPU"].find(), None, {})
+    compiler = _engine.OfflineCompiler(_plugins._find_plugin()[0], None, {})
     options = _engine.CompileOptions([0], False, False).serialize()
     print("| Attention | Pass | In blocks (MiB) | Plain (MiB) | Ratio |\n|---|---|---|---|---|")
     ratios = []

@@ -5,6 +5,7 @@ import threading
 import torch
 import torch.nn.functional as F
 
+import podling
 import torch_xla
 from parity import compiles
 from torch_xla.debug import metrics
@@ -49,6 +50,22 @@ def train(network, data, step=None):
         loss.backward()
         step(optimizer) if step else optimizer.step()
         losses.append(loss.detach())
+    return losses
+
+
+def train_captured(network, data, step=None):
+    optimizer, replays = optimizer_for(network), metrics.counter_value("Replay") or 0
+
+    @podling.capture
+    def train_on(batch):
+        optimizer.zero_grad()
+        loss = loss_of(network, batch)
+        loss.backward()
+        step(optimizer) if step else optimizer.step()
+        return loss
+
+    losses = [train_on(batch) for batch in data]
+    assert (metrics.counter_value("Replay") or 0) - replays >= STEPS - 3
     return losses
 
 

@@ -22,7 +22,7 @@ bool is_column_major(const Value& matrix) {
   const Value given = Builder::current().before_widening(matrix);
   for (const Argument& argument : Call::current().arguments) {
     const auto* tensor = std::get_if<Tensor>(&argument);
-    if (tensor != nullptr && tensor->value.id == given.id) {
+    if (tensor != nullptr && (tensor->value.id == matrix.id || tensor->value.id == given.id)) {
       return tensor->strides[0] < tensor->strides[1];
     }
   }

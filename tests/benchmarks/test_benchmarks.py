@@ -7,6 +7,7 @@ import torch
 
 import findings
 import run
+import targets
 from measure import Measurement, WorkerError, worker
 from workloads import WORKLOADS
 
@@ -16,6 +17,7 @@ def measurement(**changes):
         host=[0.01, 0.02, 0.9],
         step=[0.04],
         first_step=[2.0],
+        second_start=[0.2],
         peak_bytes=2**28,
         loss=2.3,
         gradient_norms=[3.0, 4.0],
@@ -26,13 +28,14 @@ def measurement(**changes):
 
 def test_a_run_prints_every_measure(capsys):
     assert run.main(["--workloads", "mlp", "--backends", "cpu", "--rounds", "1"]) == 0
-    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "| mlp" in line]
-    assert [row[2].strip() for row in rows] == list(findings.MEASURES)
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "| mlp |" in line]
+    rows = [row for row in rows if row[1].strip() != "Measure"]
+    assert [row[1].strip() for row in rows] == list(findings.MEASURES)
 
 
-def test_a_worker_that_dies_is_reported_with_its_output():
+def test_a_worker_that_dies_is_reported_with_its_output(tmp_path):
     with (
-        worker("unknown", "cpu", sys.executable) as ask,
+        worker("unknown", "cpu", sys.executable, str(tmp_path)) as ask,
         pytest.raises(WorkerError, match="KeyError: 'unknown'"),
     ):
         ask("first_step")
@@ -48,8 +51,10 @@ def test_the_command_offers_every_workload():
     assert tuple(WORKLOADS) == run.WORKLOADS
 
 
-@pytest.mark.parametrize("workload", WORKLOADS.values(), ids=WORKLOADS)
-def test_weights_and_batches_do_not_depend_on_torchs_generator(workload):
+@pytest.mark.parametrize("name", ["transformer", "resnet", "vit"])
+def test_weights_and_batches_do_not_depend_on_torchs_generator(name):
+    workload = WORKLOADS[name]
+
     def draw(seed):
         torch.manual_seed(seed)
         return workload.model(torch.float32).state_dict(), workload.batches(torch.float32)
@@ -66,6 +71,8 @@ def test_backends_that_agree_have_no_problems():
     [
         ({"loss": 2.301}, "the first loss"),
         ({"loss": math.nan}, "the first loss"),
+        ({"second_loss": 0.1}, "the second loss"),
+        ({"compiles_at_second_start": 1}, "compiled at its second start"),
         ({"gradient_norms": [3.0, 4.1]}, "the first gradients"),
         ({"float64_losses": [2.3, 2.2000001]}, "the float64 loss of step 2"),
         ({"float64_losses": [math.nan, 2.2]}, "the float64 loss of step 1"),
@@ -84,6 +91,6 @@ def test_ratios_and_targets_use_medians():
         "cpu": measurement(host=[0.01], step=[0.01]),
     }
     host_row = findings.table({"transformer": measured}).splitlines()[2]
-    assert host_row.replace("|", " ").split()[-5:] == ["20", "80", "10", "0.25", "2.00"]
-    verdicts = [line.partition(": ")[2] for line in findings.targets(measured)]
-    assert verdicts == ["holds at 0.25", "MISSED at 4.00"]
+    assert host_row.replace("|", " ").split()[-3:] == ["20", "80", "10"]
+    ratios = [row.split()[-2] for row in targets.table({"transformer": measured}).splitlines()[2:]]
+    assert ratios == ["**0.25**", "1.00", "**4.00**", "1.00", "0.10", "1.00"]

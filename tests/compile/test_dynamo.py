@@ -192,3 +192,22 @@ def test_the_example_learns_digits(compiler):
     with no_fallback():
         assert compiling.main([f"--compiler={compiler}", "--epochs=1"]) > 0.85
     assert compiles() - before <= 4  # at most three programs to train and one to evaluate
+
+
+def test_graphs_are_replayed_with_new_inputs_shapes_and_masks():
+    def run(compile):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.ReLU()).to("xla")
+        forward, results = compile(model), []
+        for i in range(12):
+            model.train(i % 6 < 4)
+            forward(torch.randn(4 + i % 2, 3).to("xla")).square().sum().backward()
+            results += [model[0].weight.grad.cpu(), model[1].running_var.cpu()]
+            model.zero_grad()
+        noisy = compile(lambda x: x + torch.rand_like(x))
+        return results, [noisy(torch.zeros(2, device="xla")).cpu() for _ in range(4)]
+
+    before = metrics.counter_value("Replay") or 0
+    actual = run(lambda it: torch.compile(it, backend="openxla"))
+    assert metrics.counter_value("Replay") - before >= 2 * 7 + 3
+    torch.testing.assert_close(actual, run(lambda it: it), rtol=1e-4, atol=1e-4)

@@ -42,6 +42,7 @@ def test_metrics_count_compiles_runs_and_transfers():
         xm.mark_step()
     xm.wait_device_ops()
     counters = {name: metrics.counter_value(name) for name in metrics.counter_names()}
+    counters = {name: n for name, n in counters.items() if "PersistentCache" not in name}
     assert counters == {"UncachedCompile": 1, "CachedCompile": 2, "MarkStep": 3}
     samples = {name: metrics.metric_data(name)[0] for name in metrics.metric_names()}
     assert samples == {

@@ -53,6 +53,23 @@ def test_second_run(how, tmp_path):
         assert damaged.stat().st_size == pytest.approx(whole, rel=0.1)
 
 
+def test_it_is_on_by_default_and_never_stops_a_job(tmp_path):
+    code = (
+        "import torch, torch_xla; print(torch.ones(2, device='xla').sum().item(),"
+        " torch_xla.debug.metrics.counter_value('PersistentCacheHit'))"
+    )
+
+    def run(home, **variables):
+        return run_script("-c", code, HOME=home, XLA_PERSISTENT_CACHE_PATH="", **variables)
+
+    assert [run(tmp_path).stdout for _ in range(2)] == ["2.0 None\n", "2.0 1\n"]
+    assert (tmp_path / ".cache/podling/programs").stat().st_mode & 0o777 == 0o700
+    assert run(tmp_path, PODLING_CACHE_MB=0).stdout == "2.0 None\n"
+    homeless = run("/dev/null")
+    assert homeless.stdout == "2.0 None\n"
+    assert "Set XLA_PERSISTENT_CACHE_PATH" in homeless.stderr
+
+
 def job(_index, folder):
     weight = torch.eye(WIDTH).to("xla")
     if xr.is_spmd():

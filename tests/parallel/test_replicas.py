@@ -53,6 +53,12 @@ def test_ordinals():
     assert everyone(printed.getvalue()) == ["hello\n", "", "", ""]
 
 
+@threads
+def test_a_captured_step_with_collectives():
+    data = own_share(workload.batches())
+    assert_cpu_losses(workload.train_captured(workload.model().to("xla"), data, xm.optimizer_step))
+
+
 @processes
 def test_all_reduce():
     x, flags = own(1, 2), own(1, 2, dtype=torch.int32)

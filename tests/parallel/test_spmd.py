@@ -239,6 +239,15 @@ def test_fsdp():
 
 
 @four
+def test_a_captured_step_under_fsdp():
+    mesh = xs.get_1d_mesh("fsdp")
+    model = SpmdFullyShardedDataParallel(workload.model().to("xla"), mesh=mesh)
+    data = workload.one_program_a_step(loader(mesh, workload.batches()))
+    workload.assert_cpu_losses([loss.item() for loss in workload.train_captured(model, data)])
+    assert "fsdp" in spec_of(model.module.head.weight)
+
+
+@four
 def test_tensor_parallel():
     model, _ = train("tensor")
     assert spec_of(model.blocks[0].query.weight) == ("model", "fsdp")

@@ -56,6 +56,7 @@ def test_compiles(example, inputs, tmp_path):
     kept = tmp_path / "programs.json"
     flags = [flag.format(**inputs) for flag in RUNS[example].split()]
     variables = {"CPU_NUM_DEVICES": DEVICES, "PODLING_DEVICES_PER_PROCESS": DEVICES}
+    variables["PODLING_ONLY_XLA"] = 1
     run = run_script(__file__, "record", kept, example, *flags, timeout=1800, **variables)
     assert run.returncode == 0, run.stderr
     modules = json.loads(kept.read_text())
