@@ -1,7 +1,7 @@
 """A workload as one jitted step, with the network written in JAX or converted by torchax."""
 
 import functools
-import importlib
+import importlib.metadata
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -69,9 +69,7 @@ class JaxTraining:
         network: Network = getattr(jax_models, name)
         convert: Callable[[str, np.ndarray], np.ndarray] = jax_models.from_pytorch
         if backend == "torchax":
-            self.version = (
-                f"torchax {importlib.import_module('torchax').__version__}, {self.version}"
-            )
+            self.version = f"torchax {importlib.metadata.version('torchax')}, {self.version}"
             network, convert = through_torchax(model), lambda _, array: array
 
         arrays = {key: convert(key, x.numpy()) for key, x in model.state_dict().items()}

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from podling import _random
+from podling._devices import is_xla
 
 _GROWING = ("inputs", "input_ids", "attention_mask", "position_ids", "token_type_ids")
 # With these, the caller's own code or tensors would meet the ids, and expect them on the device.
@@ -57,7 +58,7 @@ def _host_draws_following(device: torch.device) -> Iterator[None]:
 
 def generate(original: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
     ids = arguments[0] if arguments else options.get("inputs", options.get("input_ids"))
-    if not (torch.is_tensor(ids) and ids.is_xla and len(arguments) <= 1 and _suits(model, options)):
+    if not (ids is not None and is_xla(ids) and len(arguments) <= 1 and _suits(model, options)):
         return original(model, *arguments, **options)
 
     growing = {name: options[name].cpu() for name in _GROWING if options.get(name) is not None}

@@ -20,6 +20,7 @@ namespace podling::aten {
 namespace {
 
 using runtime::HostCall;
+using runtime::HostWork;
 
 // In multiplications: less is not worth waking a thread for.
 constexpr int64_t kSmallestPiece = 1 << 18;
@@ -37,21 +38,20 @@ void keep_to_this_thread() {
 
 // Calls work(piece, start, length) for pieces of [0, size), each a multiple of `unit` but the last.
 template <typename Work>
-void share_out(const HostCall& call, int64_t size, int64_t unit, int64_t cost, Work work) {
-  const int64_t wanted = std::clamp<int64_t>(cost / kSmallestPiece, 1, call.threads);
-  const int64_t length = (size + wanted * unit - 1) / (wanted * unit) * unit;
-  call.in_parallel((size + length - 1) / length, [&](int64_t piece) {
-    keep_to_this_thread();
-    const at::AutoDispatchBelowADInplaceOrView no_autograd;
-    work(piece, piece * length, std::min(length, size - piece * length));
-  });
+HostWork share_out(int64_t most_pieces, int64_t size, int64_t unit, Work work) {
+  const int64_t length = (size + most_pieces * unit - 1) / (most_pieces * unit) * unit;
+  return {(size + length - 1) / length, [=](int64_t piece) {
+            keep_to_this_thread();
+            const at::AutoDispatchBelowADInplaceOrView no_autograd;
+            work(piece, piece * length, std::min(length, size - piece * length));
+          }};
 }
 
 at::Tensor wrap(const HostCall::Array& array) {
   return at::from_blob(array.data, {array.shape.data(), array.shape.size()}, at::kFloat);
 }
 
-void multiply(const HostCall& call) {
+HostWork multiply(const HostCall& call) {
   const auto operand = [&](size_t i) {
     return call.numbers[1 + i] != 0 ? wrap(call.operands[i]).t() : wrap(call.operands[i]);
   };
@@ -59,51 +59,56 @@ void multiply(const HostCall& call) {
   const at::Tensor b = operand(1);
   const at::Tensor result = wrap(call.result);
   const int64_t dim = result.size(0) > result.size(1) ? 0 : 1;
-  share_out(call, result.size(dim), 16, a.numel() * b.size(1),
-            [&](int64_t /*piece*/, int64_t start, int64_t length) {
-              at::Tensor part = result.narrow(dim, start, length);
-              at::mm_out(part, dim == 0 ? a.narrow(0, start, length) : a,
-                         dim == 1 ? b.narrow(1, start, length) : b);
-            });
+  const auto pieces = std::clamp<int64_t>(a.numel() * b.size(1) / kSmallestPiece, 1, call.threads);
+  return share_out(pieces, result.size(dim), 16,
+                   [=](int64_t /*piece*/, int64_t start, int64_t length) {
+                     at::Tensor part = result.narrow(dim, start, length);
+                     at::mm_out(part, dim == 0 ? a.narrow(0, start, length) : a,
+                                dim == 1 ? b.narrow(1, start, length) : b);
+                   });
 }
 
-void convolve(const HostCall& call) {
+HostWork convolve(const HostCall& call) {
   const int64_t kernel = call.numbers[0];
   const int64_t groups = call.numbers[1];
-  const auto pair = [&](size_t at) { return c10::IntArrayRef(&call.numbers[at], 2); };
-  const c10::IntArrayRef stride = pair(2), padding = pair(4), dilation = pair(6);
+  using Pair = std::array<int64_t, 2>;
+  const auto pair = [&](size_t at) { return Pair{call.numbers[at], call.numbers[at + 1]}; };
+  const Pair stride = pair(2), padding = pair(4), dilation = pair(6);
   const at::Tensor a = wrap(call.operands[0]);
   const at::Tensor b = wrap(call.operands[1]);
   const at::Tensor result = wrap(call.result);
   const at::Tensor& weight = kernel == ops::kWeightGradient ? result : b;
 
-  const auto backward = [&](const at::Tensor& dy, const at::Tensor& x, bool for_weight) {
+  const auto backward = [=](const at::Tensor& dy, const at::Tensor& x, bool for_weight) {
     return at::convolution_backward(dy, x, weight, std::nullopt, stride, padding, dilation, false,
                                     {0, 0}, groups, {!for_weight, for_weight, false});
   };
-  std::vector<at::Tensor> sums(call.threads);
-  share_out(call, a.size(0), 1, INT64_MAX, [&](int64_t piece, int64_t start, int64_t length) {
-    const auto part = [&](const at::Tensor& batch) { return batch.narrow(0, start, length); };
-    if (kernel == ops::kConvolution) {
-      part(result).copy_(at::convolution(part(a), weight, std::nullopt, stride, padding, dilation,
-                                         false, {0, 0}, groups));
-    } else if (kernel == ops::kInputGradient) {
-      part(result).copy_(std::get<0>(backward(part(a), part(result), false)));
-    } else {
-      sums[piece] = std::get<1>(backward(part(b), part(a), true));
+  const auto sums = std::make_shared<std::vector<at::Tensor>>(call.threads);
+  HostWork work =
+      share_out(call.threads, a.size(0), 1, [=](int64_t piece, int64_t start, int64_t length) {
+        const auto part = [&](const at::Tensor& batch) { return batch.narrow(0, start, length); };
+        if (kernel == ops::kConvolution) {
+          part(result).copy_(at::convolution(part(a), weight, std::nullopt, stride, padding,
+                                             dilation, false, {0, 0}, groups));
+        } else if (kernel == ops::kInputGradient) {
+          part(result).copy_(std::get<0>(backward(part(a), part(result), false)));
+        } else {
+          (*sums)[piece] = std::get<1>(backward(part(b), part(a), true));
+          if (piece == 0) result.copy_((*sums)[0]);
+        }
+      });
+  // In a fixed order, so that the rounding is the same each time.
+  work.finish = [sums, result] {
+    for (const at::Tensor& sum : std::span(*sums).subspan(1)) {
+      if (sum.defined()) result.add_(sum);
     }
-  });
-  if (kernel != ops::kWeightGradient) return;
-  share_out(call, result.size(0), 1, result.numel(), [&](int64_t, int64_t start, int64_t length) {
-    const at::Tensor total =
-        result.narrow(0, start, length).copy_(sums[0].narrow(0, start, length));
-    for (const at::Tensor& sum : std::span(sums).subspan(1)) {
-      if (sum.defined()) total.add_(sum.narrow(0, start, length));
-    }
-  });
+  };
+  return work;
 }
 
-void run(const HostCall& call) { (call.numbers[0] == ops::kProduct ? multiply : convolve)(call); }
+HostWork run(const HostCall& call) {
+  return call.numbers[0] == ops::kProduct ? multiply(call) : convolve(call);
+}
 
 [[maybe_unused]] const bool is_registered = (runtime::set_host_function(run), true);
 

@@ -10,6 +10,7 @@ namespace podling::runtime::ffi {
 
 struct Error;
 struct Context;
+struct Future;
 
 template <typename Struct>
 struct Header {
@@ -42,6 +43,15 @@ struct ThreadCountArgs : Header<ThreadCountArgs> {
   int64_t* count;
 };
 
+struct FutureArgs : Header<FutureArgs> {
+  Future* future;
+};
+
+struct FailFutureArgs : Header<FailFutureArgs> {
+  Future* future;
+  Error* error;
+};
+
 struct Api : Header<Api> {
   Version version;
   const void* internal;
@@ -51,6 +61,9 @@ struct Api : Header<Api> {
   std::array<void*, 8> unused;
   Error* (*schedule)(ScheduleArgs*);
   Error* (*thread_count)(ThreadCountArgs*);
+  Error* (*create_future)(FutureArgs*);
+  Error* (*fulfil_future)(FutureArgs*);
+  Error* (*fail_future)(FailFutureArgs*);
 };
 
 struct Buffer : Header<Buffer> {
@@ -66,12 +79,19 @@ struct Buffers : Header<Buffers> {
   Buffer** items;
 };
 
+struct Attributes : Header<Attributes> {
+  int64_t size;
+  std::array<void*, 3> unused;
+};
+
 struct CallFrame : Header<CallFrame> {
   const Api* api;
   Context* context;
   int stage;
   Buffers arguments;
   Buffers results;
+  Attributes attributes;
+  Future* future;  // set by a handler that returns before its work is done
 };
 
 // A frame with this extension asks about the handler, and calls nothing.

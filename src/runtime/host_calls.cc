@@ -14,73 +14,101 @@ namespace {
 // The layout in ffi_api.h is known for 0.1 to this.
 constexpr int kNewestMinorVersion = 3;
 
-void (*host_function)(const HostCall&) = nullptr;
+HostFunction host_function = nullptr;
 std::atomic<bool> is_connected = false;
 
-// Whichever thread is free takes the next piece, so the caller never waits for one that is queued.
-struct Pieces {
-  Pieces(int64_t count, const std::function<void(int64_t)>& work) : count(count), work(work) {}
+bool succeeds(const ffi::Api& api, ffi::Error* error) {
+  if (error == nullptr) return true;
+  ffi::DestroyErrorArgs destroy{{}, error};
+  api.destroy_error(&destroy);
+  return false;
+}
 
-  void take_all() {
-    for (int64_t piece = next++; piece < count; piece = next++) {
-      try {
-        work(piece);
-      } catch (...) {
-        const std::scoped_lock lock(mutex);
-        failure = std::current_exception();
-      }
-      if (++done == count) done.notify_one();
+ffi::Error* error_of(const ffi::Api& api, const char* message) {
+  ffi::ErrorArgs failure{{}, message};
+  return api.create_error(&failure);
+}
+
+// Whichever thread is free takes the next piece, and none waits for another.
+class Job {
+ public:
+  Job(const ffi::Api& api, ffi::Future* future, HostWork work)
+      : api_(api), future_(future), work_(std::move(work)) {}
+
+  void take_pieces() {
+    for (int64_t piece = next_++; piece < work_.pieces; piece = next_++) {
+      attempt([&] { work_.run(piece); });
+      if (++done_ == work_.pieces) finish();
     }
   }
 
-  const int64_t count;
-  const std::function<void(int64_t)>& work;
-  std::atomic<int64_t> next = 0;
-  std::atomic<int> done = 0;
-  std::mutex mutex;
-  std::exception_ptr failure;
+ private:
+  void attempt(const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      const std::scoped_lock lock(mutex_);
+      failure_ = error.what();
+    }
+  }
+
+  void finish() {
+    if (work_.finish && !failure_) attempt(work_.finish);
+    // The rest of the program may run inside the next call, so the work's memory goes first.
+    work_.run = nullptr;
+    work_.finish = nullptr;
+    if (failure_) {
+      ffi::FailFutureArgs failed{{}, future_, error_of(api_, failure_->c_str())};
+      succeeds(api_, api_.fail_future(&failed));
+    } else {
+      ffi::FutureArgs fulfilled{{}, future_};
+      succeeds(api_, api_.fulfil_future(&fulfilled));
+    }
+  }
+
+  const ffi::Api& api_;
+  ffi::Future* future_;
+  HostWork work_;
+  std::atomic<int64_t> next_ = 0;
+  std::atomic<int64_t> done_ = 0;
+  std::mutex mutex_;
+  std::optional<std::string> failure_;
 };
 
 HostCall::Array array_of(const ffi::Buffer* buffer) {
   return {buffer->data, {buffer->dims, static_cast<size_t>(buffer->rank)}};
 }
 
-class FfiCall final : public HostCall {
- public:
-  explicit FfiCall(const ffi::CallFrame& frame) : frame_(frame) {
-    const std::span arguments(frame.arguments.items, frame.arguments.size);
-    numbers = std::span(static_cast<const int64_t*>(arguments[0]->data), arguments[0]->dims[0]);
-    for (const ffi::Buffer* buffer : arguments.subspan(1)) operands.push_back(array_of(buffer));
-    result = array_of(frame.results.items[0]);
-    ffi::ThreadCountArgs ask{{}, frame.context, &threads};
-    if (!succeeds(frame.api->thread_count(&ask))) threads = 1;
-  }
+HostCall call_of(const ffi::CallFrame& frame) {
+  const std::span arguments(frame.arguments.items, frame.arguments.size);
+  HostCall call;
+  call.numbers = std::span(static_cast<const int64_t*>(arguments[0]->data), arguments[0]->dims[0]);
+  for (const ffi::Buffer* buffer : arguments.subspan(1)) call.operands.push_back(array_of(buffer));
+  call.result = array_of(frame.results.items[0]);
+  ffi::ThreadCountArgs ask{{}, frame.context, &call.threads};
+  if (!succeeds(*frame.api, frame.api->thread_count(&ask))) call.threads = 1;
+  return call;
+}
 
-  void in_parallel(int64_t count, const std::function<void(int64_t)>& work) const override {
-    using Shared = std::shared_ptr<Pieces>;
-    const Shared pieces = std::make_shared<Pieces>(count, work);
-    const auto help = [](void* data) {
-      (*std::unique_ptr<Shared>(static_cast<Shared*>(data)))->take_all();
-    };
-    for (int64_t i = 1; i < std::min(count, threads); ++i) {
-      ffi::ScheduleArgs task{{}, frame_.context, help, new Shared(pieces)};
-      if (!succeeds(frame_.api->schedule(&task))) delete static_cast<Shared*>(task.data);
-    }
-    pieces->take_all();
-    for (int done = pieces->done; done < count; done = pieces->done) pieces->done.wait(done);
-    if (pieces->failure) std::rethrow_exception(pieces->failure);
-  }
+ffi::Error* start(ffi::CallFrame& frame) {
+  HostWork work = host_function(call_of(frame));
+  const int64_t helpers = work.pieces - 1;
+  ffi::FutureArgs made{};
+  if (ffi::Error* error = frame.api->create_future(&made)) return error;
+  frame.future = made.future;
 
- private:
-  bool succeeds(ffi::Error* error) const {
-    if (error == nullptr) return true;
-    ffi::DestroyErrorArgs destroy{{}, error};
-    frame_.api->destroy_error(&destroy);
-    return false;
+  using Shared = std::shared_ptr<Job>;
+  const Shared job = std::make_shared<Job>(*frame.api, made.future, std::move(work));
+  const auto help = [](void* data) {
+    (*std::unique_ptr<Shared>(static_cast<Shared*>(data)))->take_pieces();
+  };
+  for (int64_t i = 0; i < helpers; ++i) {
+    ffi::ScheduleArgs task{{}, frame.context, help, new Shared(job)};
+    if (!succeeds(*frame.api, frame.api->schedule(&task))) delete static_cast<Shared*>(task.data);
   }
-
-  const ffi::CallFrame& frame_;
-};
+  job->take_pieces();
+  return nullptr;
+}
 
 ffi::Error* handle(ffi::CallFrame* frame) {
   const auto* asked = static_cast<const ffi::MetadataExtension*>(frame->extension);
@@ -92,17 +120,15 @@ ffi::Error* handle(ffi::CallFrame* frame) {
     return nullptr;
   }
   try {
-    host_function(FfiCall(*frame));
-    return nullptr;
+    return start(*frame);
   } catch (const std::exception& error) {
-    ffi::ErrorArgs failure{{}, error.what()};
-    return frame->api->create_error(&failure);
+    return error_of(*frame->api, error.what());
   }
 }
 
 }  // namespace
 
-void set_host_function(void (*function)(const HostCall&)) { host_function = function; }
+void set_host_function(HostFunction function) { host_function = function; }
 
 void connect_host_calls(const Plugin& plugin) {
   constexpr std::string_view kPlatform = "Host";

@@ -16,20 +16,23 @@ struct HostCall {
     std::span<const int64_t> shape;
   };
 
-  // Calls work(0) to work(count - 1) on XLA's threads, this one included, and waits for all.
-  virtual void in_parallel(int64_t count, const std::function<void(int64_t)>& work) const = 0;
-
   std::span<const int64_t> numbers;
   std::vector<Array> operands;
   Array result{};
   int64_t threads = 1;
-
- protected:
-  ~HostCall() = default;
 };
 
-// What it throws fails the program.
-void set_host_function(void (*function)(const HostCall&));
+// XLA's threads share out the pieces, and the one that does the last then finishes. It outlives the
+// call: of that, only the arrays' data stays valid.
+struct HostWork {
+  int64_t pieces = 1;
+  std::function<void(int64_t piece)> run;
+  std::function<void()> finish;  // may be empty
+};
+using HostFunction = HostWork (*)(const HostCall&);
+
+// What it or its work throws fails the program.
+void set_host_function(HostFunction function);
 // For a plugin whose platform is the CPU. It does nothing if the plugin has no such interface.
 void connect_host_calls(const Plugin& plugin);
 bool has_host_calls();

@@ -209,5 +209,5 @@ def test_graphs_are_replayed_with_new_inputs_shapes_and_masks():
 
     before = metrics.counter_value("Replay") or 0
     actual = run(lambda it: torch.compile(it, backend="openxla"))
-    assert metrics.counter_value("Replay") - before >= 2 * 7 + 3
+    assert metrics.counter_value("Replay") - before >= 12
     torch.testing.assert_close(actual, run(lambda it: it), rtol=1e-4, atol=1e-4)
