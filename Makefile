@@ -106,7 +106,7 @@ test-install: build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/install -m long $(ARGS)
 
 test-compile: build
-	$(BIN)/python -m pytest tests/compile tests/names -m long $(ARGS)
+	$(BIN)/python -m pytest tests/compile tests/names tests/ops tests/models -m long $(ARGS)
 
 test-pretrained: build
 	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)

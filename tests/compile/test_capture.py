@@ -81,7 +81,9 @@ def test_a_step_is_replayed_under_a_schedule(make):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", "Adam Adagrad Adadelta Adamax NAdam RAdam RMSprop".split())
+@pytest.mark.parametrize(
+    "name", ["Adam", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop"]
+)
 def test_other_optimizers(name, request):
     # Capturable optimizers count their steps in the default dtype.
     torch.set_default_dtype(torch.float64)

@@ -60,6 +60,14 @@ def _split(nested: Any) -> tuple[_Shape, list[torch.Tensor]]:
     return _Shape(tree, [... if torch.is_tensor(leaf) else leaf for leaf in leaves]), tensors
 
 
+def _in_own_memory(x: torch.Tensor) -> torch.Tensor:
+    """A slice of a dataset has another offset at each step, which its copy has not."""
+    if x.requires_grad or (x._base is None and not x.storage_offset()):
+        return x
+    with torch.inference_mode(False):  # so that it has a version, which tells of a write
+        return x.clone()
+
+
 def _host_randomness() -> Any:
     numpy: Any = np.random.get_state()
     torch_state = torch.get_rng_state().numpy().tobytes()
@@ -106,10 +114,9 @@ class _Capture(threading.local):
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if _regions.inside():
             return self._function(*args, **kwargs)
-        shape, given = _split((args, kwargs) if kwargs else args)
+        shape, given = _split([args, kwargs] if kwargs else args)
         self._check(shape, given)
-        # A slice of a dataset has another offset at each step, which its copy has not.
-        tensors = [x if x._base is None or x.requires_grad else x.clone() for x in given]
+        tensors = list(map(_in_own_memory, given))
         copies = [(x, y, y._version) for x, y in zip(given, tensors, strict=True) if x is not y]
         _engine.sync()
         recording, results = self._replay(shape, tensors)
