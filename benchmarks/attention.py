@@ -32,7 +32,8 @@ def program(case: str, backward: bool) -> str:
         for heads in (HEADS, key_heads, key_heads)
     ]
     _engine.start_keeping_modules()
-    output = scaled_dot_product_attention(*operands, **CASES[case]())
+    query, key, value = operands
+    output = scaled_dot_product_attention(query, key, value, **CASES[case]())
     if backward:
         output.backward(torch.randn(output.shape).to("xla", dtype))
     output = output.detach()

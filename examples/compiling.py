@@ -1,4 +1,4 @@
-"""Trains and evaluates the network of mnist.py under torch.compile or torch_xla.compile."""
+"""Trains the network of mnist.py under torch.compile, torch_xla.compile or capture."""
 
 import argparse
 import sys
@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import arguments
+import podling
 import sampling
 import torch_xla
 from image_data import ImageData, load_images
@@ -30,6 +31,8 @@ def train(data: ImageData, args: argparse.Namespace) -> float:
     if args.compiler == "torch_xla":
         # It raises if a step reads a value, or at a third graph. Adam's first step is the other.
         step = torch_xla.compile(step, full_graph=True, max_different_graphs=2)
+    elif args.compiler == "capture":
+        step = podling.capture(step)
 
     for batch in sampling.training_batches(len(data.training), args.batch_size, args.epochs):
         step((data.training.images[batch] / 255).to("xla"), data.training.labels[batch].to("xla"))
@@ -44,7 +47,12 @@ def main(argv: Sequence[str] | None = None) -> float:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add, count = parser.add_argument, arguments.at_least
-    add("--compiler", choices=["torch", "torch_xla"], default="torch", help="whose compile to use")
+    add(
+        "--compiler",
+        choices=["torch", "torch_xla", "capture"],
+        default="torch",
+        help="which to use",
+    )
     add("--data", default="digits", help="digits, or a folder of IDX files or images")
     add("--epochs", type=count(1), default=3, help="passes over the training images")
     add("--batch-size", type=count(1), default=50, help="images per step")

@@ -82,13 +82,14 @@ def test_a_step_is_replayed_under_a_schedule(make):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "name", ["Adam", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop"]
+    "name", ["Adam", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
 )
 def test_other_optimizers(name, request):
     # Capturable optimizers count their steps in the default dtype.
     torch.set_default_dtype(torch.float64)
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
-    count = assert_trains_as_on_cpu(batches(CALLS), decay, make_optimizer=getattr(optim, name))
+    change = {} if name == "Rprop" else {"before": decay}  # whose rate only starts its state
+    count = assert_trains_as_on_cpu(batches(CALLS), **change, make_optimizer=getattr(optim, name))
     assert count >= CALLS - 3
 
 
@@ -215,6 +216,13 @@ def test_nested_arguments_results_views_and_constants():
         torch.testing.assert_close(actual, expected, check_device=False)
     torch.testing.assert_close(on_xla[1].cpu(), counts)
     assert replays() - start == 8
+
+
+def test_slices_in_inference_mode():
+    data, double, start = torch.arange(12.0).to("xla"), podling.capture(lambda x: 2 * x), replays()
+    with torch.inference_mode():
+        assert [double(data[i : i + 2]).sum().item() for i in range(6)] == [2, 6, 10, 14, 18, 22]
+    assert replays() - start == 4
 
 
 def test_arguments_that_share_a_value_or_memory_only_at_times():

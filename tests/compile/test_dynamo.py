@@ -184,7 +184,7 @@ def test_inductor_still_gets_the_graphs_of_the_cpu(monkeypatch):
     assert (compiled(torch.ones(1)).item(), len(graphs)) == (2, 1)
 
 
-@pytest.mark.parametrize("compiler", ["torch", "torch_xla"])
+@pytest.mark.parametrize("compiler", ["torch", "torch_xla", "capture"])
 def test_the_example_learns_digits(compiler):
     import compiling
 
