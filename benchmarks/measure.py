@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -50,7 +51,10 @@ class Measurement:
 def measure(
     workload: str, pythons: dict[str, str], rounds: int, starts: int
 ) -> dict[str, Measurement]:
-    """Measures each backend in `pythons`, which gives its interpreter."""
+    """Measures each backend in `pythons`, which gives its interpreter.
+
+    A peer that cannot run the workload is reported and left out.
+    """
     measured = {backend: Measurement() for backend in pythons}
     for _ in range(starts - 1):
         for backend, python in pythons.items():
@@ -65,11 +69,18 @@ def measure(
         for backend, python in pythons.items():
             cache = stack.enter_context(tempfile.TemporaryDirectory())
             ask = workers[backend] = stack.enter_context(worker(workload, backend, python, cache))
-            first = ask("first_step")
+            try:
+                first = ask("first_step")
+                vars(measured[backend]).update(ask("warm_up"))
+            except WorkerError as error:
+                if backend not in PEERS:
+                    raise
+                print(f"Left out: {str(error)[-2000:]}", file=sys.stderr)
+                del measured[backend], workers[backend]
+                continue
             measured[backend].first_step.append(first["seconds"])
             measured[backend].loss = first["loss"]
             measured[backend].gradient_norms = first["gradient_norms"]
-            vars(measured[backend]).update(ask("warm_up"))
             if backend == "podling":
                 with worker(workload, backend, python, cache) as ask_again:
                     second = ask_again("first_step")

@@ -18,8 +18,6 @@ from measure import PEERS, WorkerError, measure
 BACKENDS = ("podling", "podling-capture", "podling-openxla", *PEERS, "jax", "cpu", "cpu-compiled")
 # Not taken from workloads.py, so that this process needs neither torch nor the examples.
 WORKLOADS = ("transformer", "mlp", "resnet", "resnet50", "bert", "vit", "gpt2")
-# torch-xla's openxla backend does not run this model under its FSDP wrapper.
-UNSUPPORTED: set[tuple[str, str]] = set()
 
 
 def parse_arguments(arguments: list[str] | None) -> argparse.Namespace:
@@ -53,12 +51,12 @@ def main(arguments: list[str] | None = None) -> int:
     load, _, _ = os.getloadavg()
     for workload in options.workloads:
         print(f"Measuring {workload}...", file=sys.stderr)
-        able = {b: python for b, python in pythons.items() if (workload, b) not in UNSUPPORTED}
         try:
-            results[workload] = measure(workload, able, options.rounds, options.starts)
+            results[workload] = measure(workload, pythons, options.rounds, options.starts)
         except WorkerError as error:
             print(error, file=sys.stderr)
             return 1
+        print(findings.table({workload: results[workload]}), file=sys.stderr)
 
     for backend, measurement in results[options.workloads[0]].items():
         print(f"{backend}: {measurement.version}")

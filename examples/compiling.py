@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> float:
         "--compiler",
         choices=["torch", "torch_xla", "capture"],
         default="torch",
-        help="which to use",
+        help="which one",
     )
     add("--data", default="digits", help="digits, or a folder of IDX files or images")
     add("--epochs", type=count(1), default=3, help="passes over the training images")

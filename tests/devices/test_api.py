@@ -47,6 +47,7 @@ def test_metrics_count_compiles_runs_and_transfers():
     samples = {name: metrics.metric_data(name)[0] for name in metrics.metric_names()}
     assert samples == {
         "CompileTime": 1,
+        "EmitTime": 1,
         "ExecuteTime": 3,
         "TransferToDeviceTime": 1,
         "OutboundData": 1,

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
@@ -96,7 +97,9 @@ def test_a_torch_xla_that_is_not_podlings(monkeypatch, tmp_path):
     (tmp_path / "torch_xla.py").touch()
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "torch_xla")
-    found = machine.installation()
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "meta_path", [PathFinder])  # an editable install's finder comes first
+        found = machine.installation()
     assert (found.status, str(tmp_path) in found.detail) == ("failed", True)
 
 

@@ -128,7 +128,8 @@ class Surroundings:
                 self._follow(cell.cell_contents, name, depth - 1)
 
     def _visit_object(self, item: Any, label: str, depth: int) -> None:
-        self._follow(type(item), label, depth)
+        kind: type = type(item)
+        self._follow(kind, label, depth)
         if isinstance(item, torch.optim.Optimizer):
             self.optimizers.append(item)
             for i, group in enumerate(item.param_groups):
@@ -136,7 +137,7 @@ class Surroundings:
                 self._watch_names(group, f"{label}.param_groups.{i}", group.keys() - {"lr"}, set())
         if isinstance(item, torch.nn.Module | torch.optim.Optimizer):
             self._watch(vars(item), label, _LIBRARY_DEPTH)
-        elif _own_classes(type(item)):
+        elif _own_classes(kind):
             self._namespaces.append((vars(item), label, set()))
         elif depth > 0:
             self._watch(vars(item), label, depth - 1)
