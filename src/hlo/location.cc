@@ -18,7 +18,8 @@ std::string escaped(std::string_view name) {
   constexpr std::string_view kPlain = "/._-:[]() ";
   std::string text;
   for (const unsigned char c : name) {
-    const bool plain = c < 128 && (std::isalnum(c) != 0 || kPlain.find(c) != kPlain.npos);
+    const bool plain =
+        c < 128 && (std::isalnum(c) != 0 || kPlain.find(static_cast<char>(c)) != kPlain.npos);
     text += plain ? std::string(1, static_cast<char>(c)) : format("\\{:02X}", c);
   }
   return text;

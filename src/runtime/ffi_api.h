@@ -13,7 +13,7 @@ struct Context;
 struct Future;
 
 template <typename Struct>
-struct Header {
+struct Header {  // NOLINT(bugprone-crtp-constructor-accessibility): they stay aggregates
   size_t struct_size = sizeof(Struct);
   const void* extension = nullptr;
 };
