@@ -59,7 +59,7 @@ def large_state(mebibytes: int) -> list[torch.Tensor]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--mebibytes", type=int, default=1024, help="size of the state")
+    parser.add_argument("--mebibytes", type=int, default=256, help="size of the state")
     parser.add_argument("--to", help="folder or URL to save under; by default a temporary one")
     args = parser.parse_args()
     tensors, step = large_state(args.mebibytes), small_step()
