@@ -45,10 +45,12 @@ test: build
 
 # It needs root, openssh-server and iproute2, for the hosts that it makes.
 test-pod: build
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/pod -m long $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/launcher tests/job \
+	  tests/cli/test_doctor_runs.py -m long $(ARGS)
 
 test-diagnostics: build
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/diagnostics -m long $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/diagnostics tests/runtime \
+	  tests/cli/test_fit*.py -m long $(ARGS)
 
 .PHONY: sanitize test-spmd
 sanitize: build
@@ -56,7 +58,7 @@ sanitize: build
 
 # In float64, so that a sum in another order does not count as wrong.
 test-spmd: build
-	$(BIN)/python -m pytest --numprocesses 2 tests/parallel -m long $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 tests/spmd -m long $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --device split --dtypes float64
 
 .PHONY: test-kernels
@@ -134,7 +136,7 @@ $(VENV)/.frameworks: | build
 
 .PHONY: test-frameworks
 test-frameworks: build $(VENV)/.frameworks
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/frameworks -m long $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/integrations -m long $(ARGS)
 
 .PHONY: wheel test-install test-compile
 
@@ -148,7 +150,7 @@ test-install: build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/install -m long $(ARGS)
 
 test-compile: build
-	$(BIN)/python -m pytest tests/compile tests/names tests/ops tests/models -m long $(ARGS)
+	$(BIN)/python -m pytest tests/compile tests/torch_xla_api tests/ops tests/models -m long $(ARGS)
 
 test-pretrained: build
 	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)

@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import torch_xla
-from podling import _engine, _plugins
+from podling import _engine
+from podling.runtime import plugins
 
 TOKENS, HEADS, FEATURES, TARGET = 4096, 2, 64, 0.25
 
@@ -50,7 +51,7 @@ def programs(case: str, backward: bool) -> tuple[str, str]:
 
 
 def main() -> None:
-    compiler = _engine.OfflineCompiler(_plugins._find_plugin()[0], None, {})
+    compiler = _engine.OfflineCompiler(plugins._find_plugin()[0], None, {})
     options = _engine.CompileOptions([0], False, False).serialize()
     print("| Attention | Pass | In blocks (MiB) | Plain (MiB) | Ratio |\n|---|---|---|---|---|")
     ratios = []

@@ -33,7 +33,7 @@ def family(root: int) -> Iterator[tuple[int, float, int]]:
 
 def measure(target: str, options: list[str], job_options: list[str]) -> bool:
     job = [sys.executable, str(Path(__file__).with_name("llama_job.py")), *job_options]
-    command = [sys.executable, "-m", "podling_command", "fit", "--json", "--target", target]
+    command = [sys.executable, "-m", "podling_cli", "fit", "--json", "--target", target]
     start, peak, cpu_seconds = time.monotonic(), 0, {}
     with tempfile.TemporaryFile() as output:
         with subprocess.Popen([*command, *options, "--", *job], stdout=output) as process:

@@ -27,11 +27,10 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from podling._data import layout
-from podling._data.cache import format_size, parse_size
-from podling._packing.options import Options
-from podling._packing.writer import pack
-from podling.data import ShardedDataset
+from podling.data import ShardedDataset, layout
+from podling.data.cache import format_size, parse_size
+from podling.data.pack.options import Options
+from podling.data.pack.writer import pack
 
 WORKERS, BATCH, SAMPLE_BYTES = 2, 64, 100_000
 MEMORY_TARGET = 1.05

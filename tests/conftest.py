@@ -3,11 +3,11 @@ import tempfile
 
 import pytest
 
-from podling import _tpu_host
+from podling_host.cluster import tpu_host
 
 # The tests run on whichever device is there; on the CPU, some need two.
 os.environ.setdefault("CPU_NUM_DEVICES", "2")
-if not _tpu_host.chips():
+if not tpu_host.chips():
     # Then not even a test that pretends to have chips can reach the real metadata server.
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 # Nor can a real gcloud, should one be found before the stand-in.
@@ -20,7 +20,7 @@ os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", _programs.name)
 @pytest.fixture
 def bucket(monkeypatch):
     """An empty bucket in the emulator. Its `pauses` are those that retries here did not wait."""
-    from bucket import Bucket, skip_pauses
+    from support.bucket import Bucket, skip_pauses
 
     started = Bucket()
     for name, value in started.variables.items():

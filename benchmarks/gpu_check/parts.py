@@ -13,10 +13,14 @@ from gpu_check.environment import Environment
 from gpu_check.running import PartError, Run
 
 LEFT_OUT = {
-    **dict.fromkeys(("benchmarks", "devices", "diagnostics", "engine"), "they are about the CPU"),
-    **dict.fromkeys(("checkpoints", "data"), "they need the storage emulator"),
-    **dict.fromkeys(("frameworks", "install"), "they need a network"),
-    **dict.fromkeys(("parallel", "pod"), "they need several devices"),
+    **dict.fromkeys(
+        ("benchmarks", "cli", "diagnostics", "engine", "runtime"), "they are about the CPU"
+    ),
+    **dict.fromkeys(("checkpoints", "data", "storage"), "they need the storage emulator"),
+    **dict.fromkeys(("install", "integrations"), "they need a network"),
+    **dict.fromkeys(
+        ("cluster", "distributed", "job", "launcher", "spmd"), "they need several devices"
+    ),
     "tpu": "they need libtpu",
 }
 _REHEARSED_TESTS = ["tests/eager/test_storage.py"]

@@ -71,7 +71,7 @@ def podling_side(row: str, chip: str, sizes: list[str], folder: Path) -> Compile
     stablehlo = folder / "podling.mlir"
     for stale in (stablehlo, *folder.glob("step-*.hlo")):
         stale.unlink(missing_ok=True)
-    fit = [sys.executable, "-m", "podling_command", "fit", "--json", "--hlo", str(folder)]
+    fit = [sys.executable, "-m", "podling_cli", "fit", "--json", "--hlo", str(folder)]
     fit += ["--target", f"{chip}-{ROWS[row].devices}"]
     fit += ["--whole"] if CHIPS[chip].platform == "tpu" else []
     saving = {"XLA_SAVE_TENSORS_FILE": str(stablehlo), "XLA_SAVE_TENSORS_FMT": "stablehlo"}

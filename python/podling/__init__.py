@@ -1,22 +1,20 @@
 """PyTorch on XLA devices. Importing it adds the device `xla`, which starts at its first use."""
 
-import importlib
-from types import ModuleType
-
 from podling._installation import check_installation
 
 __version__ = check_installation()
 
-from podling._diagnostics.explaining import explain
-from podling._diagnostics.notices import RecompileWarning
-from podling._fallback import FallbackWarning
-from podling._integration import install
-from podling._kernels import KernelWarning
-from podling._padding import PadCollator
-from podling._precision import PrecisionWarning
-from podling._random import RandomState
-from podling._replaying.capturing import CaptureWarning, capture
-from podling._report import ShardingReport, sharding_report
+from podling import data
+from podling.compile.kernels import KernelWarning
+from podling.compile.replay.capturing import CaptureWarning, capture
+from podling.data.padding import PadCollator
+from podling.diagnostics.explaining import explain
+from podling.diagnostics.notices import RecompileWarning
+from podling.integrations.startup import install
+from podling.runtime.fallback import FallbackWarning
+from podling.runtime.precision import PrecisionWarning
+from podling.runtime.rng import RandomState
+from podling.spmd.report import ShardingReport, sharding_report
 
 install()
 
@@ -31,12 +29,7 @@ __all__ = [
     "ShardingReport",
     "__version__",
     "capture",
+    "data",
     "explain",
     "sharding_report",
 ]
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name != "data":  # which loads Pillow, so only when it is used
-        raise AttributeError(f"module 'podling' has no attribute {name!r}")
-    return importlib.import_module("podling.data")

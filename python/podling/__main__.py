@@ -1,3 +1,3 @@
-from podling._cli import main
+from podling_cli.main import main
 
 main()

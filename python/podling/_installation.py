@@ -3,7 +3,9 @@
 import importlib
 from importlib import metadata
 
-REBUILD = "pip install --no-build-isolation --no-deps --force-reinstall PATH_TO_PODLING"
+import torch
+
+from podling_host.base.errors import REBUILD
 
 
 def _release(version: str) -> str:
@@ -20,8 +22,6 @@ def _original_torch_xla() -> str | None:
 
 def check_installation() -> str:
     """Return Podling's version, or raise ImportError."""
-    import torch  # not above, as `podling doctor` reads this module where torch may be broken
-
     if original := _original_torch_xla():
         raise ImportError(
             f"torch-xla {original} is installed beside Podling, and both provide `torch_xla`. "

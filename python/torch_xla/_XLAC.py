@@ -5,21 +5,23 @@ from typing import Any
 
 import torch
 
-from podling import _devices, _engine, _metrics, _spmd
-from podling._jax import calling
+from podling import _engine
+from podling.compile.jax import calling
+from podling.runtime import devices, metrics
+from podling.spmd import sharding
 
-_xla_metrics_report = _metrics.metrics_report
+_xla_metrics_report = metrics.metrics_report
 _xla_tpu_custom_call = calling.call_payload
 
 
 def _xla_get_tensor_id(tensor: torch.Tensor) -> int:
     """Equal for live tensors that share memory, which is how Transformers finds tied weights."""
-    _devices.require_xla("_xla_get_tensor_id", tensor)
+    devices.require_xla("_xla_get_tensor_id", tensor)
     return tensor.untyped_storage()._cdata
 
 
 def _xla_get_default_device() -> str:
-    return str(_devices.device())
+    return str(devices.device())
 
 
 def _xla_sync_multi(
@@ -36,9 +38,9 @@ def _xla_sync_multi(
 
 def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
     """As XLA prints it; empty without SPMD."""
-    _devices.require_xla("_get_xla_sharding_spec", tensor)
+    devices.require_xla("_get_xla_sharding_spec", tensor)
     is_spmd = _engine.mode() == _engine.Mode.SPMD
-    return _spmd.XLAShardedTensor(tensor).sharding_spec if is_spmd else ""
+    return sharding.XLAShardedTensor(tensor).sharding_spec if is_spmd else ""
 
 
 def _xla_set_use_full_mat_mul_precision(use_full_mat_mul_precision: bool = True) -> None:

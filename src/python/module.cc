@@ -21,7 +21,7 @@
 namespace podling {
 namespace {
 
-// `choose` gives a podling._plugins.Choice, or a client that is written in Python.
+// `choose` gives a podling.runtime.plugins.Choice, or a client that is written in Python.
 graph::ClientMaker ask_for_client(const std::function<py::object()>& choose) {
   const py::gil_scoped_acquire gil;
   const py::object choice = choose();

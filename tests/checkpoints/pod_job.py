@@ -17,8 +17,8 @@ import podling
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from podling import _urls
 from podling.data import ShardedDataset
+from podling_host.storage import urls
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.experimental.distributed_checkpoint import CheckpointManager
 
@@ -39,14 +39,14 @@ class Saboteur:
             threading.Timer(self.delay, os.kill, (os.getpid(), self.number)).start()
 
     def watch_requests(self, url):
-        attempt = _urls.attempt
+        attempt = urls.attempt
 
         def noted(where, verb, operation):
             if where.startswith(url) and verb in ("write", "remove"):
                 self.note("save")
             return attempt(where, verb, operation)
 
-        _urls.attempt = noted
+        urls.attempt = noted
 
 
 def jitter(image):

@@ -18,7 +18,7 @@ from torch import nn
 
 import podling
 import torch_xla.core.xla_model as xm
-from podling import _batches, _exchange
+from podling.distributed import batches, exchange
 
 SAMPLE = Path(__file__).parent / "sample"
 
@@ -66,7 +66,7 @@ class Run:
         return self
 
     def snapshot(self):
-        return _batches.map_tensors(self.dicts(), lambda t, _: t.to("cpu", copy=True))
+        return batches.map_tensors(self.dicts(), lambda t, _: t.to("cpu", copy=True))
 
 
 class Phase(enum.Enum):
@@ -126,7 +126,7 @@ def files_in(path):
 
 
 def rank():
-    return _exchange.place()[0]
+    return exchange.place()[0]
 
 
 @contextlib.contextmanager

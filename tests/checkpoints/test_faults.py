@@ -10,8 +10,8 @@ import torch
 
 import torch_xla.core.xla_model as xm
 from checkpoints.states import assert_same, files_in, manager, restored
-from jobs import run_script
-from podling import _urls
+from podling_host.storage import urls
+from support.jobs import run_script
 from torch_xla.utils import serialization
 
 pytestmark = pytest.mark.long
@@ -74,7 +74,7 @@ def test_a_failed_upload(bucket, file, step):
 
     bucket.heal()
     checkpoints.save(3, state(3))
-    assert [name[:2] for name in _urls.files_below(url) if ".lease" not in name] == ["3/", "3/"]
+    assert [name[:2] for name in urls.files_below(url) if ".lease" not in name] == ["3/", "3/"]
 
 
 @pytest.mark.parametrize("fault", [429, 503, "reset"])
@@ -152,11 +152,11 @@ def test_a_corrupt_checkpoint_is_named_and_changes_nothing(tmp_path, pattern, da
 def test_a_script_waits_for_its_last_saves_and_fails_with_them(bucket):
     script = f"""
 import sys, time, torch
-from podling import _urls
+from podling_host.storage import urls
 from torch_xla.experimental.distributed_checkpoint import CheckpointManager
 
-write_with = _urls.write_with
-_urls.write_with = lambda *arguments: time.sleep(1) or write_with(*arguments)
+write_with = urls.write_with
+urls.write_with = lambda *arguments: time.sleep(1) or write_with(*arguments)
 for name in ("allowed", "forbidden"):
     CheckpointManager(f"{bucket.url}/{{name}}", 1).save_async(1, {{"a": torch.ones(2)}})
 """

@@ -11,9 +11,9 @@ import time
 import pytest
 
 from checkpoints.states import files_in, manager, restored
-from jobs import environment
-from podling import _urls
-from podling._checkpoints import lease
+from podling.checkpoint import lease
+from podling_host.storage import urls
+from support.jobs import environment
 
 ELSEWHERE = f".lease-{'0' * 12}_1_1-0"
 
@@ -90,7 +90,7 @@ def test_a_machine_that_has_vanished_locks_nobody_out(
 
 
 def test_a_job_that_was_taken_for_dead_commits_nothing(tmp_path, monkeypatch):
-    checkpoints, write_with = manager(tmp_path, max_to_keep=1), _urls.write_with
+    checkpoints, write_with = manager(tmp_path, max_to_keep=1), urls.write_with
     checkpoints.save(1, {"run": "frozen"})
     successors = tmp_path / f"2/__{'a' * 16}_0_0.distcp"
 
@@ -100,7 +100,7 @@ def test_a_job_that_was_taken_for_dead_commits_nothing(tmp_path, monkeypatch):
         for file in tmp_path.glob(".lease-*"):
             file.unlink()
 
-    monkeypatch.setattr(_urls, "write_with", take_over)
+    monkeypatch.setattr(urls, "write_with", take_over)
     with pytest.raises(OSError, match="another job has taken it over"):
         checkpoints.save(2, {"run": "frozen"})
     assert checkpoints.all_steps() == [1]
@@ -132,4 +132,4 @@ def test_a_second_job_is_refused_until_the_first_is_killed(tmp_path, request, pl
         os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)  # a zombie holds nothing
         assert run(path, [2], resumes=1, keep=1) == [2]
     gc.collect()  # of the refused manager
-    assert list(_urls.children(path)) == ["2"]
+    assert list(urls.children(path)) == ["2"]

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from checkpoints.states import SAMPLE, Phase, Progress, Run, assert_same, manager, restored, values
-from jobs import run_script
-from podling._checkpoints.files import Checkpoint
+from podling.checkpoint.files import Checkpoint
+from support.jobs import run_script
 
 GRID = torch.arange(32.0).view(8, 4)
 

@@ -11,7 +11,7 @@ import podling
 import torch_xla
 import torch_xla.core.xla_model as xm
 from checkpoints.states import Run, assert_same, files_in, manager, restored, xc
-from podling import _urls
+from podling_host.storage import urls
 from torch_xla.debug import metrics
 
 
@@ -211,8 +211,8 @@ def test_priming_changes_no_parameter_or_gradient():
 
 
 def test_the_background_writes_the_state_as_it_was_at_the_call(tmp_path, monkeypatch):
-    may_write, write_with = threading.Event(), _urls.write_with
-    monkeypatch.setattr(_urls, "write_with", lambda *it: may_write.wait(60) and write_with(*it))
+    may_write, write_with = threading.Event(), urls.write_with
+    monkeypatch.setattr(urls, "write_with", lambda *it: may_write.wait(60) and write_with(*it))
     state = {"device": torch.ones(3).to("xla"), "host": torch.ones(3), "seen": [1]}
     checkpoints = manager(tmp_path)
     torch_xla.sync(wait=True)

@@ -28,8 +28,10 @@ from checkpoints.states import (
     shared_folder,
     xc,
 )
-from jobs import Job
-from podling import _engine, _exchange, _urls
+from podling import _engine
+from podling.distributed import exchange
+from podling_host.storage import urls
+from support.jobs import Job
 from torch_xla.debug import metrics
 from torch_xla.utils import serialization
 
@@ -200,7 +202,7 @@ def test_each_host_writes_and_reads_only_its_share():
         sizes = bytes_by_rank(folder / "0")
         assert [round(sizes[it] / LARGE.nbytes, 2) for it in (0, 1)] == [2.5, 2.5]
         state = {"0": marked(torch.zeros(1024, 1024), ("x", None))}
-        with mock.patch.object(_urls, "read", side_effect=_urls.read) as read:
+        with mock.patch.object(urls, "read", side_effect=urls.read) as read:
             manager(folder).restore(0, state)
         ranges = [call.args[1:] for call in read.call_args_list if call.args[1:]]
         assert round(sum(end - start for start, end in ranges) / LARGE.nbytes, 2) == 0.5
@@ -215,8 +217,8 @@ def test_a_failure_on_one_host_is_raised_on_both():
         checkpoints.save(0, state)
         before = files_in(folder)
         for broken in (0, 1):
-            effect = full if rank() == broken else _urls.write_with
-            with mock.patch.object(_urls, "write_with", side_effect=effect):
+            effect = full if rank() == broken else urls.write_with
+            with mock.patch.object(urls, "write_with", side_effect=effect):
                 checkpoints.save_async(1, state)
                 with pytest.raises(OSError, match="No space left"):
                     checkpoints.join()
@@ -227,8 +229,8 @@ def test_a_failure_on_one_host_is_raised_on_both():
         assert files_in(folder) == before
 
         target = {"grid": marked(torch.zeros(8, 4), ("x", None))}
-        effect = OSError("unreadable") if rank() else _urls.read
-        unreadable = mock.patch.object(_urls, "read", side_effect=effect)
+        effect = OSError("unreadable") if rank() else urls.read
+        unreadable = mock.patch.object(urls, "read", side_effect=effect)
         with unreadable, pytest.raises(OSError, match="unreadable"):
             checkpoints.restore(0, target)
         assert_same(target["grid"], torch.zeros(8, 4))
@@ -236,13 +238,13 @@ def test_a_failure_on_one_host_is_raised_on_both():
 
 @hosts
 def test_hosts_with_disks_of_their_own_are_told_so():
-    write_with = _urls.write_with
+    write_with = urls.write_with
     with shared_folder() as folder:
 
         def write_to_own_disk(url, fill):
             write_with(url.replace("/run/", "/elsewhere/") if rank() else url, fill)
 
-        own_disks = mock.patch.object(_urls, "write_with", write_to_own_disk)
+        own_disks = mock.patch.object(urls, "write_with", write_to_own_disk)
         with own_disks, pytest.raises(OSError, match="All hosts must share the folder"):
             manager(folder / "run").save(0, {"grid": marked(GRID, ("x", None))})
         assert manager(folder / "run").all_steps() == []
@@ -365,7 +367,7 @@ def test_each_replica_gets_back_its_own_state():
         manager(folder).restore(0, state)
         assert_same(state, {name: own_state(rank())[name] for name in state})
 
-        with mock.patch("podling._checkpoints.party._place", return_value=(0, 1, False)):
+        with mock.patch("podling.checkpoint.coordinator._place", return_value=(0, 1, False)):
             manager(folder).restore(0, state := {"same": None, "norm": None})
             same = own_state(0)["same"] | {"ordinals": {"of 0": 0, "of 1": 1}}
             assert_same(state, {"same": same, "norm": own_state(0)["norm"]})
@@ -415,7 +417,7 @@ def test_replicas_with_a_process_group():
 @processes
 def test_processes_that_only_their_process_group_joins():
     with shared_folder() as folder:
-        name, alone = str(rank()), mock.patch.object(_exchange, "place", return_value=(0, 1))
+        name, alone = str(rank()), mock.patch.object(exchange, "place", return_value=(0, 1))
         with alone:
             manager(folder).save(0, {name: 1})
         assert restored(folder, 0) == {"0": 1, "1": 1}

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from checkpoints.states import assert_same, manager, restored
-from jobs import environment, run_script
-from podling import _urls
+from podling_host.storage import urls
+from support.jobs import environment, run_script
 from torch_xla.utils import serialization
 
 pytestmark = pytest.mark.long
@@ -30,8 +30,8 @@ def frames(bucket, tmp_path, monkeypatch):
     """Ten videos each of reddish and bluish noise, of which four are held out."""
     from PIL import Image
 
-    from podling._packing.options import Options
-    from podling._packing.writer import pack
+    from podling.data.pack.options import Options
+    from podling.data.pack.writer import pack
 
     monkeypatch.setenv("PODLING_DATA_CACHE", str(tmp_path / "cache"))
     noise = random.Random(0)
@@ -58,7 +58,7 @@ def test_a_job_that_is_killed_at_ten_random_moments(bucket, frames, tmp_path):
         result = run_script(
             *(
                 "-m",
-                "podling_command",
+                "podling_cli",
                 "run",
                 "--simulate",
                 "2x2",
@@ -97,7 +97,7 @@ def test_a_job_that_is_killed_at_ten_random_moments(bucket, frames, tmp_path):
     assert manager(f"{bucket.url}/stormy").all_steps() == [120]
     stormy, calm = (restored(f"{bucket.url}/{name}", 120) for name in ("stormy", "calm"))
     assert_same(stormy, calm)
-    assert len(_urls.files_below(f"{bucket.url}/stormy")) == 3  # the index, and each host's file
+    assert len(urls.files_below(f"{bucket.url}/stormy")) == 3  # the index, and each host's file
 
 
 @contextlib.contextmanager

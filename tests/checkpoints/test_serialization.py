@@ -11,7 +11,9 @@ from torch import nn
 
 import torch_xla.core.xla_model as xm
 from checkpoints.states import assert_same, files_in
-from podling import _job, _saving, _urls
+from podling.checkpoint import torch_save
+from podling.job import job
+from podling_host.storage import urls
 from torch_xla.utils import serialization
 
 
@@ -36,7 +38,7 @@ def test_each_tensor_gets_one_file_and_a_second_save_replaces_them(tmp_path):
 def test_writers_that_share_a_disk(tmp_path, monkeypatch, hosts):
     states = [[torch.full((2,), 10.0 * i + j).to("xla") for j in range(4)] for i in range(3)]
     host = threading.local()
-    monkeypatch.setattr(_job, "process", lambda: _job.Process(host.rank % hosts, hosts, 0, 1))
+    monkeypatch.setattr(job, "process", lambda: job.Process(host.rank % hosts, hosts, 0, 1))
 
     def save_and_load(rank):
         host.rank = rank
@@ -57,7 +59,7 @@ def test_writers_that_share_a_disk(tmp_path, monkeypatch, hosts):
 def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
     for name in ("a", "a.tensors/tensor_5.pt"):
         if (child := os.fork()) == 0:
-            _urls.write_with(tmp_path / name, lambda _: os.kill(os.getpid(), signal.SIGKILL))
+            urls.write_with(tmp_path / name, lambda _: os.kill(os.getpid(), signal.SIGKILL))
         os.waitpid(child, 0)
     elsewhere = [tmp_path / f".b.{'0' * 12}_1_1_{i:08}.partial" for i in range(2)]
     for file in elsewhere:
@@ -67,9 +69,9 @@ def test_the_next_save_removes_what_a_killed_one_left(tmp_path):
 
     def save_meanwhile(file):
         serialization.save(torch.ones(1).to("xla"), tmp_path / "a")
-        _saving.write(1, file)
+        torch_save.write(1, file)
 
-    _urls.write_with(tmp_path / "c", save_meanwhile)
+    urls.write_with(tmp_path / "c", save_meanwhile)
     assert files_in(tmp_path) == [elsewhere[1].name, "a", "a.tensors/tensor_0.pt", "c"]
 
 

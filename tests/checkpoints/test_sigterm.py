@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from checkpoints.states import Run, assert_same, manager, restored
-from jobs import environment
-from launches import Launcher, until
+from support.jobs import environment
+from support.launches import Launcher, until
 
 pytestmark = pytest.mark.long
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import podling
 import torch_xla
-from parity import compiles, no_fallback, no_host_read
+from support.parity import compiles, no_fallback, no_host_read
 from torch_xla.core import xla_model as xm
 from torch_xla.debug import metrics
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import podling
 import torch_xla
-from parity import assert_parity, compiles, no_fallback, no_host_read
+from support.parity import assert_parity, compiles, no_fallback, no_host_read
 from torch_xla import experimental
 from torch_xla.debug import metrics
 

@@ -5,7 +5,7 @@ import torch
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-from parity import compiles
+from support.parity import compiles
 from torch_xla import experimental
 from torch_xla.debug import metrics
 

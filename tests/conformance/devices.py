@@ -52,7 +52,7 @@ class Split(Xla):
     def __init__(self):
         os.environ.update(XLA_USE_SPMD="1", CPU_NUM_DEVICES="4")
         super().__init__()
-        from splits import split_at_random
+        from support.splits import split_at_random
 
         self._random = random.Random()
         samples.upload_observers.append(lambda x: x.is_xla and split_at_random(x, self._random))

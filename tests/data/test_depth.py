@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from podling._data import decoding
-from podling._packing.options import Options
-from podling._packing.writer import pack
-from podling.data import RemoteFolder, ShardedDataset
-from shards import write_files
+from podling.data import RemoteFolder, ShardedDataset, decoding
+from podling.data.pack.options import Options
+from podling.data.pack.writer import pack
+from support.shards import write_files
 
 RAMP = np.tile(np.arange(256), (16, 1))
 

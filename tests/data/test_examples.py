@@ -5,11 +5,11 @@ import sys
 import pytest
 import torch
 
-from jobs import run_script
-from podling import _urls
-from podling._packing.options import Options
-from podling._packing.writer import pack
-from shards import picture, write_files
+from podling.data.pack.options import Options
+from podling.data.pack.writer import pack
+from podling_host.storage import urls
+from support.jobs import run_script
+from support.shards import picture, write_files
 
 pytestmark = pytest.mark.long
 
@@ -25,7 +25,7 @@ FILES = {
 def places(bucket, tmp_path):
     """The same images as a local folder, a folder in a bucket, and a pack in a bucket."""
     for name, content in FILES.items():
-        _urls.write(f"{bucket.url}/plain/{name}", content)
+        urls.write(f"{bucket.url}/plain/{name}", content)
     pack(write_files(tmp_path / "plain", FILES), f"{bucket.url}/pack", Options(shard_size=6000))
     return tmp_path / "plain", f"{bucket.url}/plain", f"{bucket.url}/pack"
 
@@ -43,12 +43,12 @@ def test_data_that_fits_in_memory(places, bucket):
         assert other.classes == local.classes
         for ours, theirs in ((other.training, local.training), (other.held_out, local.held_out)):
             assert summary(ours.images, ours.labels) == summary(theirs.images, theirs.labels)
-    _urls.write(f"{places[1]}/train/a/bad.png", b"not one")
+    urls.write(f"{places[1]}/train/a/bad.png", b"not one")
     with pytest.raises(ValueError, match=f"{places[1]}/train/a/bad.png: not a readable image"):
         load_images(places[1])
     with pytest.raises(ValueError, match="typo: no such folder"):
         load_images(f"{bucket.url}/typo")
-    _urls.write(f"{bucket.url}/a.csv", b"text,label\nwarm,good\nlong,bad\n")
+    urls.write(f"{bucket.url}/a.csv", b"text,label\nwarm,good\nlong,bad\n")
     assert read_texts(f"{bucket.url}/a.csv").texts == ["warm", "long"]
 
 

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
-from jobs import Job, environment, run_script
 from podling.data import ShardedDataset
-from shards import pack_numbers, picture, write_files
+from support.jobs import Job, environment, run_script
+from support.shards import pack_numbers, picture, write_files
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 pytestmark = pytest.mark.long

@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from podling import _urls
-from podling._packing.options import Options
-from podling._packing.writer import pack
 from podling.data import ShardedDataset, write_index
-from shards import picture, write_files
+from podling.data.pack.options import Options
+from podling.data.pack.writer import pack
+from podling_host.storage import urls
+from support.shards import picture, write_files
 
 SAMPLE = Path(__file__).parent / "pack-v1"
 
@@ -71,7 +71,7 @@ def test_an_index_that_cannot_be_read_says_why(tmp_path):
 
 
 def test_the_command_packs_an_untidy_folder(tmp_path, bucket, monkeypatch, capsys):
-    from podling._cli import main
+    from podling_cli import main
 
     jpeg, cat = picture(kind="JPEG"), unicodedata.normalize("NFD", "kätzchen")
     files = {"Hund/a.JPG": jpeg, "Hund/a.png": picture(), f"{cat}/猫 v1.2.Jpeg": jpeg}
@@ -247,7 +247,7 @@ def test_an_interrupted_pack_goes_on_where_it_stopped(tmp_path, bucket):
     ]
     assert sorted(line[-5] for line in uploads) == list("4567")
     pack(source, tmp_path / "at once", options)
-    assert {name: _urls.read(f"{dest}/{name}") for name in _urls.children(dest)} == {
+    assert {name: urls.read(f"{dest}/{name}") for name in urls.children(dest)} == {
         path.name: path.read_bytes() for path in (tmp_path / "at once").iterdir()
     }
 
@@ -282,8 +282,8 @@ def test_overwriting_keeps_no_old_shard(tmp_path, monkeypatch, fails_at):
     pack(source_of(b"old"), dest, Options(shard_size=2000))
     failure = pytest.raises(OSError, match="has gone") if fails_at else nullcontext()
     with monkeypatch.context() as patch, failure:
-        patch.setattr(_urls, "write", failing(_urls.write))
-        patch.setattr(_urls, "remove", failing(_urls.remove))
+        patch.setattr(urls, "write", failing(urls.write))
+        patch.setattr(urls, "remove", failing(urls.remove))
         pack(source_of(b"new"), dest, Options(shard_size=2000, overwrite=True))
     if fails_at:
         pack(tmp_path / "source", dest, Options(shard_size=2000))
@@ -318,8 +318,8 @@ def test_a_drive_that_stumbles_is_read_again_and_progress_shows(tmp_path, monkey
         return cat_file(self, path, **options)
 
     monkeypatch.setattr(LocalFileSystem, "cat_file", stumble)
-    monkeypatch.setattr(_urls, "PAUSES", (0, 0))
-    monkeypatch.setattr("podling._packing.progress.LINE_SECONDS", 0)
+    monkeypatch.setattr(urls, "PAUSES", (0, 0))
+    monkeypatch.setattr("podling.data.pack.progress.LINE_SECONDS", 0)
     assert contents(packed(tmp_path, {"a/1.png": picture()})) == {"a/1": "a"}
     assert not faults
     assert "(100%)" in capsys.readouterr().err

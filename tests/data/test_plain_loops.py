@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from podling.data import ShardedDataset
-from shards import pack_numbers
+from support.shards import pack_numbers
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 COUNT = 50

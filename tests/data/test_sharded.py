@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader
 
 import podling
-from podling._data import order
-from shards import pack_numbers
+from podling.data import order
+from support.shards import pack_numbers
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 COUNT = 101

@@ -11,12 +11,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from podling import _urls
-from podling._data.cache import Cache, key_of
-from podling._packing.options import Options
-from podling._packing.writer import pack
 from podling.data import RemoteFolder, ShardedDataset
-from shards import pack_numbers, picture, size_of, write_files
+from podling.data.cache import Cache, key_of
+from podling.data.pack.options import Options
+from podling.data.pack.writer import pack
+from podling_host.storage import urls
+from support.shards import pack_numbers, picture, size_of, write_files
 
 pytestmark = pytest.mark.long
 
@@ -146,13 +146,13 @@ def test_a_lasting_fault_names_the_shard(bucket, url):
 def test_a_corrupt_shard_is_named_and_can_be_packed_again(request, tmp_path, where, damage):
     dest = f"{request.getfixturevalue('bucket').url if where == 'gs' else tmp_path}/pack"
     shard = f"{pack_numbers(tmp_path / 'source', dest, 10, 5)}/train-000001.tar"
-    content = _urls.read(shard)
-    _urls.write(shard, content[:3000] + (b"!" + content[3001:]) * (damage == "flipped"))
+    content = urls.read(shard)
+    urls.write(shard, content[:3000] + (b"!" + content[3001:]) * (damage == "flipped"))
     if damage == "missing":
-        _urls.remove(shard)
+        urls.remove(shard)
     with pytest.raises((ValueError, OSError), match=shard):
         list(ShardedDataset(dest))
-    _urls.remove(shard)
+    urls.remove(shard)
     pack(tmp_path / "source", dest, Options(shard_size=5 * 1800))
     assert len(list(ShardedDataset(dest))) == 10
 
@@ -160,9 +160,9 @@ def test_a_corrupt_shard_is_named_and_can_be_packed_again(request, tmp_path, whe
 def test_a_remote_folder_is_an_image_folder(bucket, cache_folder):
     names = [f"{kind}/{i}.PNG" for kind in ("Hund", "kätzchen") for i in range(6)]
     for shade, name in enumerate(names):
-        _urls.write(f"{bucket.url}/pets/{name}", picture(shade))
+        urls.write(f"{bucket.url}/pets/{name}", picture(shade))
     for clutter in ("Hund/.DS_Store", "Hund/._0.PNG", "__MACOSX/a.png", "notes.txt"):
-        _urls.write(f"{bucket.url}/pets/{clutter}", b"clutter")
+        urls.write(f"{bucket.url}/pets/{clutter}", b"clutter")
     data = RemoteFolder(f"{bucket.url}/pets/", target_transform=lambda label: 10 * label)
     assert data.class_to_idx == {"Hund": 0, "kätzchen": 1}
     assert data.samples[6] == (f"{bucket.url}/pets/kätzchen/0.PNG", 1)
@@ -173,8 +173,8 @@ def test_a_remote_folder_is_an_image_folder(bucket, cache_folder):
         assert labels.tolist() == [0] * 6 + [10] * 6
     assert len(bucket.downloads()) == 12
 
-    _urls.write(f"{bucket.url}/pets/Hund/0.PNG", picture(99))
-    _urls.write(f"{bucket.url}/pets/Hund/1.PNG", picture(1)[:40])
+    urls.write(f"{bucket.url}/pets/Hund/0.PNG", picture(99))
+    urls.write(f"{bucket.url}/pets/Hund/1.PNG", picture(1)[:40])
     data = RemoteFolder(
         f"{bucket.url}/pets", lambda image: image.getpixel((0, 0)), cache_size=20_000
     )

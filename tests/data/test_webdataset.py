@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from podling import _urls
-from podling._data import decoding
-from podling.data import ShardedDataset, write_index
-from shards import picture, tar_of, write_files
+from podling.data import ShardedDataset, decoding, write_index
+from podling_host.storage import urls
+from support.shards import picture, tar_of, write_files
 
 
 @pytest.fixture
@@ -51,7 +50,7 @@ def test_every_way_to_name_shards(foreign):
 
 def test_in_a_bucket_they_are_counted_once_or_indexed(foreign, bucket, tmp_path):
     for path in foreign.iterdir():
-        _urls.upload(path, f"{bucket.url}/wds/{path.name}")
+        urls.upload(path, f"{bucket.url}/wds/{path.name}")
     pattern = f"{bucket.url}/wds/part-{{000..002}}.tar"
     parts = [ShardedDataset(pattern, rank=rank, world_size=2) for rank in (0, 1)]
     assert (

@@ -14,9 +14,9 @@ import torch
 
 import podling
 import torch_xla
-from launches import Launcher, until
-from podling._diagnostics import notices
-from podling._explain import page
+from podling.diagnostics import notices
+from podling_host.explain import page
+from support.launches import Launcher, until
 
 # Many jobs share this process, and their lines.
 pytestmark = pytest.mark.filterwarnings("ignore::podling.RecompileWarning")
@@ -104,7 +104,7 @@ def test_accumulated_gradients_a_total_and_a_loop_that_yields_are_no_faults(ever
 
 @pytest.mark.long
 def test_the_command_finds_a_replicated_weight_on_a_pod_and_writes_a_page(tmp_path):
-    on_pod = sys.executable, "-m", "podling_command", "run", "--simulate", "2x1"
+    on_pod = sys.executable, "-m", "podling_cli", "run", "--simulate", "2x1"
     job = *on_pod, "--env", "XLA_USE_SPMD=1", sys.executable, SCRIPT, "replicated"
     run = Launcher(tmp_path)("explain", "--json", "--html", "page.html", "--", *job)
     facts = json.loads(run.stdout)

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader
 
 import torch_xla
 import torch_xla.debug.profiler as xp
-from launches import Launcher
 from podling import _engine
+from support.launches import Launcher
 
 KINDS = {"input", "recording", "compile", "upload", "download", "execute"}
 

@@ -6,7 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import torch_xla
-from parity import assert_parity, no_fallback
+from support.parity import assert_parity, no_fallback
 
 
 def leaf():

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_xla
-from parity import compiled_modules, no_fallback
+from support.parity import compiled_modules, no_fallback
 
 
 def numbers(*shape, device):

@@ -11,7 +11,7 @@ from scipy import stats
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-from parity import compiled_modules, compiles, no_fallback
+from support.parity import compiled_modules, compiles, no_fallback
 
 COUNT = 20_000
 # A right sampler falls below this p-value once in 10,000 seeds.

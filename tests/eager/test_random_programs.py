@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import torch_xla
-from parity import compiled_modules, no_fallback
+from support.parity import compiled_modules, no_fallback
 
 PROGRAMS = 16
 STATEMENTS = 30

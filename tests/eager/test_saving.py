@@ -12,7 +12,7 @@ from torch import nn
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-from parity import compiled_modules, compiles, no_fallback, run_python
+from support.parity import compiled_modules, compiles, no_fallback, run_python
 
 
 def family(device):

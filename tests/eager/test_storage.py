@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import torch_xla
-from parity import assert_parity, no_fallback
+from support.parity import assert_parity, no_fallback
 
 
 def as_bytes(storage):

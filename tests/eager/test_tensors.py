@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_xla
-from parity import assert_parity, no_fallback
+from support.parity import assert_parity, no_fallback
 
 
 def grid():

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import finetune_lm
 import plain_text
-from parity import no_fallback
+from support.parity import no_fallback
 from torch_xla.debug import metrics
 
 WORDS = ["<unk>", "the", "café", "opens", "at", "noon", "and", "closes", "late"]

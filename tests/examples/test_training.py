@@ -10,8 +10,8 @@ from PIL import Image
 
 import resnet_cifar
 import stacked_xlmr
-from jobs import run_script
-from tiny_xlmr import WORDS, save_reviews, save_tiny_xlmr
+from support.jobs import run_script
+from support.tiny_xlmr import WORDS, save_reviews, save_tiny_xlmr
 from torch_xla.debug import metrics
 
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from parity import no_fallback
+from support.parity import no_fallback
 from torch_xla.debug import metrics
 
 RESULTS = ("output", "query's gradient", "key's gradient", "value's gradient")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from parity import no_fallback
+from support.parity import no_fallback
 
 
 def random(*shape, dtype):

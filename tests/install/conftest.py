@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from environments import ROOT
+from support.environments import ROOT
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import textwrap
 import pytest
 import torch
 
-from environments import ROOT, Environment
+from support.environments import ROOT, Environment
 
 pytestmark = pytest.mark.long
 

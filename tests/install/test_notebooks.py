@@ -7,8 +7,8 @@ from importlib import resources
 
 import pytest
 
-from environments import ROOT, Environment
-from tiny_xlmr import save_reviews, save_tiny_xlmr
+from support.environments import ROOT, Environment
+from support.tiny_xlmr import save_reviews, save_tiny_xlmr
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 PREINSTALLED = "torch", "torchvision", "transformers", "jax", "ipykernel", "scikit-learn", "pandas"

@@ -11,8 +11,8 @@ import torch
 
 import podling
 import torch_xla
-from kernel_checks import either, randn
-from parity import assert_parity, compiled_modules, compiles, no_host_read, run_python
+from support.kernel_checks import either, randn
+from support.parity import assert_parity, compiled_modules, compiles, no_host_read, run_python
 from torch_xla.core.xla_builder import call_jax
 from torch_xla.experimental.custom_kernel import jax_import_guard
 
@@ -161,7 +161,7 @@ def test_jax_is_optional_is_imported_late_and_opens_only_the_cpu():
         import sys, torch, torch_xla.core.xla_builder as xb
         import torch_xla.experimental.splash_attention
         from torch_xla.experimental.custom_kernel import jax_import_guard
-        from podling._jax import kernels
+        from podling.compile.jax import kernels
         assert "jax" not in sys.modules
         x = torch.ones(2, device="xla")
 

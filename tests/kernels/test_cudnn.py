@@ -11,10 +11,10 @@ import torch.nn.functional as F
 import podling
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from jobs import Job
-from kernel_checks import either, kernel_taken, plain_attention, randn, visibility
-from parity import assert_parity, compiled_modules
-from podling._attention import structured_mask
+from podling.runtime.attention_masks import structured_mask
+from support.jobs import Job
+from support.kernel_checks import either, kernel_taken, plain_attention, randn, visibility
+from support.parity import assert_parity, compiled_modules
 
 four = Job(__file__, "spmd", 4)
 attention = F.scaled_dot_product_attention
@@ -24,7 +24,7 @@ HALF = {"rtol": 4e-3, "atol": 4e-3}
 
 
 def gpu():
-    import stand_in_gpu
+    from support import stand_in_gpu
 
     client = stand_in_gpu.start()
     xr.use_spmd()
@@ -64,7 +64,7 @@ MASKS = {
 
 
 def calls_in(modules):
-    import stand_in_gpu
+    from support import stand_in_gpu
 
     def without_defaults(config):
         if not isinstance(config, dict):

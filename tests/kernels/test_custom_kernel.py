@@ -11,9 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import torch_xla
-from kernel_checks import either, plain_attention, plain_grouped_product, randn, visibility
-from parity import assert_parity, compiled_modules, no_fallback, no_host_read
-from podling._jax import targets
+from podling.compile.jax import targets
+from support.kernel_checks import either, plain_attention, plain_grouped_product, randn, visibility
+from support.parity import assert_parity, compiled_modules, no_fallback, no_host_read
 from torch_xla.core.xla_builder import call_jax
 from torch_xla.experimental import custom_kernel
 from torch_xla.experimental.custom_kernel import make_kernel_from_pallas

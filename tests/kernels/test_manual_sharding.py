@@ -6,9 +6,9 @@ import torch
 import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from jobs import Job
-from kernel_checks import either, plain_attention, randn
-from parity import assert_parity, compiled_modules
+from support.jobs import Job
+from support.kernel_checks import either, plain_attention, randn
+from support.parity import assert_parity, compiled_modules
 from torch_xla.core.xla_builder import call_jax
 from torch_xla.experimental.custom_kernel import flash_attention
 

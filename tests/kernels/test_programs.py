@@ -10,9 +10,9 @@ from torch import nn
 import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from jobs import Job
-from kernel_checks import kernel_taken, randn
-from parity import assert_parity, compiled_modules, compiles, no_fallback, no_host_read
+from support.jobs import Job
+from support.kernel_checks import kernel_taken, randn
+from support.parity import assert_parity, compiled_modules, compiles, no_fallback, no_host_read
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
 one = Job(__file__, "spmd", 1)
@@ -21,7 +21,7 @@ WORDS, WIDTH = 1000, 16
 
 
 def gpu():
-    import stand_in_gpu
+    from support import stand_in_gpu
 
     client = stand_in_gpu.start()
     xr.use_spmd()

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from jobs import Job
-from kernel_checks import (
+from podling.compile.jax import kernels
+from podling.compile.jax.targets import Target
+from support.jobs import Job
+from support.kernel_checks import (
     either,
     kernel_taken,
     plain_attention,
@@ -17,9 +19,7 @@ from kernel_checks import (
     randn,
     visibility,
 )
-from parity import assert_parity, compiled_modules
-from podling._jax import kernels
-from podling._jax.targets import Target
+from support.parity import assert_parity, compiled_modules
 from torch_xla.debug import metrics
 from torch_xla.experimental.custom_kernel import flash_attention, gmm
 from torch_xla.experimental.splash_attention import SplashAttentionConfig, splash_attention

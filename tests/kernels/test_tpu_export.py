@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from parity import run_python
 from podling import _engine
-from podling._jax import kernels, targets
-from podling._jax.targets import Target
+from podling.compile.jax import kernels, targets
+from podling.compile.jax.targets import Target
+from support.parity import run_python
 from torch_xla.core.xla_builder import call_jax
 from torch_xla.experimental import custom_kernel
 
@@ -55,7 +55,7 @@ def test_grouped_products(name, rhs, result):
 
 def test_another_process_writes_the_same_function():
     arguments = "attention", [Q, KV, KV], {"scale": 0.5}, V5E
-    code = f"from podling._jax.kernels import *; print(export(*{arguments}).name)"
+    code = f"from podling.compile.jax.kernels import *; print(export(*{arguments}).name)"
     result = run_python(code)
     assert result.stdout.strip() == kernels.export(*arguments).name, result.stderr
 

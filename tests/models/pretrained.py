@@ -10,7 +10,7 @@ import transformers
 from torch.utils._pytree import tree_map_only
 
 import torch_xla
-from parity import compiled_modules, no_fallback
+from support.parity import compiled_modules, no_fallback
 
 # What the project promises for logits, whose rounding errors add up over many layers.
 TOLERANCE = 1e-3

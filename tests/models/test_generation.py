@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_xla.core.xla_model as xm
-from parity import compiled_modules, no_fallback
+from support.parity import compiled_modules, no_fallback
 
 pytestmark = pytest.mark.long
 IDS = torch.tensor([[0, 0, 5, 9, 3], [7, 2, 8, 4, 6]])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from parity import run_python
+from support.parity import run_python
 
 
 @pytest.mark.parametrize("imports", ["torch_xla, kernels", "kernels, torch_xla"])

@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import torch_xla
-from parity import compiled_modules, no_fallback
+from support.parity import compiled_modules, no_fallback
 from torch_xla.debug import metrics
 
 STEPS = 5

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from parity import assert_parity, compiled_modules
+from support.parity import assert_parity, compiled_modules
 
 attention = F.scaled_dot_product_attention
 BATCH, HEADS, QUERIES, KEYS, FEATURES = 2, 4, 3, 5, 8

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_xla
-from parity import assert_parity, compiled_modules, run_python
+from support.parity import assert_parity, compiled_modules, run_python
 
 pytestmark = pytest.mark.skipif(torch_xla.runtime.device_type() != "CPU", reason="CPU only")
 CALL = "podling_host"

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import (
 )
 
 import torch_xla
-from parity import assert_parity, compiles, no_fallback, no_host_read, run_python
+from support.parity import assert_parity, compiles, no_fallback, no_host_read, run_python
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from parity import assert_parity, no_fallback
+from support.parity import assert_parity, no_fallback
 
 SIZE = 4
 

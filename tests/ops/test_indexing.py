@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import torch_xla
-from parity import assert_parity, compiled_modules, no_fallback
+from support.parity import assert_parity, compiled_modules, no_fallback
 
 
 def floats(*shape, grad=False):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from parity import assert_parity, compiled_modules, no_fallback
+from support.parity import assert_parity, compiled_modules, no_fallback
 
 BLOCKED = 130  # above the order at which XLA's own algorithms take over
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from parity import assert_parity, compiled_modules, no_fallback
+from support.parity import assert_parity, compiled_modules, no_fallback
 
 pytestmark = pytest.mark.long
 attention = F.scaled_dot_product_attention

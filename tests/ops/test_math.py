@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import special
 
-from parity import assert_parity, no_fallback
+from support.parity import assert_parity, no_fallback
 
 ORDINARY = torch.cat([torch.logspace(-12, 0, 25), torch.linspace(1, 30, 59)]).tolist()
 EDGES = [0, -0.5, -3, -25, 80, 1e4, math.inf, -math.inf, math.nan]

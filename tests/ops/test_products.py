@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 import torch_xla
-from kernel_checks import either, plain_grouped_product, randn
-from parity import assert_parity, compiles, no_fallback
+from support.kernel_checks import either, plain_grouped_product, randn
+from support.parity import assert_parity, compiles, no_fallback
 
 CLOSE = {"rtol": 1e-5, "atol": 1e-4}
 SIZES = {

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from parity import assert_parity
+from support.parity import assert_parity
 
 
 def awkward(*shape):

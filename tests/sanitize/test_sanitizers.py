@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs import environment
+from support.jobs import environment
 
 pytestmark = pytest.mark.long
 HERE = Path(__file__).parent

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from jobs import environment, run_script
+from support.jobs import environment, run_script
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOPOLOGIES = ["v5e:2x2", "v6e:2x2"]
@@ -76,14 +76,16 @@ def test_compiles(example, inputs, tmp_path):
 
 def record(kept, example, *flags):
     import torch_xla
-    from podling import _engine, _job, _launching
+    from podling import _engine
+    from podling.distributed import spawn
+    from podling.job import job
 
     # Replicas run as threads of this process, where their programs can be seen.
     def launch(fn, args):
         listener = socket.create_server(("127.0.0.1", 0))
         os.environ["PODLING_STORE"] = f"127.0.0.1:{listener.getsockname()[1]}"
-        _store = _job.serve(listener)
-        _launching._run_replicas(fn, args)
+        _store = job.serve(listener)
+        spawn._run_replicas(fn, args)
 
     torch_xla.launch = launch
     _engine.start_keeping_modules()
@@ -92,11 +94,12 @@ def record(kept, example, *flags):
 
 
 def compile_all(kept):
-    from podling import _engine, _plugins
+    from podling import _engine
+    from podling.runtime import plugins
 
     routes = Path("/proc/net/route").read_text().splitlines()[1:]
     assert not routes, "libtpu is loaded only where it can reach no network"
-    library = _plugins._PLUGINS["TPU"].find()
+    library = plugins._PLUGINS["TPU"].find()
     # The first step creates the optimizer's state; the steady one updates the most in place.
     modules = json.loads(Path(kept).read_text())
     step = max(modules, key=lambda module: module.count("tf.aliasing_output"))

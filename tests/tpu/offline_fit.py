@@ -5,14 +5,14 @@ import sys
 
 import pytest
 
-from jobs import run_script
+from support.jobs import run_script
 
-JOBS = __file__.replace("tpu/offline_fit.py", "diagnostics/fit_jobs.py")
+JOBS = __file__.replace("tpu/offline_fit.py", "cli/fit_jobs.py")
 
 
 def fit(target, job, *flags):
     options = ["--json", *flags, "--target", target, "--", sys.executable, JOBS, job]
-    run = run_script("-m", "podling_command", "fit", *options, timeout=3600)
+    run = run_script("-m", "podling_cli", "fit", *options, timeout=3600)
     assert run.returncode in (0, 1), run.stderr
     found = json.loads(run.stdout)
     assert (found["compiler"], found["estimate"]) == ("libtpu", False)

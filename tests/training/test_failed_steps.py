@@ -11,8 +11,8 @@ from torch import nn
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-from jobs import Job
-from parity import compiles, no_fallback, run_python
+from support.jobs import Job
+from support.parity import compiles, no_fallback, run_python
 
 threads = Job(__file__, "threads", 2)
 processes = Job(__file__, "fork", 2)

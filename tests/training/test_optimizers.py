@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import torch_xla
-from parity import compiles, no_fallback, no_host_read
+from support.parity import compiles, no_fallback, no_host_read
 from torch_xla.amp import GradScaler, syncfree
 
 OPTIONS = {

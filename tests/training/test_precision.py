@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torch_xla
-from parity import compiled_modules, no_fallback, run_python
+from support.parity import compiled_modules, no_fallback, run_python
 from torch_xla import amp
 
 

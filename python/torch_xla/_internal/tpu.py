@@ -1,16 +1,16 @@
 """This host's TPU. Asking starts no runtime."""
 
-from podling import _presentation
+from podling.runtime import tpu_info
 
-get_tpu_env = _presentation.description
-get_tpu_type = _presentation.type_name
-get_worker_ips = _presentation.worker_addresses
-num_available_chips = _presentation.chip_count
-num_available_devices = _presentation.device_count
-num_local_processes = _presentation.process_count
-num_logical_cores_per_chip = _presentation.devices_per_chip
-version = _presentation.version
-worker_id = _presentation.worker_id
+get_tpu_env = tpu_info.description
+get_tpu_type = tpu_info.type_name
+get_worker_ips = tpu_info.worker_addresses
+num_available_chips = tpu_info.chip_count
+num_available_devices = tpu_info.device_count
+num_local_processes = tpu_info.process_count
+num_logical_cores_per_chip = tpu_info.devices_per_chip
+version = tpu_info.version
+worker_id = tpu_info.worker_id
 
 
 def num_tpu_workers() -> int:

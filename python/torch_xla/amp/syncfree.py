@@ -1,5 +1,5 @@
 """Optimizers whose `step(found_inf=...)` skips an overflowed step without reading the device."""
 
-from podling._amp import SGD, Adam, AdamW
+from torch_xla._internal.amp import SGD, Adam, AdamW
 
 __all__ = ["SGD", "Adam", "AdamW"]

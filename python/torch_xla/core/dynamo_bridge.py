@@ -1,5 +1,5 @@
 """What `torch.compile(backend="openxla")` calls."""
 
-from podling._dynamo import extract_compiled_graph
+from podling.compile.dynamo import extract_compiled_graph
 
 __all__ = ["extract_compiled_graph"]

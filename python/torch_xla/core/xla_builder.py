@@ -1,5 +1,5 @@
 """Usually imported as `xb`."""
 
-from podling._jax.calling import call_jax
+from podling.compile.jax.calling import call_jax
 
 __all__ = ["call_jax"]

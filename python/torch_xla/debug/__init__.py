@@ -1,3 +1,3 @@
-from podling._submodules import on_demand
+from torch_xla._submodules import on_demand
 
 __getattr__ = on_demand(__name__)

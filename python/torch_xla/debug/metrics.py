@@ -1,7 +1,7 @@
 """Usually imported as `met`."""
 
 from podling._engine import clear_counters, clear_metrics
-from podling._metrics import (
+from podling.runtime.metrics import (
     clear_all,
     counter_names,
     counter_value,

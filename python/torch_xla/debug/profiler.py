@@ -1,8 +1,8 @@
 """Usually imported as `xp`."""
 
-from podling._diagnostics.scopes import StepTrace, Trace, trace_me
-from podling._diagnostics.serving import start_server, trace, trace_detached
-from podling._diagnostics.tracing import start_trace, stop_trace
+from podling.diagnostics.scopes import StepTrace, Trace, trace_me
+from podling.diagnostics.serving import start_server, trace, trace_detached
+from podling.diagnostics.tracing import start_trace, stop_trace
 
 __all__ = [
     "StepTrace",

@@ -1,5 +1,5 @@
 """Usually imported as `pl`."""
 
-from podling._loading import MpDeviceLoader, ParallelLoader, PerDeviceLoader
+from podling.data.device_loader import MpDeviceLoader, ParallelLoader, PerDeviceLoader
 
 __all__ = ["MpDeviceLoader", "ParallelLoader", "PerDeviceLoader"]

@@ -1,5 +1,5 @@
 """The torch.distributed backend "xla". Importing torch_xla has already registered it."""
 
-from podling._process_group import ProcessGroupXla
+from podling.distributed.process_group import ProcessGroupXla
 
 __all__ = ["ProcessGroupXla"]

@@ -1,6 +1,6 @@
 """Runs a command on every host of a TPU."""
 
-from podling._pod.xla_dist import get_args_parser, main, resolve_and_execute
+from podling_host.launcher.xla_dist import get_args_parser, main, resolve_and_execute
 
 __all__ = ["get_args_parser", "resolve_and_execute"]
 

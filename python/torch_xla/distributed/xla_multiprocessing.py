@@ -1,5 +1,5 @@
 """Usually imported as `xmp`."""
 
-from podling._launching import MpModelWrapper, MpSerialExecutor, spawn
+from podling.distributed.spawn import MpModelWrapper, MpSerialExecutor, spawn
 
 __all__ = ["MpModelWrapper", "MpSerialExecutor", "spawn"]

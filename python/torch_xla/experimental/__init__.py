@@ -1,5 +1,5 @@
-from podling._regions import eager_mode, eager_mode_context, is_eager_mode
-from podling._submodules import on_demand
+from podling.compile.regions import eager_mode, eager_mode_context, is_eager_mode
+from torch_xla._submodules import on_demand
 
 __getattr__ = on_demand(__name__)
 

@@ -1,3 +1,3 @@
-from podling._jax.attention import SplashAttentionConfig, splash_attention
+from podling.compile.jax.attention import SplashAttentionConfig, splash_attention
 
 __all__ = ["SplashAttentionConfig", "splash_attention"]

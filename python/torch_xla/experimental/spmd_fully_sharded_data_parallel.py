@@ -1,5 +1,5 @@
 """FSDP through SPMD, also known as FSDPv2."""
 
-from podling._fsdp import SpmdFullyShardedDataParallel
+from podling.spmd.fsdp import SpmdFullyShardedDataParallel
 
 __all__ = ["SpmdFullyShardedDataParallel"]

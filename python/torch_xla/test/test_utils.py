@@ -1,6 +1,6 @@
 """Progress lines and TensorBoard summaries."""
 
-from podling._training_log import (
+from torch_xla._internal.training_log import (
     close_summary_writer,
     get_summary_writer,
     now,

@@ -1,5 +1,5 @@
 """Activation checkpointing."""
 
-from podling._recomputing import checkpoint
+from podling.compile.rematerialization import checkpoint
 
 __all__ = ["checkpoint"]

@@ -3,29 +3,30 @@
 import builtins
 import glob
 
-from podling import _files, _urls
-from podling._files import GcsBlob, stat, write
-from podling._files import blobs as list
-from podling._files import open_file as generic_open
-from podling._files import open_file as open
+from podling_host.storage import urls
+from torch_xla._internal import files
+from torch_xla._internal.files import GcsBlob, stat, write
+from torch_xla._internal.files import blobs as list
+from torch_xla._internal.files import open_file as generic_open
+from torch_xla._internal.files import open_file as open
 
 CLOUD_STORAGE_PREFIX = "gs://"
 
 
 def is_gcs_path(path: str) -> bool:
-    return _urls.protocol(path) == "gs"
+    return urls.protocol(path) == "gs"
 
 
 def read(path: str) -> bytes:
-    return _urls.read(path)
+    return urls.read(path)
 
 
 def remove(path: str) -> None:
-    _files.remove(path)
+    files.remove(path)
 
 
 def rmtree(path: str) -> None:
-    _files.remove(path, recursive=True)
+    files.remove(path, recursive=True)
 
 
 def generic_write(output_string: str | bytes, path: str, makedirs: bool = False) -> None:
@@ -34,7 +35,7 @@ def generic_write(output_string: str | bytes, path: str, makedirs: bool = False)
 
 
 def generic_glob(path: str) -> builtins.list[str]:
-    return sorted(glob.glob(path) if _urls.is_local(path) else _urls.glob(path))
+    return sorted(glob.glob(path) if urls.is_local(path) else urls.glob(path))
 
 
 generic_read = read

@@ -1,6 +1,6 @@
 """Usually imported as `xser`."""
 
-from podling._batches import TensorReference
-from podling._serialization import load, save
+from podling.distributed.batches import TensorReference
+from torch_xla._internal.serialization import load, save
 
 __all__ = ["TensorReference", "load", "save"]

@@ -1,6 +1,6 @@
 """Usually imported as `xu`."""
 
-from podling._environment import getenv_as
-from podling._samples import SampleGenerator
+from podling_host.base.environment import getenv_as
+from torch_xla._internal.samples import SampleGenerator
 
 __all__ = ["SampleGenerator", "getenv_as"]

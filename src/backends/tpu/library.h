@@ -1,4 +1,4 @@
-// A TPU's kernels are JAX's, which podling/_jax/ lowers into functions that a program calls.
+// A TPU's kernels are JAX's, which podling/compile/jax/ lowers into functions that a program calls.
 #pragma once
 
 #include <functional>

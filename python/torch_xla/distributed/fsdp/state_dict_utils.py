@@ -1,6 +1,6 @@
 """Names of the first FSDP wrapper, which raise."""
 
-from podling._first_fsdp import (
+from torch_xla._internal.first_fsdp import (
     consolidate_sharded_model_checkpoints,
     consolidate_sharded_state_dicts,
 )

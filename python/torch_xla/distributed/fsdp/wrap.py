@@ -1,5 +1,5 @@
 """Policies for `auto_wrap_policy`, to be bound with functools.partial."""
 
-from podling._fsdp import size_based_auto_wrap_policy, transformer_auto_wrap_policy
+from podling.spmd.fsdp import size_based_auto_wrap_policy, transformer_auto_wrap_policy
 
 __all__ = ["size_based_auto_wrap_policy", "transformer_auto_wrap_policy"]

@@ -1,9 +1,9 @@
 """Usually imported as `xs`."""
 
-from podling._dtensor import xla_distribute_module, xla_distribute_tensor
-from podling._manual_sharding import disable_manual_sharding, enable_manual_sharding, shard_as
-from podling._mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
-from podling._spmd import (
+from podling.spmd.dtensor import xla_distribute_module, xla_distribute_tensor
+from podling.spmd.manual_sharding import disable_manual_sharding, enable_manual_sharding, shard_as
+from podling.spmd.mesh import HybridMesh, Mesh, get_1d_mesh, get_global_mesh, set_global_mesh
+from podling.spmd.sharding import (
     ShardingSpec,
     ShardingType,
     XLAShard,
@@ -12,7 +12,7 @@ from podling._spmd import (
     mark_sharding,
     mark_sharding_with_gradients,
 )
-from podling._submodules import on_demand
+from torch_xla._submodules import on_demand
 
 __getattr__ = on_demand(__name__)
 

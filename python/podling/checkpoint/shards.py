@@ -1,0 +1,127 @@
+"""The parts of a tensor that this process holds, on their way to and from the host."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import ReadItem
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from podling import _engine
+from podling.runtime import ranks
+from podling.runtime.devices import is_xla
+from podling.spmd.sharding import holders
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor with data, and no DTensor or the like."""
+    if not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
+        return False
+    return is_xla(value) or type(value) in (torch.Tensor, torch.nn.Parameter)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    place: tuple[int, ...]
+    local_devices: list[int]
+    processes: list[int]
+
+    def chunk(self, shape: torch.Size, counts: list[int]) -> ChunkStorageMetadata:
+        sizes = [size // count for size, count in zip(shape, counts, strict=True)]
+        offsets = [i * size for i, size in zip(self.place, sizes, strict=True)]
+        return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+
+
+@functools.cache
+def _local_tiles(sharding: _engine.Sharding) -> list[_Tile]:
+    devices = _engine.global_devices()
+    local = {info.id: index for index, info in enumerate(_engine.local_devices())}
+    tiles = []
+    for place, numbers in holders(sharding).items():
+        holding = [devices[number] for number in numbers]
+        if own := [local[info.id] for info in holding if info.id in local]:
+            tiles.append(_Tile(place, own, sorted({info.process_index for info in holding})))
+    return tiles
+
+
+def _whole(tensor: torch.Tensor) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size([0] * tensor.dim()), tensor.shape)
+
+
+@dataclass(frozen=True)
+class Shard:
+    chunk: ChunkStorageMetadata
+    download: Callable[[], torch.Tensor]
+    processes: list[int] | None = None  # those that hold it; None if it is a whole tensor
+
+
+def _shards_of(tensor: torch.Tensor) -> list[Shard]:
+    sharding = _engine.placement(tensor)[0] if is_xla(tensor) and ranks.is_spmd() else None
+    if sharding is None:
+        return [Shard(_whole(tensor), functools.partial(tensor.to, "cpu", copy=True))]
+    counts = sharding.tile_counts()
+    return [
+        Shard(
+            tile.chunk(tensor.shape, counts),
+            functools.partial(_engine.local_shard, tensor, tile.local_devices[0]),
+            tile.processes,
+        )
+        for tile in _local_tiles(sharding)
+    ]
+
+
+def split(tensors: Mapping[str, torch.Tensor], flushes: bool = True) -> dict[str, list[Shard]]:
+    """Each tensor's distinct local shards. All ranks call it together; downloads then run no
+    program. Drop the result before the next step, which could not reuse the buffers it holds."""
+    flush = _engine.flush if flushes else lambda: None
+    flush()
+    detached = {name: tensor.detach() for name, tensor in tensors.items()}
+    if ranks.is_spmd():
+        # A clone is another reference, except that of a view, which all hosts compute here.
+        detached = {name: it.clone() if is_xla(it) else it for name, it in detached.items()}
+        flush()
+    return {name: _shards_of(tensor) for name, tensor in detached.items()}
+
+
+def box(tensor: torch.Tensor, offsets: torch.Size, read: ReadItem) -> torch.Tensor:
+    """The elements of `tensor` that a read takes or fills."""
+    for dim, (start, length) in enumerate(zip(offsets, read.lengths, strict=True)):
+        tensor = tensor.narrow(dim, start, length)
+    return tensor
+
+
+class Filling:
+    """Gathers on the host what this process's devices hold of `tensor`, as it is marked."""
+
+    def __init__(self, name: str, tensor: torch.Tensor, saved: TensorStorageMetadata) -> None:
+        if tensor.shape != saved.size:
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}, but was saved with {list(saved.size)}. "
+                "Build it as it was then, or leave it out of the state dict."
+            )
+        self._tensor = tensor.detach()
+        mark = _engine.sharding_of(tensor) if is_xla(tensor) else None
+        sharding = _engine.at_boundary(mark, tensor.shape)
+        self._tiles = _local_tiles(sharding) if sharding else []
+        counts = sharding.tile_counts() if sharding else []
+        chunks = [tile.chunk(tensor.shape, counts) for tile in self._tiles] or [_whole(tensor)]
+        self._sizes = chunks[0].sizes
+        self.reads = create_read_items_for_chunk_list(name, saved, chunks)
+        self._buffers: dict[int, torch.Tensor] = {}
+
+    def region(self, read: ReadItem) -> torch.Tensor:
+        """Where the elements of one of its reads belong."""
+        assert read.dest_index.index is not None
+        fresh = torch.empty(self._sizes, dtype=self._tensor.dtype, device="cpu")
+        return box(self._buffers.setdefault(read.dest_index.index, fresh), read.dest_offsets, read)
+
+    def upload(self) -> None:
+        buffers, self._buffers = self._buffers, {}
+        if self._tiles and buffers:
+            held = {d: buffers[i] for i, tile in enumerate(self._tiles) for d in tile.local_devices}
+            _engine.load_local_shards(self._tensor, [held[device] for device in sorted(held)])
+        elif buffers:
+            self._tensor.copy_(buffers[0])

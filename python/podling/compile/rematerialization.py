@@ -1,0 +1,120 @@
+"""Compiler barriers, and the activation checkpointing that needs them.
+
+XLA merges equal computations. Without a barrier it would take a recomputation for the forward
+pass, and keep the very activations that checkpointing is meant to drop.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from podling import _engine
+from podling.runtime.devices import is_xla, require_xla
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def _fenced(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    # `data` has its own version counter, and a barrier changes no value that autograd has saved.
+    return list(torch.ops.podling.optimization_barrier([tensor.data for tensor in tensors]))
+
+
+def _overwrite(tensors: Sequence[torch.Tensor], values: Sequence[torch.Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=False):
+        # An expanded view repeats elements, which can be written only once.
+        once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor.data[once].copy_(value[once])
+
+
+def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
+    """XLA computes all of `tensors` before anything that uses one, and merges nothing across."""
+    listed = [tensors] if torch.is_tensor(tensors) else list(tensors)
+    require_xla("optimization_barrier_", *listed)
+    if listed:
+        _overwrite(listed, _fenced(listed))
+
+
+class _StandIn(torch.autograd.Function):
+    """Gives an equal value the place of `x` in the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, value: list[torch.Tensor]) -> torch.Tensor:
+        return value[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return grad, None
+
+
+class _Twice:
+    """Calls a function, and the second time behind a barrier that awaits the backward pass."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._calls = 0
+        self._gradients: list[torch.Tensor] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._calls += 1
+        if self._calls > 1:
+            args, kwargs = self._fence((args, kwargs))
+        return self._function(*args, **kwargs)
+
+    def note_gradient(self, grad: torch.Tensor) -> None:
+        if self._calls == 1 and is_xla(grad):
+            self._gradients = [grad]
+
+    def _fence(self, arguments: Any) -> Any:
+        leaves, structure = tree_flatten(arguments)
+        places = [i for i, leaf in enumerate(leaves) if is_xla(leaf)]
+        gradients, self._gradients = self._gradients, []
+        if not places:
+            return arguments
+        # Sharded weights pass it too, or their gathered copies would last from the forward pass.
+        owner = getattr(self._function, "__self__", self._function)
+        weights = owner.parameters() if isinstance(owner, nn.Module) else ()
+        sharded = [weight for weight in weights if _engine.sharding_of(weight)]
+        fenced = _fenced([*(leaves[i] for i in places), *sharded, *gradients])
+        for i, value in zip(places, fenced, strict=False):
+            leaves[i] = _StandIn.apply(leaves[i], [value])
+        _overwrite(sharded, fenced[len(places) :])
+        return tree_unflatten(leaves, structure)
+
+
+def _run(twice: _Twice, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    outputs = torch.utils.checkpoint.checkpoint(call, *args, **options)
+    for output in tree_leaves(outputs):
+        if is_xla(output) and output.grad_fn is not None:
+            output.register_hook(twice.note_gradient)
+    return outputs
+
+
+def checkpoint(
+    function: Callable[..., Any], *args: Any, use_reentrant: bool = True, **kwargs: Any
+) -> Any:
+    """`torch.utils.checkpoint.checkpoint`, with a recomputation that XLA cannot optimize away."""
+    twice = _Twice(function)
+    return _run(twice, twice, *args, use_reentrant=use_reentrant, **kwargs)
+
+
+def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    twice = _Twice(forward)
+    # Packed, so that no keyword of the module is taken for an option of `checkpoint`.
+    return _run(twice, lambda a, k: twice(*a, **k), args, kwargs, use_reentrant=False)
+
+
+def checkpoint_module(module: Module) -> Module:
+    """Make `module` recompute its activations in the backward pass, and return it."""
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"checkpoint_module: expected a Module, but got {type(module).__name__}. "
+            "For a function, call torch_xla.utils.checkpoint.checkpoint."
+        )
+    forward = functools.partial(_checkpointed, module.forward)
+    module.forward = functools.update_wrapper(forward, module.forward)
+    return module

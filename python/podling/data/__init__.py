@@ -1,0 +1,7 @@
+"""Datasets that stream from a folder or a bucket through a bounded cache. See docs/data.md."""
+
+from podling.data.catalog import write_index
+from podling.data.folder import RemoteFolder
+from podling.data.sharded import ShardedDataset
+
+__all__ = ["RemoteFolder", "ShardedDataset", "write_index"]

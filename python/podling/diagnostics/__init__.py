@@ -1,0 +1,28 @@
+"""What a running job can tell of itself: recompiles, time, profiles and saved programs."""
+
+from podling.diagnostics import debugging, notices, saved_programs, scopes, torch_profiler
+from podling.job import compiles
+from podling.runtime import metrics, steps
+from podling_host.base.environment import flag, variable
+
+
+def _save_metrics() -> None:
+    if path := variable("XLA_METRICS_FILE"):
+        with open(saved_programs.path_for_process(path), "a", encoding="utf-8") as file:
+            step = metrics.counter_value("MarkStep")
+            file.write(f"[MetricsData; step={step}]\n{metrics.metrics_report()}\n")
+
+
+def install() -> None:
+    compiles.observers += [notices.of_long_compile, notices.of_recompiles, saved_programs.save]
+    torch_profiler.patch()
+    follow_variables()
+
+
+def follow_variables() -> None:
+    """At import, and again when the runtime starts: frameworks set them in between."""
+    debugging.start_if_asked()
+    if variable("XLA_METRICS_FILE") and _save_metrics not in steps.sync_observers:
+        steps.sync_observers.append(_save_metrics)
+    if flag("XLA_HLO_DEBUG") or flag("XLA_IR_DEBUG"):
+        scopes.name_modules_for_good()

@@ -1,0 +1,120 @@
+"""Observes a job, for podling_host.explain to analyse."""
+
+import collections
+import contextlib
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from podling import _engine
+from podling.diagnostics import changes, generators, timeline
+from podling.diagnostics.weights import Weights
+from podling.job import compiles, job
+from podling_host.explain.explanation import Explanation
+
+_COMPARED = 32  # earlier programs
+
+
+class Observation:
+    def __init__(self) -> None:
+        self.on_program: Callable[[dict[str, Any]], None] = lambda _program: None
+        self.on_step: Callable[[], None] = lambda: None
+        self.timeline = timeline.Timeline(needs_lines_of_ops=True)
+        self.programs: list[dict[str, Any]] = []
+        self._earlier: collections.deque[tuple[changes.Summary, int]]
+        self._earlier = collections.deque(maxlen=_COMPARED)
+        self._weights, self._placed = Weights(), list[dict[str, Any]]()
+        self._sampler = generators.Sampler()
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._step = 0
+        self._undo = contextlib.ExitStack()
+
+    def start(self) -> None:
+        self._undo.callback(self.timeline.open().close)
+        self._undo.callback(self._sampler.stop)
+        self._undo.enter_context(register_optimizer_step_post_hook(self._stepped))
+        self._undo.enter_context(register_module_parameter_registration_hook(self._weights.note))
+        compiles.observers.append(self._compiling)
+        self._undo.callback(compiles.observers.remove, self._compiling)
+
+    def stop(self) -> None:
+        self._undo.close()
+
+    def _stepped(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        count = self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        self._step = max(self._step, count)
+        if count == 1:
+            self._placed += self._weights.of(optimizer)
+        if _engine.started():
+            self._sampler.follow_this_thread()  # not sooner, since `launch` may fork
+            timeline.add("step", str(count), time.time_ns(), _engine.current_stack())
+            self.on_step()
+
+    @contextlib.contextmanager
+    def _compiling(self, recipe: _engine.Recipe) -> Iterator[None]:
+        self._sampler.follow_this_thread()
+        new = changes.Summary(recipe)
+        steps = {it: step for it, step in list(self._earlier) if it.recipe.device == recipe.device}
+        # The first step also makes the weights and the optimizer's state, so the next one differs.
+        later = [it for it in list(steps)[1:] if steps[it] > 1 or self._step == 0]
+        old = None if recipe.cause == "eager" else changes.closest(new, later)
+        first = None if old or recipe.cause == "eager" else changes.closest(new, steps)
+        change = changes.find(base, new) if (base := old or first) else None
+        is_warm_up = bool(first and change and change.kind not in ("shape", "argument"))
+        program = {
+            "number": recipe.number,
+            "step": self._step,
+            "ops": recipe.op_count,
+            "cause": recipe.cause,
+            "region": recipe.region,
+            "cut_at": compiles.line_of(recipe.number),
+            "kind": "new" if change is None else "warm-up" if is_warm_up else change.kind,
+            "change": str(change or ""),
+            "lines": change.lines if change else [],
+            "remedy": changes.REMEDIES[change.kind] if change else "",
+        }
+        self._earlier.append((new, self._step))
+        self.programs.append(program)
+        self.on_program(program)
+        yield
+        program["declines"] = [
+            {"op": op, "reason": reason, "lines": changes.lines_of(stack)}
+            for op, reason, stack in dict.fromkeys(recipe.declines)
+        ]
+
+    def export(self) -> dict[str, Any]:
+        """As JSON."""
+        return {
+            "rank": job.process().rank,
+            "is_cut_short": self.timeline.is_full,
+            "programs": self.programs,
+            "weights": self._placed,
+            "events": [*map(_exported, self.timeline.read())],
+            "samples": [sample._asdict() for sample in self._sampler.samples],
+        }
+
+
+def _exported(event: timeline.Event) -> dict[str, Any]:
+    frames = _engine.frames(event.stack) if event.kind == "read" else []
+    return {
+        **event._asdict(),
+        "lines": changes.lines_of(event.stack),
+        "in_module": any(code.co_name == "_call_impl" for code, _ in frames),
+    }
+
+
+@contextlib.contextmanager
+def explain() -> Iterator[Explanation]:
+    """Observe this process's steps. Afterwards, print the result or take its `as_dict()`."""
+    observation, explanation = Observation(), Explanation()
+    observation.start()
+    try:
+        yield explanation
+    finally:
+        observation.stop()
+        explanation.analyse([observation.export()])

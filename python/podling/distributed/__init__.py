@@ -1,0 +1,1 @@
+"""Replicas: starting them, their collectives and the backend of torch.distributed."""

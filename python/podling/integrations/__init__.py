@@ -1,0 +1,1 @@
+"""Connects Podling to PyTorch and other libraries. No other package patches them."""

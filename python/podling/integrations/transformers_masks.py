@@ -1,0 +1,79 @@
+"""Transformers' attention masks in a form that a fused kernel takes, with no read of the device."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from podling import _engine
+from podling.runtime.attention_masks import structured_mask
+from podling.runtime.devices import is_xla
+
+
+def _describe(function: Callable[..., Any], parts: dict[str, Any]) -> bool:
+    """Adds the conditions of one of Transformers' mask functions. False if it is not known."""
+    if getattr(function, "__module__", None) != "transformers.masking_utils":
+        return False
+    held = inspect.getclosurevars(function).nonlocals
+    match function.__qualname__.partition(".")[0], held:
+        case "causal_mask_function", _:
+            parts["is_causal"] = True
+        case "bidirectional_mask_function", _:
+            pass
+        case "and_masks", {"mask_functions": functions}:
+            return all(_describe(it, parts) for it in functions)
+        case "sliding_window_overlay", {"sliding_window": int(size)} if size > 0:
+            parts["window"] = min(size, parts.get("window", size))
+        case "packed_sequence_mask_function", {"packed_sequence_mask": ids}:
+            is_first = "key_segments" not in parts
+            parts["query_segments"] = parts["key_segments"] = ids
+            return is_first
+        case "remap_positions_for_packed_sequence", {"mask_function": inner}:
+            # Within one of the packed sequences, positions differ as indices do.
+            return "key_segments" not in parts and _describe(inner, parts)
+        case _:
+            return False
+    return True
+
+
+def sdpa_mask(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    device, padding = torch.device(options.get("device", "cpu")), options.get("attention_mask")
+    length, parts = options.get("kv_length"), dict[str, Any]()
+    is_whole = (
+        device.type == "xla"
+        and not torch.compiler.is_compiling()
+        and not arguments
+        and all(
+            type(options.get(it)) is int and options[it] == 0 for it in ("q_offset", "kv_offset")
+        )
+        and (padding is None or (padding.shape[1:] == (length,) and padding.dtype == torch.bool))
+        and _describe(options.get("mask_function", original), parts)
+    )
+    rows = options.get("q_length")
+    if not is_whole or not rows or not length or ("window" in parts and "is_causal" not in parts):
+        return original(*arguments, **options)
+    needs_none = padding is None and parts.keys() <= {"is_causal"}
+    if needs_none or (parts and rows != length):
+        return original(**options)
+    mask = structured_mask((rows, length), device, kept_keys=padding, **parts)
+    assert mask is not None
+    return mask.expand(options["batch_size"], 1, rows, length)
+
+
+def find_packed_sequence_indices(original: Callable[..., Any], position_ids: torch.Tensor) -> Any:
+    """Transformers reads the device to learn whether anything is packed."""
+    if not is_xla(position_ids) or torch.compiler.is_compiling():
+        return original(position_ids)
+    slopes = _engine.slopes(position_ids)
+    if position_ids.size(-1) == 1 or (slopes and slopes[-1] == 1):
+        return None
+    starts = position_ids.diff(prepend=position_ids[:, :1] - 1) != 1
+    return starts.cumsum(-1)
+
+
+def use_gqa_in_sdpa(
+    original: Callable[..., bool], mask: Any, key: torch.Tensor, *arguments: Any
+) -> bool:
+    """Transformers repeats the keys if there is a mask, for the sake of CUDA's kernels."""
+    return original(None if is_xla(key) else mask, key, *arguments)

@@ -1,0 +1,1 @@
+"""This process's part in a job: its rank, the store, the watchdog and how it ends."""

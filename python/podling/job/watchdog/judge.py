@@ -1,0 +1,163 @@
+"""Decides, from where all replicas stand, whether the job can go on. It does no I/O."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from podling.job.watchdog.roster import Member, list_members
+
+
+class Meeting(NamedTuple):
+    """One run of a program that all take part in."""
+
+    collectives: int
+    with_ancestors: int
+    line: str
+    # Under SPMD, the place, description and digest of each new input that other hosts hold too.
+    uploads: Sequence[tuple[str, str, int]] = ()
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One device's standing, or under SPMD one process's."""
+
+    member: Member
+    count: int  # of its meetings
+    latest: list[Meeting]  # those that the judge has not yet agreed to
+    line: str
+    # "running", "compiling", "device" (waits for it), "host" (waits for others) or "finished"
+    doing: str
+    reason: str = ""  # of waiting on the host
+    waits: int = 0  # how often it has done so
+
+    def meeting(self, number: int) -> Meeting | None:
+        index = number - 1 - (self.count - len(self.latest))
+        return self.latest[index] if 0 <= index < len(self.latest) else None
+
+    def describe(self) -> str:
+        return {
+            "running": f"at {self.line}",
+            "compiling": f"compiling the step of {self.line}",
+            "device": f"waiting for step {self.count} at {self.line}",
+            "host": f"waiting in {self.reason} at {self.line}",
+            "finished": f"finished after {self.count} steps",
+        }[self.doing]
+
+
+class Verdict(Exception):
+    pass
+
+
+class Desertion(Verdict):
+    """Some have left, perhaps with a status of their own that says why."""
+
+
+class Divergence(Verdict):
+    """What the job has computed is wrong, even if all have finished."""
+
+
+def _table(replicas: list[Replica], describe: Callable[[Replica], str]) -> str:
+    groups: dict[str, list[Member]] = {}
+    for replica in replicas:
+        if replica.member not in (group := groups.setdefault(describe(replica), [])):
+            group.append(replica.member)
+    return "".join(f"\n  {list_members(who)}: {text}" for text, who in groups.items())
+
+
+def _programs(replicas: list[Replica], number: int, digest: Callable[[Meeting], int]) -> str | None:
+    """A table of who ran what, if they differ."""
+    met = {id(it): meeting for it in replicas if (meeting := it.meeting(number))}
+    if len({digest(meeting) for meeting in met.values()}) < 2:
+        return None
+    return _table(
+        [it for it in replicas if id(it) in met],
+        lambda it: f"program {digest(met[id(it)]) % 16**8:08x}, cut at {met[id(it)].line}",
+    )
+
+
+def _compare_uploads(replicas: list[Replica], number: int) -> None:
+    first: dict[str, tuple[Member, int]] = {}
+    for replica in replicas:
+        meeting = replica.meeting(number) or Meeting(0, 0, "")
+        for place, what, digest in meeting.uploads:
+            other, expected = first.setdefault(place, (replica.member, digest))
+            if digest != expected:
+                raise Divergence(
+                    f"{other} and {replica.member} give different values for {what} in step "
+                    f"{number}, cut at {meeting.line}. Under SPMD, hosts must agree on all that "
+                    "they both hold. Call torch.manual_seed with one seed on every host before "
+                    "building the model, and load the same rows wherever the mesh repeats them."
+                )
+
+
+@dataclass
+class Judge:
+    timeout: float
+    stall_timeout: float
+    warn: Callable[[str], None]
+    agreed: int = 0  # so many meetings of every replica are equal
+    _progress: object = None
+    _since: float = 0
+    _warned: set[str] = field(default_factory=set)
+
+    def _warn_once(self, key: str, text: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            self.warn(text)
+
+    def _compare(self, replicas: list[Replica]) -> None:
+        reached = min(it.count for it in replicas)
+        oldest = min(it.count - len(it.latest) for it in replicas)
+        for number in range(max(self.agreed, oldest) + 1, reached + 1):
+            if table := _programs(replicas, number, lambda it: it.collectives):
+                raise Verdict(
+                    f"the ranks run different programs as their step {number}:{table}\n"
+                    "All must make the same calls, with the same shapes. Look for a branch on the "
+                    "rank, a tensor that only one reads, or batches of different sizes."
+                )
+            _compare_uploads(replicas, number)
+            if table := _programs(replicas, number, lambda it: it.with_ancestors):
+                self._warn_once(
+                    "ancestors",
+                    f"the ranks compute the inputs of their collectives differently in step "
+                    f"{number}, which can hang on a TPU. Pad batches to one shape.{table}",
+                )
+        self.agreed = max(self.agreed, reached)
+
+    def review(self, replicas: list[Replica], now: float) -> None:
+        """Raises a Verdict if the job cannot go on."""
+        self._compare(replicas)
+        progress = [(it.count, it.waits, it.doing) for it in replicas]
+        if progress != self._progress:
+            self._progress, self._since = progress, now
+        seconds = now - self._since
+        ahead = max(it.count for it in replicas)
+        behind = [it for it in replicas if it.count < ahead]
+
+        def where() -> str:
+            return _table(replicas, Replica.describe)
+
+        def is_blocked(it: Replica) -> bool:
+            waits_for_others = it.doing == "device" and it.count > self.agreed
+            return waits_for_others or it.doing in ("host", "finished")
+
+        if any(it.doing == "finished" for it in behind):
+            raise Desertion(
+                f"some ranks have finished, and others run step {ahead}, which needs them:"
+                f"{where()}\nGive every rank the same number of batches."
+            )
+        if seconds <= self.timeout or all(it.doing == "finished" for it in replicas):
+            return
+        if all(is_blocked(it) for it in replicas):
+            raise Verdict(
+                f"the ranks have waited for each other for {seconds:.0f} s:{where()}\n"
+                "All must make the same calls, in the same order."
+            )
+        is_awaited = behind and any(it.doing == "device" for it in replicas)
+        if is_awaited or (ahead > 0 and all(it.doing == "device" for it in replicas)):
+            stalled = f"step {ahead} has not ended after {seconds:.0f} s:{where()}"
+            if seconds > self.stall_timeout:
+                raise Verdict(
+                    f"{stalled}\nIf that is as it should be, raise PODLING_STALL_TIMEOUT."
+                )
+            self._warn_once(behind[0].line if behind else "", stalled)

@@ -1,0 +1,1 @@
+"""The device `xla`: its plugin, its steps, its generators and its metrics."""

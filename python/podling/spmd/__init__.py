@@ -1,0 +1,1 @@
+"""One program over a mesh of devices."""

@@ -1,0 +1,138 @@
+"""Fully sharded data parallelism as SPMD marks. XLA adds the gathers and the scatters."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from podling import _engine
+from podling.runtime.devices import is_xla
+from podling.spmd import sharding
+from podling.spmd.mesh import Mesh, get_global_mesh
+
+_AXIS = "fsdp"
+
+
+def _parameter_spec(shape: torch.Size, parts: int, is_table: bool) -> tuple[str | None, ...]:
+    """The largest dimension that divides; with none, the parameter is replicated."""
+    if is_table and shape[-1] % parts == 0:  # only the rows that are looked up then move
+        return None, _AXIS
+    divisible = [dim for dim, size in enumerate(shape) if size % parts == 0]
+    chosen = max(divisible, key=lambda dim: shape[dim], default=None)
+    return tuple(_AXIS if dim == chosen else None for dim in range(len(shape)))
+
+
+def _shard_batch(mesh: Mesh, axes: tuple[str, ...], _module: Any, _args: Any, output: Any) -> None:
+    """A forward hook. It marks the first output with a batch dimension: a loss may come before."""
+    first = next((t for t in tree_leaves(output) if is_xla(t) and t.dim() > 0), None)
+    if first is not None:
+        sharding.mark_sharding(first, mesh, (axes, *[None] * (first.dim() - 1)))
+
+
+class SpmdFullyShardedDataParallel(nn.Module):
+    """Splits each parameter, and the first dimension of the output, over the mesh axis "fsdp".
+    A parameter that is already marked keeps its sharding."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        mesh: Mesh | None = None,
+        shard_output: Callable[[Any, Mesh], None] | None = None,
+        auto_wrap_policy: Callable[..., bool] | None = None,
+        auto_wrapper_callable: Callable[..., nn.Module] | None = None,
+        extra_data_axis: str | None = None,
+    ) -> None:
+        super().__init__()
+        mesh = mesh or get_global_mesh()
+        data_axes = (_AXIS,) if extra_data_axis is None else (extra_data_axis, _AXIS)
+        if mesh is None or not set(data_axes) <= set(mesh.axis_names or ()):
+            raise ValueError(
+                f"SpmdFullyShardedDataParallel: expected a mesh with the axes {data_axes}, as an "
+                f"argument or from set_global_mesh, but got {mesh}."
+            )
+        self._mesh, self._data_axes, self._shard_output = mesh, data_axes, shard_output
+        module = module.to("xla")
+        if auto_wrap_policy is not None:
+            wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
+            options: dict[str, Any] = {"mesh": mesh, "shard_output": shard_output}
+            if extra_data_axis is not None:
+                options["extra_data_axis"] = extra_data_axis
+            _wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options))
+        tables = {it.weight for it in module.modules() if isinstance(it, nn.Embedding)}
+        for param in module.parameters():
+            if _engine.sharding_of(param) is None:
+                spec = _parameter_spec(param.shape, mesh.shape()[_AXIS], param in tables)
+                sharding.mark_sharding(param, mesh, spec)
+        self._orig_module = module
+
+    @property
+    def module(self) -> nn.Module:
+        return self._orig_module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self._orig_module(*args, **kwargs)
+        if self._shard_output is not None:
+            self._shard_output(output, self._mesh)
+        else:
+            _shard_batch(self._mesh, self._data_axes, self._orig_module, args, output)
+        return output
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            return getattr(super().__getattr__("_orig_module"), name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._orig_module[key]  # type: ignore[index]
+
+
+def dissolve(module: nn.Module) -> nn.Module:
+    """The model with its own classes and parameter names again. Its parameters stay split, and
+    hooks split the outputs, as a wrapper without `shard_output` does."""
+    if isinstance(module, SpmdFullyShardedDataParallel):
+        hook = functools.partial(_shard_batch, module._mesh, module._data_axes)
+        module = module.module
+        module.register_forward_hook(hook)
+    for name, child in list(module.named_children()):
+        setattr(module, name, dissolve(child))
+    return module
+
+
+def _unwrapped_count(module: nn.Module) -> int:
+    own = sum(math.prod(param.shape) for param in module.parameters(recurse=False))
+    inner = (m for m in module.children() if not isinstance(m, SpmdFullyShardedDataParallel))
+    return own + sum(map(_unwrapped_count, inner))
+
+
+def _wrap_children(
+    module: nn.Module, policy: Callable[..., bool], wrap: Callable[[nn.Module], nn.Module]
+) -> None:
+    if not policy(module=module, recurse=True, unwrapped_params=_unwrapped_count(module)):
+        return
+    for name, child in list(module.named_children()):
+        if isinstance(child, SpmdFullyShardedDataParallel):
+            continue
+        _wrap_children(child, policy, wrap)
+        if policy(module=child, recurse=False, unwrapped_params=_unwrapped_count(child)):
+            setattr(module, name, wrap(child))
+
+
+def transformer_auto_wrap_policy(
+    module: nn.Module, recurse: bool, unwrapped_params: int, transformer_layer_cls: Any
+) -> bool:
+    return recurse or isinstance(module, tuple(transformer_layer_cls))
+
+
+def size_based_auto_wrap_policy(
+    module: nn.Module, recurse: bool, unwrapped_params: int, min_num_params: int = 10**8
+) -> bool:
+    has_no_forward = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    if recurse:  # attention reads its children's weights without calling them
+        return unwrapped_params >= min_num_params and not isinstance(module, nn.MultiheadAttention)
+    return unwrapped_params >= min_num_params and not has_no_forward

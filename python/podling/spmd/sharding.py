@@ -1,0 +1,263 @@
+"""Marking how tensors are split, and reaching their shards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from podling import _engine
+from podling.runtime import ranks, topology
+from podling.runtime.devices import require_xla
+from podling.spmd.mesh import Mesh, PartitionSpec
+
+
+class ShardingType(IntEnum):
+    REPLICATED = 0
+    MAXIMAL = 1
+    TUPLE = 2
+    TILED = 3
+    MANUAL = 4
+    PARTIAL = 5
+    UNKNOWN = 6
+
+
+@dataclass
+class XLAShard:
+    data: torch.Tensor
+    indices: Any  # a slice for each dimension, or ... for a whole copy
+    shard_device: str
+    replica_id: int  # among the shards with the same indices
+
+    @property
+    def unpadded_data(self) -> torch.Tensor:
+        return self.data
+
+
+def holders(sharding: _engine.Sharding | None) -> dict[tuple[int, ...], list[int]]:
+    """The devices that hold each tile, in row-major order of the tiles."""
+    tiles: dict[tuple[int, ...], list[int]] = {}
+    for number in range(topology.count()):
+        tiles.setdefault(tuple(sharding.tile_of(number)) if sharding else (), []).append(number)
+    return dict(sorted(tiles.items()))
+
+
+def hlo_text(sharding: _engine.Sharding | None) -> str:
+    """As XLA prints it: "{devices=[2,1,2]0,1,2,3 last_tile_dim_replicate}"."""
+    tiles = list(holders(sharding).values())
+    if sharding is None or len(tiles) == 1:
+        return "{replicated}"
+    copies = [len(tiles[0])] if len(tiles[0]) > 1 else []
+    counts = ",".join(map(str, sharding.tile_counts() + copies))
+    devices = ",".join(str(number) for tile in tiles for number in tile)
+    return f"{{devices=[{counts}]{devices}{' last_tile_dim_replicate' * len(copies)}}}"
+
+
+def _indices(sharding: _engine.Sharding, shape: Sequence[int], number: int) -> list[slice]:
+    sizes = [size // count for size, count in zip(shape, sharding.tile_counts(), strict=True)]
+    tile = sharding.tile_of(number)
+    return [slice(i * size, (i + 1) * size, 1) for i, size in zip(tile, sizes, strict=True)]
+
+
+class XLAShardedTensor(torch.Tensor):
+    """A tensor together with its shards. Ops on it give plain tensors."""
+
+    global_tensor: torch.Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, tensor: torch.Tensor) -> "XLAShardedTensor":
+        wrapped = tensor.as_subclass(cls)
+        wrapped.global_tensor = unwrap("XLAShardedTensor", tensor)
+        return wrapped
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        pass
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.global_tensor.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "XLAShardedTensor":
+        return XLAShardedTensor(self.global_tensor.__deepcopy__(memo))
+
+    @property
+    def sharding_spec(self) -> str:
+        return hlo_text(_engine.sharding_of(self) or _engine.placement(self)[0])
+
+    @property
+    def sharding_type(self) -> ShardingType:
+        if "devices" not in self.sharding_spec:
+            return ShardingType.REPLICATED
+        return ShardingType.PARTIAL if "replicate" in self.sharding_spec else ShardingType.TILED
+
+    @property
+    def local_shards(self) -> list[XLAShard]:
+        """CPU copies of what this process's devices hold."""
+        sharding = _engine.placement(self)[0]
+        copies = {n: i for tile in holders(sharding).values() for i, n in enumerate(tile)}
+        return [
+            XLAShard(
+                data,
+                _indices(sharding, self.shape, number) if sharding else ...,
+                topology.name_of(number),
+                copies[number],
+            )
+            for number, data in zip(
+                topology.local_numbers(), _engine.local_shards(self), strict=False
+            )
+        ]
+
+    def load_local_shards_(self, shards: Sequence[XLAShard]) -> None:
+        names = [topology.name_of(number) for number in topology.local_numbers()]
+        by_device = {shard.shard_device: shard.data for shard in shards}
+        if sorted(shard.shard_device for shard in shards) != sorted(names):
+            raise ValueError(
+                f"load_local_shards_: expected one shard for each of {names}, "
+                f"but got them for {[shard.shard_device for shard in shards]}."
+            )
+        if _engine.sharding_of(self) is None and (sharding := _engine.placement(self)[0]):
+            _engine.mark_sharding(self, sharding)
+        _engine.load_local_shards(self, [by_device[name] for name in names])
+
+
+def unwrap(op: str, tensor: Any) -> torch.Tensor:
+    require_xla(op, tensor)
+    if not ranks.is_spmd():
+        raise RuntimeError(
+            f"{op}: SPMD is off. Call torch_xla.runtime.use_spmd() first, or set XLA_USE_SPMD=1."
+        )
+    return tensor.global_tensor if isinstance(tensor, XLAShardedTensor) else tensor
+
+
+def _shard_gradient(param: torch.Tensor) -> None:
+    sharding, grad = _engine.sharding_of(param), param.grad
+    if sharding and grad is not None and _engine.sharding_of(grad) is not sharding:
+        _engine.mark_sharding(grad, sharding)
+
+
+def _mark(op: str, tensor: Any, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
+    plain = unwrap(op, tensor)
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"{op}: expected a Mesh, but got {type(mesh).__name__}.")
+    sharding = mesh.sharding(op, spec)
+    if len(spec) != plain.dim():
+        raise ValueError(
+            f"{op}: the spec {spec} has {len(spec)} entries, but the tensor has shape "
+            f"{list(plain.shape)}. Give one entry per dimension, with None for those to replicate."
+        )
+    _engine.mark_sharding(plain, sharding)
+    if plain.is_leaf and plain.requires_grad:
+        if _shard_gradient not in (plain._post_accumulate_grad_hooks or {}).values():
+            plain.register_post_accumulate_grad_hook(_shard_gradient)
+        _shard_gradient(plain)
+    return plain
+
+
+def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
+    """Split `t` in place. Each entry of the spec is None, a mesh axis, or a tuple of axes."""
+    return XLAShardedTensor(_mark("mark_sharding", t, mesh, partition_spec))
+
+
+class _MarkBothWays(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
+        ctx.arguments = mesh, spec
+        return _mark("mark_sharding_with_gradients", x.clone(), mesh, spec)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:
+        return _MarkBothWays.apply(grad, *ctx.arguments), None, None
+
+
+def mark_sharding_with_gradients(
+    t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec
+) -> torch.Tensor:
+    """As `mark_sharding`; the gradient that flows back through the result is split alike."""
+    plain = _mark("mark_sharding_with_gradients", t, mesh, partition_spec)
+    return _MarkBothWays.apply(plain, mesh, partition_spec)
+
+
+def clear_sharding(t: torch.Tensor) -> torch.Tensor:
+    """Replicate `t` and forget its mark."""
+    plain = unwrap("clear_sharding", t)
+    _engine.mark_sharding(plain, None)
+    return plain
+
+
+@dataclass
+class ShardingSpec:
+    """How a loader splits the tensors that have one dimension for each entry of the spec.
+    With `minibatch`, each process loads only its own part of the first dimension."""
+
+    mesh: Mesh
+    partition_spec: PartitionSpec
+    minibatch: bool = False
+    _may_share_rows: bool = field(default=False, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        self.mesh.sharding("ShardingSpec", self.partition_spec)
+
+    def can_apply(self, t: torch.Tensor) -> bool:
+        return t.dim() == len(self.partition_spec)
+
+    def apply(self, t: torch.Tensor) -> None:
+        _mark("ShardingSpec", t, self.mesh, self.partition_spec)
+
+    def _own_parts(self) -> tuple[list[int], int]:
+        """The parts of the first dimension that this process holds, and how many there are."""
+        sharding = self.mesh.sharding("ShardingSpec", self.partition_spec)
+        own = {sharding.tile_of(number)[0] for number in topology.local_numbers()}
+        return sorted(own), sharding.tile_counts()[0]
+
+    def _joins_processes(self) -> bool:
+        """Whether what this process loads is only its share of a batch."""
+        return self.minibatch and len(topology.numbers_by_process()) > 1
+
+    def local_rows(self, batch_size: int) -> list[int]:
+        """The rows of a global batch that this process must load, in that order."""
+        if not self._joins_processes():
+            return list(range(batch_size))
+        own, parts = self._own_parts()
+        rows, rest = divmod(batch_size, parts)
+        if rest or rows < 1:
+            raise ValueError(
+                f"ShardingSpec: the mesh splits a batch into {parts} parts, so on several hosts "
+                f"its size must be a multiple of that, but it is {batch_size}."
+            )
+        self._may_share_rows = True
+        return [part * rows + row for part in own for row in range(rows)]
+
+    def _along_rows(self, rank: int) -> "ShardingSpec":
+        """For the labels that go with a minibatch, whatever their number of dimensions."""
+        spec = ShardingSpec(self.mesh, (self.partition_spec[0], *[None] * (rank - 1)), True)
+        spec._may_share_rows = True
+        return spec
+
+    def _check_minibatch(self, rows: int, own: int, parts: int) -> None:
+        if rows % own or (parts == 1 and not self._may_share_rows):
+            raise ValueError(
+                f"ShardingSpec: with minibatch=True the spec must split the first dimension, and "
+                f"this process's {rows} rows must divide among its {own} part(s) of it. "
+                "For a short last batch, give the DataLoader drop_last=True."
+            )
+
+    def send(self, t: torch.Tensor) -> torch.Tensor:
+        if not self._joins_processes() or t.dim() == 0:
+            self.apply(moved := t.to("xla"))
+            return moved
+        own, count = self._own_parts()
+        self._check_minibatch(len(t), len(own), count)
+        shape = (len(t) // len(own) * count, *t.shape[1:])
+        self.apply(whole := torch.empty(shape, dtype=t.dtype, device="xla"))
+        if whole.numel() == 0:
+            return whole
+        stored = _engine.at_boundary(self.mesh.sharding("ShardingSpec", self.partition_spec), shape)
+        parts = dict(zip(own, t.chunk(len(own)), strict=True))
+        shards = [
+            parts[stored.tile_of(n)[0]][(slice(None), *_indices(stored, shape, n)[1:])]
+            if stored
+            else t
+            for n in topology.local_numbers()
+        ]
+        _engine.load_local_shards(whole, shards)
+        return whole

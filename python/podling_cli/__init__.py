@@ -1,0 +1,1 @@
+"""The `podling` command. It starts without PyTorch."""

@@ -1,0 +1,3 @@
+from podling_cli.main import main
+
+main()

@@ -1,0 +1,52 @@
+"""The options of `podling fit`."""
+
+import json
+import math
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+
+def fit(
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND...", help="Such as: python train.py")
+    ],
+    target: Annotated[str, Option(metavar="TYPE", help="Such as v5e-8 or h100-8.")],
+    price: Annotated[float | None, Option(help="Of one chip for an hour.")] = None,
+    steps: Annotated[int | None, Option(help="How many the real run takes.")] = None,
+    estimate: Annotated[
+        bool,
+        Option("--estimate", help="Use XLA's CPU compiler even if the target's is installed."),
+    ] = False,
+    whole: Annotated[
+        bool, Option("--whole", help="Let libtpu finish large programs, which is much slower.")
+    ] = False,
+    placeholder: Annotated[
+        float, Option(help="What the script gets when it reads a value from the device.")
+    ] = math.nan,
+    hlo: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Leave the step's optimized HLO there, as step-N.hlo."),
+    ] = None,
+    network: Annotated[
+        bool, Option("--network", help="Let the script read from buckets and web servers.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
+) -> None:
+    """Tell whether a training script fits on TPUs or GPUs, without them and without running it.
+
+    Whatever the script does to files is thrown away.
+
+    The exit status is 0 if it fits, 1 if it does not, and 2 if there is no answer.
+    """
+    from podling_cli.fit import command as dry_run
+    from podling_cli.fit import text
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that temporary folders are removed
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    found = dry_run.fit(command, target, price, steps, estimate, placeholder, whole, hlo, network)
+    print(json.dumps(found, indent=2) if as_json else text.render(found))
+    raise Exit(0 if found["fits"] else 1)

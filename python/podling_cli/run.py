@@ -1,0 +1,142 @@
+"""`podling run`, `podling logs` and `podling stop`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from podling_host.base.errors import CommandError
+from podling_host.launcher import launcher, local, records, revisiting, ssh
+from podling_host.launcher.cluster import Cluster
+from podling_host.launcher.options import Options, parse_variables
+
+# Whatever follows the command's first word is the command's own.
+SETTINGS = {"allow_interspersed_args": False}
+
+Job = Annotated[str | None, typer.Argument(help="The job's name, or a part of it.")]
+
+
+def _option(name: str, value: str | None, help: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=value, help=help, **more)
+
+
+def _only_with(where: str, is_chosen: object, **given: object) -> None:
+    named = [f"--{name.replace('_', '-')}" for name, value in given.items() if value]
+    if named and not is_chosen:
+        raise CommandError(f"{named[0]} goes only with {where}.")
+
+
+def run(
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...")] = None,
+    simulate: Annotated[
+        str | None,
+        _option("--simulate", "SHAPE", "Rehearse here: HOSTSxDEVICES (2x4) or a TPU type (v5e-8)."),
+    ] = None,
+    hosts: Annotated[str | None, _option("--hosts", "A,B", "[USER@]HOST[:PORT], by SSH.")] = None,
+    hostfile: Annotated[Path | None, _option("--hostfile", "FILE", "A host on each line.")] = None,
+    tpu: Annotated[str | None, _option("--tpu", "NAME", "A TPU that gcloud knows.")] = None,
+    zone: Annotated[str | None, _option("--zone", "ZONE", "The TPU's zone.")] = None,
+    project: Annotated[str | None, _option("--project", "ID", "The TPU's project.")] = None,
+    create: Annotated[str | None, _option("--create", "TYPE", "Create the TPU first.")] = None,
+    runtime_version: Annotated[
+        str | None, _option("--runtime-version", "NAME", "The software of a created TPU.")
+    ] = None,
+    spot: Annotated[
+        bool, _option("--spot", None, "Create a spot TPU, and again when it is preempted.")
+    ] = False,
+    delete_after: Annotated[
+        bool, _option("--delete-after", None, "Delete a created TPU, however the job ends.")
+    ] = False,
+    max_hours: Annotated[
+        float | None, _option("--max-hours", "H", "Stop the job after so many hours.")
+    ] = None,
+    env: Annotated[
+        list[str] | None, _option("--env", "K=V", "Set a variable; K alone passes this shell's.")
+    ] = None,
+    conda_env: Annotated[str | None, _option("--conda-env", "NAME", "Run in it.")] = None,
+    docker_image: Annotated[str | None, _option("--docker-image", "IMAGE", "Run in it.")] = None,
+    docker_flag: Annotated[
+        list[str] | None, _option("--docker-flag", "FLAG", "Passed on to `docker run`.")
+    ] = None,
+    sync: Annotated[
+        Path | None, _option("--sync", "DIR", "Copy this folder to the hosts, and run in it.")
+    ] = None,
+    setup: Annotated[
+        bool, _option("--setup", None, "Install Podling and requirements.txt on the hosts.")
+    ] = False,
+    wheel: Annotated[
+        list[Path] | None, _option("--wheel", "PATH", "For --setup, if not those in dist/.")
+    ] = None,
+    requirements: Annotated[
+        Path | None, _option("--requirements", "FILE", "For --setup, if not requirements.txt.")
+    ] = None,
+    dry_run: Annotated[bool, _option("--dry-run", None, "Print what would run where.")] = False,
+    detach: Annotated[bool, _option("--detach", None, "Return once the job has started.")] = False,
+    max_restarts: Annotated[
+        int, _option("--max-restarts", "N", "Restart the whole job after a failure.", min=0)
+    ] = 0,
+    timeout: Annotated[
+        int, _option("--timeout", "SECONDS", "A host that is silent so long has failed.", min=3)
+    ] = 60,
+    port: Annotated[
+        int | None, _option("--port", "PORT", "Of the store on the first host.", min=1, max=65535)
+    ] = None,
+    ssh_config: Annotated[
+        Path | None, _option("--ssh-config", "FILE", "In place of ~/.ssh/config.")
+    ] = None,
+    log_dir: Annotated[Path | None, _option("--log-dir", "DIR", "Where the logs go.")] = None,
+) -> None:
+    """Run a command on every host of a pod, or rehearse that on this machine."""
+    if sum(where is not None for where in (simulate, hosts, hostfile, tpu)) > 1:
+        raise CommandError("give only one of --simulate, --hosts, --hostfile and --tpu.")
+    _only_with("--hosts or --hostfile", hosts or hostfile, ssh_config=ssh_config)
+    _only_with("--tpu", tpu, zone=zone, project=project, create=create, spot=spot)
+    _only_with("--tpu", tpu, delete_after=delete_after, runtime_version=runtime_version)
+    options = Options(
+        command=command or [],
+        variables=parse_variables(env or []),
+        conda_env=conda_env,
+        docker_image=docker_image,
+        docker_flags=docker_flag or [],
+        sync=sync,
+        setup=setup,
+        wheels=wheel or [],
+        requirements=requirements,
+        dry_run=dry_run,
+        detach=detach,
+        max_restarts=max_restarts,
+        max_hours=max_hours,
+        timeout=timeout,
+        port=port,
+        log_dir=log_dir,
+    )
+    flags = ["-F", str(ssh_config.absolute())] if ssh_config else []
+    cluster: Cluster = local.ThisMachine()
+    if simulate is not None:
+        cluster = local.simulation(simulate)
+    elif hosts is not None:
+        cluster = ssh.from_list(hosts, flags)
+    elif hostfile is not None:
+        cluster = ssh.from_file(hostfile, flags)
+    elif tpu is not None:
+        from podling_host.launcher import cloud
+
+        cluster = cloud.cluster(
+            tpu, zone, project, create, spot, delete_after, runtime_version, max_hours
+        )
+    raise typer.Exit(launcher.run(cluster, options))
+
+
+def logs(
+    job: Job = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until it ends, and exit with its status.")
+    ] = False,
+) -> None:
+    """Print a job's output; by default the latest job's."""
+    raise typer.Exit(revisiting.logs(records.find(job), follow))
+
+
+def stop(job: Job = None) -> None:
+    """Stop a job on all its hosts; by default the one that is running."""
+    revisiting.stop(records.find(job, running=True))

@@ -1,3 +1,0 @@
-from podling_command import main
-
-main()

@@ -1,0 +1,1 @@
+"""What Podling does on a host without PyTorch."""

@@ -1,0 +1,1 @@
+"""The chips of this host, and the other hosts of its job."""

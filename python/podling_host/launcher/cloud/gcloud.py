@@ -1,0 +1,197 @@
+"""Runs gcloud, and turns its failures into errors that say what to do."""
+
+import contextlib
+import enum
+import json
+import math
+import os
+import re
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from podling_host.base.errors import CommandError
+from podling_host.cluster import tpu_host
+from podling_host.storage import gcs
+
+
+class Trouble(enum.Enum):
+    """Each has a pattern for gcloud's message, and a remedy. The first that matches counts."""
+
+    # Before LOGIN, because gcloud blames the login when it cannot reach the token server.
+    PASSING = (
+        r"UNAVAILABLE|INTERNAL|DEADLINE_EXCEEDED|ABORTED|[Ii]nternal error|ConnectionError"
+        r"|HTTPSConnectionPool|no answer within",
+        "Check this machine's network, and try again.",
+    )
+    LOGIN = (
+        r"active account selected|gcloud auth login|Reauthentication|UNAUTHENTICATED",
+        "Log in with `gcloud auth login`.",
+    )
+    BILLING = (
+        r"BILLING_DISABLED|requires billing to be enabled",
+        "Link a billing account to the project {project}.",
+    )
+    DISABLED = (
+        r"SERVICE_DISABLED|has not been used in project|not enabled on project",
+        "Run `gcloud services enable tpu.googleapis.com compute.googleapis.com "
+        "--project={project}`.",
+    )
+    CAPACITY = (
+        r"no more capacity|Insufficient \w* ?capacity|ZONE_RESOURCE_POOL_EXHAUSTED",
+        "{zone} has no such TPU free now. Try later, a smaller type, or another --zone.",
+    )
+    QUOTA = (
+        r"Quota .*exceeded|QUOTA_EXCEEDED|RESOURCE_EXHAUSTED",
+        "Delete TPUs that you no longer need, or ask for more quota under IAM & Admin > Quotas in "
+        "the console. It is granted for each TPU generation and zone, and apart for --spot.",
+    )
+    PERMISSION = (
+        r"PERMISSION_DENIED|Required '\S+' permission|'projects/[^/']+' was not found",
+        "Check the project ({project}) and the zone ({zone}), and that your account has the roles "
+        "TPU Admin, Service Account User and Compute Viewer there.",
+    )
+    MISSING = (r"NOT_FOUND|was not found", "Check the name, --zone and --project.")
+    INVALID = (
+        r"INVALID_ARGUMENT|Invalid value",
+        "`gcloud compute tpus tpu-vm accelerator-types list --zone={zone}` and "
+        "`gcloud compute tpus tpu-vm versions list --zone={zone}` show what that zone offers.",
+    )
+    SSH = (
+        r"exited with return code \[255\]|Could not SSH|ssh: connect to host",
+        "The network's firewall must let this machine reach port 22. If the key has a passphrase, "
+        "run `ssh-add ~/.ssh/google_compute_engine` first.",
+    )
+    OTHER = ("", "")
+
+
+class GcloudError(CommandError):
+    def __init__(self, arguments: list[str], said: str, project: str, zone: str) -> None:
+        self.trouble = next(kind for kind in Trouble if re.search(kind.value[0], said))
+        remedy = self.trouble.value[1].format_map({"project": project, "zone": zone})
+        last = "".join(f"\n  {line}" for line in said.strip().splitlines()[-12:])
+        self.said, self.summary = said, f"`{shlex.join(arguments)}` failed:{last}"
+        super().__init__(f"{self.summary}\n{remedy}".rstrip())
+
+
+class OutOfTimeError(CommandError):
+    def __init__(self) -> None:
+        super().__init__("--max-hours ran out while waiting for the TPU.", status=124)
+
+
+def _run(arguments: list[str], seconds: float) -> tuple[int, str, str]:
+    # Left to itself, gcloud looks for a metadata server on any machine.
+    unless_on_google = {} if gcs.on_google_vm() else {"CLOUDSDK_CORE_CHECK_GCE_METADATA": "false"}
+    try:
+        # In a session of its own nothing can prompt, and its ssh children can be ended with it.
+        process = subprocess.Popen(
+            [*arguments, "--quiet"],
+            env=unless_on_google | dict(os.environ),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+    except FileNotFoundError:
+        raise CommandError(
+            "--tpu needs `gcloud`, which is not on PATH. Install the Google Cloud CLI "
+            "(https://cloud.google.com/sdk/docs/install), then run `gcloud init`."
+        ) from None
+    with process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return 1, "", f"no answer within {seconds:.0f} seconds"
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+    return process.returncode, output, errors
+
+
+@dataclass(frozen=True)
+class Gcloud:
+    project: str
+    zone: str
+    # On the wall clock, which goes on while a laptop sleeps, as the bill does.
+    deadline: float = math.inf
+    patience: float = 10  # seconds for which a failed read is tried again
+
+    @property
+    def expired(self) -> bool:
+        return time.time() >= self.deadline
+
+    def command(self, *words: str, regional: bool = False) -> list[str]:
+        place = f"--region={self.zone.rpartition('-')[0]}" if regional else f"--zone={self.zone}"
+        return ["gcloud", "compute", *words, place, f"--project={self.project}"]
+
+    def run(self, command: list[str], seconds: float = 120) -> str:
+        if self.expired:
+            raise OutOfTimeError
+        status, output, errors = _run(command, min(seconds, self.deadline - time.time()))
+        if status and self.expired:
+            raise OutOfTimeError
+        if status:
+            raise GcloudError(command, errors, self.project, self.zone)
+        return output
+
+    def read(self, *words: str, regional: bool = False) -> Any:
+        """A resource as JSON, or None if there is none of that name."""
+        for _ in self.tries(self.patience):
+            try:
+                return self.json(self.command(*words, regional=regional))
+            except GcloudError as error:
+                if error.trouble is Trouble.MISSING:
+                    return None
+                if error.trouble is not Trouble.PASSING:
+                    raise
+                failure = error
+        raise failure
+
+    def json(self, command: list[str]) -> Any:
+        output = self.run([*command, "--format=json"])
+        try:
+            return json.loads(output)
+        except ValueError:
+            raise CommandError(
+                f"`{shlex.join(command)} --format=json` should print JSON, but printed "
+                f"{output[:200]!r}. Check that `gcloud` on PATH is Google's, and update it."
+            ) from None
+
+    def tries(self, seconds: float) -> Iterator[None]:
+        """Yields at once, and then after ever longer pauses for that long."""
+        end, pause = time.time() + seconds, 1.0
+        yield
+        while (left := end - time.time()) > 0:
+            time.sleep(max(0, min(pause, left, self.deadline - time.time())))
+            if self.expired:
+                raise OutOfTimeError
+            # Short waits are looked at often, and hours of waiting once a minute.
+            pause = min(pause * 2, 60 if seconds > 3600 else 10)
+            yield
+
+
+def configured(project: str | None, zone: str | None, deadline: float = math.inf) -> Gcloud:
+    """What is not given comes from gcloud's configuration, or from the TPU that this host is of."""
+    if not (project and zone):
+        settings = Gcloud("", "").json(["gcloud", "config", "list"])
+        project = project or settings.get("core", {}).get("project")
+        zone = zone or settings.get("compute", {}).get("zone") or tpu_host.metadata().get("ZONE")
+    if not project:
+        raise CommandError(
+            "gcloud has no default project. Give --project, or run `gcloud config set project ID`."
+        )
+    if not zone:
+        raise CommandError(
+            "gcloud has no default zone. Give the TPU's --zone, or run "
+            "`gcloud config set compute/zone ZONE`."
+        )
+    if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+){2,}", zone):
+        raise CommandError(f"--zone is {zone!r}, but must be a zone such as us-central1-a.")
+    return Gcloud(project, zone, deadline)

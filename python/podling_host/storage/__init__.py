@@ -1,0 +1,1 @@
+"""Files at a local path or in a bucket."""
