@@ -43,7 +43,7 @@ class Saves:
         torch.save = torch.serialization.save = self._with_holes(torch.save)
         torch_save.save = functools.partial(self._save_file, torch_save.save)
         # These work with the other processes of a job, which a dry run lacks.
-        on_import("torch_xla._internal.serialization", self._change_serialization)
+        on_import("torch_xla.utils.serialization", self._change_serialization)
         on_import("podling.checkpoint.manager", self._change_manager)
 
     def _skip(self, url: urls.Url) -> None:
