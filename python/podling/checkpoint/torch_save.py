@@ -1,9 +1,7 @@
 """Teaches torch.save and torch.load the device, and saves state so that plain PyTorch loads it."""
 
 import os
-import pickle
 import tempfile
-from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any
@@ -35,41 +33,6 @@ def _restore(storage: Any, location: str) -> Any:
 
 def register_device() -> None:
     torch.serialization.register_package(_PRIORITY, _tag, _restore)
-
-
-def _xla_tensors(data: Any, pickle_module: Any) -> list[torch.Tensor]:
-    found = []
-
-    class Finder(pickle_module.Pickler):
-        def persistent_id(self, it: Any) -> int | None:
-            if type(it) in (torch.Tensor, torch.nn.Parameter):
-                found.append(it)
-            elif not torch.is_storage(it):
-                return None
-            return 0
-
-    with open(os.devnull, "wb") as nowhere:
-        Finder(nowhere, pickle.HIGHEST_PROTOCOL).dump(data)
-    return [it for it in found if it.is_xla]
-
-
-def checking_first(torch_save: Callable[..., None]) -> Callable[..., None]:
-    """torch.save truncates its file before it reads a tensor, which may raise a step's failure."""
-
-    def save(obj: Any, f: Any, pickle_module: Any = pickle, *args: Any, **options: Any) -> None:
-        try:
-            for tensor in _xla_tensors(obj, pickle_module) if _engine.started() else ():
-                _engine.require_value(tensor)
-        except (IndexError, RuntimeError):
-            # The caller has truncated an open file already, and the step has been undone.
-            if hasattr(f, "write") and not any(
-                map(_engine.has_failed, _xla_tensors(obj, pickle_module))
-            ):
-                torch_save(obj, f, pickle_module, *args, **options)
-            raise
-        torch_save(obj, f, pickle_module, *args, **options)
-
-    return save
 
 
 def _save_as_cpu(data: Any, file: Any) -> None:

@@ -1,18 +1,14 @@
 """`torch.compile` on xla. A graph's ops are recorded once, and replayed into their step."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch._prims import rng_prims
-from torch.utils._pytree import tree_leaves
 
 from podling import _engine
 from podling.compile import regions
 from podling.compile.replay.graphs import replaying
-from podling.runtime import device_module, rng
 from podling.runtime.devices import is_xla
 
 _aten = torch.ops.aten
@@ -49,38 +45,6 @@ def _restore_checkpoints(module: torch.fx.GraphModule) -> None:
             part.recompile()
 
 
-def _run_and_save_rng_state(device: torch.device, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return device_module.get_rng_state(device), op(*args, **kwargs)
-
-
-def _run_with_rng_state(
-    device: torch.device, state: torch.Tensor, op: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    with rng.fork_rng(device):
-        device_module.set_rng_state(state, device)
-        return op(*args, **kwargs)
-
-
-def _select(
-    on_xla: Callable[..., Any], other: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
-    devices = [kwargs.get("device"), *(x.device for x in args if is_xla(x))]
-    device = next((torch.device(it) for it in devices if it), None)
-    if device and device.type == "xla":
-        return on_xla(device, *args, **kwargs)
-    return other(*args, **kwargs)
-
-
-def recompute_random_ops() -> None:
-    """AOTAutograd repeats a checkpoint's draws with two ops that have a fixed list of devices."""
-    key = torch._C.DispatchKey.BackendSelect
-    for op, on_xla in (
-        (rng_prims.run_and_save_rng_state, _run_and_save_rng_state),
-        (rng_prims.run_with_rng_state, _run_with_rng_state),
-    ):
-        op.py_impl(key)(functools.partial(_select, on_xla, op.py_kernels.pop(key)))
-
-
 def extract_compiled_graph(
     xla_model: torch.fx.GraphModule, xla_args: Sequence[Any]
 ) -> Callable[..., Any]:
@@ -108,8 +72,3 @@ def extract_compiled_graph(
         return outputs
 
     return run
-
-
-def uses_xla(module: torch.fx.GraphModule) -> bool:
-    values = [node.meta.get("example_value") for node in module.graph.nodes]
-    return any(map(is_xla, tree_leaves(values)))

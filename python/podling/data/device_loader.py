@@ -5,9 +5,10 @@ import contextlib
 import itertools
 import queue
 import threading
+import time
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from podling.runtime.devices import index_of
 
 _POLL_SECONDS = 0.05
 _JOIN_SECONDS = 5  # a thread that is stuck in the dataset for longer ends when that returns
+
+# Each is called when a loop has got a batch, with the time in nanoseconds at which it asked.
+wait_observers: list[Callable[[int], None]] = []
 
 
 def _until_the_end(batches: Iterator[Any]) -> Iterator[Any]:
@@ -178,7 +182,10 @@ class PerDeviceLoader:
         due = self._taken % self._loader._batches_per_execution == 0
         if due:
             steps.sync()
+        start = time.time_ns()
         item = self._loader._feed.take(self._device)
+        for observe in wait_observers:
+            observe(start)
         if not isinstance(item, _End):
             self._taken += 1
             return item

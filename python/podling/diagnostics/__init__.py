@@ -1,6 +1,6 @@
 """What a running job can tell of itself: recompiles, time, profiles and saved programs."""
 
-from podling.diagnostics import debugging, notices, saved_programs, scopes, torch_profiler
+from podling.diagnostics import debugging, notices, saved_programs, scopes
 from podling.job import compiles
 from podling.runtime import metrics, steps
 from podling_host.base.environment import flag, variable
@@ -15,7 +15,6 @@ def _save_metrics() -> None:
 
 def install() -> None:
     compiles.observers += [notices.of_long_compile, notices.of_recompiles, saved_programs.save]
-    torch_profiler.patch()
     follow_variables()
 
 

@@ -1,13 +1,9 @@
 """Collects what the engine and the loaders do, for as long as anyone wants to know."""
 
-import contextlib
-import functools
 import os
 import threading
 import time
-from typing import Any, NamedTuple
-
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from typing import NamedTuple
 
 from podling import _engine
 from podling.data import device_loader
@@ -27,7 +23,6 @@ class Event(NamedTuple):
 
 _lock = threading.RLock()
 _open: list["Timeline"] = []
-_restore = contextlib.ExitStack()
 
 
 def _deliver(events: list[Event]) -> None:
@@ -45,19 +40,10 @@ def add(kind: str, detail: str, start: int, stack: int = 0, thread: int = 0) -> 
         _deliver([Event(kind, detail, 0, start, time.time_ns() - start, thread, stack)])
 
 
-def _time_as_input(owner: type, name: str) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def timed(*arguments: Any) -> Any:
-        start = time.time_ns()
-        try:
-            return original(*arguments)
-        finally:
-            add("input", "", start, _engine.current_stack())
-
-    setattr(owner, name, timed)
-    _restore.callback(setattr, owner, name, original)
+def add_input(start: int) -> None:
+    """A wait for a batch, which ends now."""
+    if _open:
+        add("input", "", start, _engine.current_stack())
 
 
 def _update() -> None:
@@ -73,9 +59,6 @@ class Timeline:
     def open(self) -> "Timeline":
         with _lock:
             _deliver([])
-            if not _open:
-                _time_as_input(_BaseDataLoaderIter, "__next__")
-                _time_as_input(device_loader._Feed, "take")
             _open.append(self)
             _update()
         return self
@@ -89,8 +72,6 @@ class Timeline:
             _deliver([])
             if self in _open:
                 _open.remove(self)
-            if not _open:
-                _restore.close()
             _update()
         return self.events
 
@@ -101,3 +82,4 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+device_loader.wait_observers.append(add_input)

@@ -3,10 +3,8 @@
 With the one that PyTorch has, they would draw in turns, and get different weights from one seed.
 """
 
-import functools
 import threading
-import warnings
-from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -17,51 +15,22 @@ class _Own(threading.local):
     generator = _shared
 
 
-_own = _Own()
+own = _Own()
+# They make PyTorch draw from `own`, which slows its draws, so only such replicas run them.
+installers: list[Callable[[], object]] = []
 
 
-class _Current:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(_own.generator, name)
-
-
-def _draw(kernel: Any, position: int, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if position < len(args):
-        args = (*args[:position], args[position] or _own.generator, *args[position + 1 :])
-    else:
-        kwargs["generator"] = kwargs.get("generator") or _own.generator
-    return kernel.call_boxed(keys, *args, **kwargs)
-
-
-@functools.cache  # which keeps the kernels registered
-def install() -> torch.library.Library:
-    library = torch.library.Library("aten", "IMPL")
-    on_cpu = set(torch._C._dispatch_get_registrations_for_dispatch_key("CPU"))
-    for schema in torch._C._jit_get_all_schemas():
-        names = [argument.name for argument in schema.arguments]
-        op = f"{schema.name}.{schema.overload_name}".rstrip(".")
-        if op in on_cpu and op.startswith("aten::") and "generator" in names:
-            kernel = torch.library.get_kernel(op, "CPU")
-            draw = functools.partial(_draw, kernel, names.index("generator"))
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # that a kernel is replaced
-                library.impl(op, draw, "CPU", with_keyset=True)
-
-    torch.random.default_generator = _Current()  # type: ignore[attr-defined, assignment]
-    lookup = torch.__getattr__  # type: ignore[attr-defined]
-    del torch.default_generator
-    torch.__getattr__ = lambda name: (  # type: ignore[attr-defined, method-assign]
-        _own.generator if name == "default_generator" else lookup(name)
-    )
-    return library
+def install() -> None:
+    for installer in installers:
+        installer()
 
 
 def begin() -> None:
     """On a replica's thread. It goes on from where the process stands, as a fork would."""
-    _own.generator = _shared.clone_state()
+    own.generator = _shared.clone_state()
 
 
 def seed_other_threads(seed: int) -> None:
     """Those of loaders, which have no generator of their own."""
-    if _own.generator is not _shared:
+    if own.generator is not _shared:
         _shared.manual_seed(seed)

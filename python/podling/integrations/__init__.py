@@ -1,1 +1,14 @@
-"""Connects Podling to PyTorch and other libraries. No other package patches them."""
+"""Connects Podling to PyTorch and other libraries. No other package patches them.
+
+Importing a library's file registers its patches, which docs/internals/patches.md lists.
+"""
+
+from podling.integrations import (  # noqa: F401
+    accelerate,
+    composer,
+    diffusers,
+    jax,
+    lightning,
+    pytorch,
+    transformers,
+)

@@ -1,7 +1,8 @@
-"""Changes a module once it has been imported, and reports the changes whose target has gone."""
+"""Patches a module once it has been imported, and reports the patches whose target has gone."""
 
 import contextlib
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,11 +10,12 @@ from importlib import metadata
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from podling import _engine
 
 Change = Callable[[Any], None]
+Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
 
 _waiting: dict[str, list[Change]] = {}
 _gone: list[str] = []
@@ -64,21 +66,37 @@ def on_import(name: str, change: Change) -> None:
         spec.__class__ = ObservedSpec
 
 
-def wrap(owner: Any, name: str, change: Callable[..., Any]) -> None:
-    """Send calls to `change(original, ...)`, also where a function has been imported by name."""
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any], everywhere: bool = True) -> None:
+    """Send calls to `wrapper(original, ...)`. `everywhere` is wherever it was imported by name."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def changed(*arguments: Any, **keywords: Any) -> Any:
-        return change(original, *arguments, **keywords)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        return wrapper(original, *arguments, **keywords)
 
-    setattr(owner, name, changed)
-    for module in list(sys.modules.values()) if isinstance(owner, ModuleType) else ():
+    is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+    setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
+    is_imported = everywhere and isinstance(owner, ModuleType)
+    for module in list(sys.modules.values()) if is_imported else ():
         # Any other way to its names would make a lazy module load.
         if issubclass(type(module), ModuleType):
             names = object.__getattribute__(module, "__dict__")
             if names.get(name) is original:
-                names[name] = changed
+                names[name] = wrapped
+
+
+def patch(module: str, path: str, everywhere: bool = True) -> Callable[[Wrapper], Wrapper]:
+    """A decorator, which wraps a "function" or a "Class.method" once its module is imported."""
+    *owners, name = path.split(".")
+
+    def register(wrapper: Wrapper) -> Wrapper:
+        def apply(found: ModuleType) -> None:
+            wrap(functools.reduce(getattr, owners, found), name, wrapper, everywhere)
+
+        on_import(module, apply)
+        return wrapper
+
+    return register
 
 
 def _is_missing(name: str) -> bool:
@@ -120,5 +138,4 @@ class _Finder(MetaPathFinder):
         return spec
 
 
-def install() -> None:
-    sys.meta_path.insert(0, _Finder())
+sys.meta_path.insert(0, _Finder())

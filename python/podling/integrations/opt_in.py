@@ -5,7 +5,7 @@ import dis
 import functools
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from types import FrameType
@@ -51,14 +51,30 @@ def is_wanted() -> bool:
     return _is_imported or any(map(flag, _VARIABLES)) or _has_tpu()
 
 
-def package_of(frame: FrameType) -> str:
+def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def is_library(frame: FrameType) -> bool:
-    if package_of(frame) in ("__main__", "__mp_main__"):
+def _is_library(frame: FrameType) -> bool:
+    if _package_of(frame) in ("__main__", "__mp_main__"):
         return False
-    return package_of(frame) in _LIBRARIES or bool(_INSTALLED.search(frame.f_code.co_filename))
+    return _package_of(frame) in _LIBRARIES or bool(_INSTALLED.search(frame.f_code.co_filename))
+
+
+def loading_library() -> FrameType | None:
+    """The caller of a wrapped function, if that is a library's module while it is imported."""
+    caller = sys._getframe()
+    while caller.f_back and _package_of(caller) == "podling":
+        caller = caller.f_back
+    return caller if caller.f_code.co_name == "<module>" and _is_library(caller) else None
+
+
+@import_hooks.patch("accelerate.utils.imports", "is_torch_xla_available")
+@import_hooks.patch("transformers.utils.import_utils", "is_torch_xla_available")
+def _offer_xla_if_wanted(original: Callable[..., bool], *arguments: Any, **options: Any) -> bool:
+    # Modules ask as they load, to import what they may need: the user can still ask after that.
+    is_offered = is_wanted() or loading_library() is not None
+    return is_offered and original(*arguments, **options)
 
 
 def _note_importer(frame: FrameType | None) -> None:
@@ -66,9 +82,9 @@ def _note_importer(frame: FrameType | None) -> None:
     if frame is None or _is_imported:
         return
     is_import = frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_NAME"]
-    while frame.f_back and package_of(frame) == "importlib":
+    while frame.f_back and _package_of(frame) == "importlib":
         is_import, frame = True, frame.f_back
-    _is_imported |= is_import and not is_library(frame)
+    _is_imported |= is_import and not _is_library(frame)
 
 
 class _Spec(import_hooks.ObservedSpec):

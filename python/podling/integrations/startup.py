@@ -13,13 +13,7 @@ from podling import _engine, diagnostics
 from podling.checkpoint import torch_save
 from podling.compile import kernels
 from podling.distributed import process_group
-from podling.integrations import (
-    accelerate_datasets,
-    import_hooks,
-    libraries,
-    pytorch,
-    pytorch_data_loader,
-)
+from podling.integrations import import_hooks, pytorch
 from podling.job import compiles
 from podling.runtime import (
     attention_masks,
@@ -71,10 +65,6 @@ def install() -> None:
     attention_masks.register()
     kernels.install()
     compiles.observers.append(precision.warn_of_slow_products)
-    pytorch.apply()
-    libraries.adapt()
-    pytorch_data_loader.follow_data_loaders()
-    accelerate_datasets.follow_accelerate()
     diagnostics.install()
     tpu_info.announce_simulation()
     atexit.register(_engine.prepare_exit)

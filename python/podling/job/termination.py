@@ -1,25 +1,18 @@
 """Putting off SIGTERM until a checkpoint is saved."""
 
-import functools
 import os
 import signal
 import threading
 from typing import Any, NoReturn
 
-from torch.utils.data import _utils as loader_internals
-
-from podling import _engine
-
 STATUS = 128 + signal.SIGTERM  # what a shell reports for a process that the signal has ended
-
-_worker_loop = loader_internals.worker._worker_loop
 
 
 class _State:
     def __init__(self) -> None:
         self.deferrers: set[int] = set()
         self.received = False
-        self.interrupts = self.has_left = False
+        self.interrupts = self.has_left = self.shields_workers = False
         self.previous: Any = signal.SIG_DFL
 
 
@@ -97,19 +90,11 @@ def _forget() -> None:
 os.register_at_fork(after_in_child=_forget)
 
 
-def _run_worker(trainer: int, *args: Any, **kwargs: Any) -> None:
-    handling = loader_internals.signal_handling
-    set_handlers = handling._set_worker_signal_handlers
-
-    def set_ours() -> None:
-        set_handlers()
-        _engine.heed_sigterm_only_from(trainer)
-
-    handling._set_worker_signal_handlers = set_ours
-    _worker_loop(*args, **kwargs)
-
-
 def shield_loader_workers() -> None:
     """A machine that shuts down signals every process, and PyTorch answers the death of a worker
     by raising in the trainer, wherever that is. From now on, workers end only with the trainer."""
-    loader_internals.worker._worker_loop = functools.partial(_run_worker, os.getpid())
+    _state.shields_workers = True
+
+
+def shields_loader_workers() -> bool:
+    return _state.shields_workers

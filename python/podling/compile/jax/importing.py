@@ -3,7 +3,11 @@
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from importlib.util import find_spec
+
+# A program that uses JAX for itself alone never runs these.
+on_first_use: list[Callable[[], None]] = []
 
 
 def is_installed() -> bool:
@@ -14,7 +18,6 @@ def is_installed() -> bool:
 def _confine_to_cpu() -> None:
     flags = os.environ.get("LIBTPU_INIT_ARGS")
     import jax
-    from jax._src import xla_bridge
 
     # On a TPU host, importing JAX adds flags that are meant for its own runtime.
     if flags is None:
@@ -22,8 +25,8 @@ def _confine_to_cpu() -> None:
     else:
         os.environ["LIBTPU_INIT_ARGS"] = flags
     jax.config.update("jax_platforms", "cpu")
-    # Else JAX loads the CUDA plugin that Podling uses, and registers its own handlers there.
-    xla_bridge._plugins_registered = True
+    for hook in on_first_use:
+        hook()
     # A loader's forked workers never use JAX's threads.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning)
 

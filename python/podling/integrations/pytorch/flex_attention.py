@@ -12,6 +12,8 @@ import torch
 from torch._C import DispatchKey
 from torch.overrides import TorchFunctionMode
 
+from podling.integrations.import_hooks import on_import, patch
+
 Mod = Callable[..., torch.Tensor]
 
 _AUTOCAST: Any = torch._C._parse_dispatch_key("AutocastXLA")  # the enum lacks this name
@@ -125,19 +127,17 @@ def _autocast(
         return _attend(query, key, value, *rest)
 
 
-@functools.cache
-def install(module: Any) -> None:
-    """Into `torch.nn.attention.flex_attention`, once it has been imported."""
+def _register_kernels(module: Any) -> None:
     operator = module.flex_attention_hop
     operator.py_impl(_AUTOCAST)(_autocast)
     operator.py_impl(DispatchKey.AutogradXLA)(_attend)
     operator.py_impl(DispatchKey.XLA)(_attend)  # inference mode leaves out autograd
 
-    # Its list of devices is the one thing that has no hook.
-    validate = module._validate_device
 
-    def validate_others(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> None:
-        if query.device.type != "xla":
-            validate(query, key, value)
+@patch("torch.nn.attention.flex_attention", "_validate_device")
+def _accept_xla(original: Callable[..., None], query: torch.Tensor, *others: torch.Tensor) -> None:
+    if query.device.type != "xla":
+        original(query, *others)
 
-    module._validate_device = validate_others
+
+on_import("torch.nn.attention.flex_attention", _register_kernels)

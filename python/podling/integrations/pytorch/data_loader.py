@@ -1,19 +1,25 @@
-"""Has a DataLoader tell its sharded dataset of each pass, for which PyTorch has no hook."""
+"""A DataLoader tells its sharded dataset of each pass, is timed, and may outlive a SIGTERM."""
 
 import copy
 import functools
+import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from podling import _engine
 from podling.data import seeding
 from podling.data.cache import key_of
 from podling.data.cursors import is_within_accelerate
 from podling.data.passes import Counted
 from podling.data.position import Board
-from podling.data.sharded import ShardedDataset, is_sharded
+from podling.data.sharded import is_sharded
+from podling.diagnostics import timeline
+from podling.integrations.import_hooks import patch
+from podling.job import termination
 
 
 class _LoaderIterator(Counted):
@@ -23,12 +29,13 @@ class _LoaderIterator(Counted):
         return getattr(vars(self).get("batches"), name)
 
 
-def with_dataset(loader: DataLoader[Any], data: ShardedDataset, **others: Any) -> DataLoader[Any]:
+def replace(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
     loader = copy.copy(loader)
-    vars(loader).update(dataset=data, **others)  # a DataLoader refuses to be changed
+    vars(loader).update(attributes)  # a DataLoader refuses to be changed
     return loader
 
 
+@patch("torch.utils.data", "DataLoader.__iter__")
 def _iterate(original: Callable[..., Iterator[Any]], loader: DataLoader[Any]) -> Iterator[Any]:
     data = loader.dataset
     if not is_sharded(data):
@@ -46,7 +53,7 @@ def _iterate(original: Callable[..., Iterator[Any]], loader: DataLoader[Any]) ->
     # The workers' seed would be drawn from the loop's generator, once too often after a restart.
     seed = int(key_of(torch.initial_seed(), one.reading)[:15], 16)
     generator = loader.generator or torch.Generator().manual_seed(seed)
-    inner = with_dataset(loader, told, generator=generator)
+    inner = replace(loader, dataset=told, generator=generator)
 
     counted = _LoaderIterator(one)
     counted.batches, loader._iterator = original(inner), inner._iterator
@@ -54,11 +61,24 @@ def _iterate(original: Callable[..., Iterator[Any]], loader: DataLoader[Any]) ->
     return counted
 
 
-def follow_data_loaders() -> None:
-    original = DataLoader.__iter__
+@patch("torch.utils.data.dataloader", "_BaseDataLoaderIter.__next__")
+def _time_as_input(original: Callable[[Any], Any], batches: Any) -> Any:
+    start = time.time_ns()
+    try:
+        return original(batches)
+    finally:
+        timeline.add_input(start)
 
-    @functools.wraps(original)
-    def iterate(loader: DataLoader[Any]) -> Any:
-        return _iterate(original, loader)
 
-    DataLoader.__iter__ = iterate  # type: ignore[method-assign, assignment]
+def _init_worker(trainer: int, init_fn: Callable[[int], None] | None, worker: int) -> None:
+    _engine.heed_sigterm_only_from(trainer)
+    if init_fn is not None:
+        init_fn(worker)
+
+
+@patch("torch.utils.data.dataloader", "_MultiProcessingDataLoaderIter.__init__")
+def _shield_workers(original: Callable[..., None], batches: Any, loader: DataLoader[Any]) -> None:
+    if termination.shields_loader_workers():
+        init_fn = functools.partial(_init_worker, os.getpid(), loader.worker_init_fn)
+        loader = replace(loader, worker_init_fn=init_fn)
+    original(batches, loader)

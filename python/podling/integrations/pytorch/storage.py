@@ -11,16 +11,18 @@ from torch import UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
 from podling import _engine
+from podling.integrations.import_hooks import patch, wrap
 
 
-def _as_bytes(storage: UntypedStorage) -> torch.Tensor:
+def as_bytes(storage: UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def _new(cls: type[UntypedStorage], *arguments: Any, **keywords: Any) -> UntypedStorage:
+@patch("torch.storage", "UntypedStorage.__new__")
+def _new(original: Any, cls: type, *arguments: Any, **keywords: Any) -> UntypedStorage:
     device = keywords.get("device")
     if not isinstance(device, str | torch.device) or torch.device(device).type != "xla":
-        return torch._C.StorageBase.__new__(cls, *arguments, **keywords)
+        return original(cls, *arguments, **keywords)
     (contents,) = arguments or (0,)
     make = torch.empty if isinstance(contents, numbers.Integral) else torch.tensor
     return make(contents, dtype=torch.uint8, device=device).untyped_storage()
@@ -28,11 +30,11 @@ def _new(cls: type[UntypedStorage], *arguments: Any, **keywords: Any) -> Untyped
 
 def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
     if size >= storage.nbytes():
-        _as_bytes(storage).resize_(size)
+        as_bytes(storage).resize_(size)
         return storage
     kept = torch.empty(size, dtype=torch.uint8, device=storage.device)
-    kept.copy_(_as_bytes(storage)[:size])
-    _engine.swap_storages(_as_bytes(storage), kept)
+    kept.copy_(as_bytes(storage)[:size])
+    _engine.swap_storages(as_bytes(storage), kept)
     return storage
 
 
@@ -64,15 +66,8 @@ _METHODS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _override(name: str, for_xla: Callable[..., Any]) -> None:
-    original = getattr(UntypedStorage, name)
-
-    @functools.wraps(original)
-    def method(storage: UntypedStorage, *arguments: Any, **keywords: Any) -> Any:
-        chosen = for_xla if storage.device.type == "xla" else original
-        return chosen(storage, *arguments, **keywords)
-
-    setattr(UntypedStorage, name, method)
+def _dispatch(for_xla: Any, original: Any, storage: UntypedStorage, *args: Any, **kw: Any) -> Any:
+    return (for_xla if storage.device.type == "xla" else original)(storage, *args, **kw)
 
 
 def _reduce_for_process(storage: UntypedStorage) -> Any:
@@ -82,22 +77,14 @@ def _reduce_for_process(storage: UntypedStorage) -> Any:
     return reduce_storage(storage)
 
 
-def _refuse_dlpack() -> None:
+@patch("torch", "Tensor.__dlpack__")
+def _refuse_dlpack(original: Callable[..., Any], tensor: torch.Tensor, **keywords: Any) -> Any:
     # For xla tensors, PyTorch's own imports a module of torch_xla that only served GPUs.
-    export = torch.Tensor.__dlpack__
-
-    @functools.wraps(export)
-    def method(tensor: torch.Tensor, **keywords: Any) -> Any:
-        if tensor.device.type == "xla":
-            raise BufferError("an xla tensor cannot be exported through DLPack. Call cpu() first.")
-        return export(tensor, **keywords)
-
-    torch.Tensor.__dlpack__ = method  # type: ignore[assignment]
+    if tensor.device.type == "xla":
+        raise BufferError("an xla tensor cannot be exported through DLPack. Call cpu() first.")
+    return original(tensor, **keywords)
 
 
-def patch() -> None:
-    _refuse_dlpack()
-    UntypedStorage.__new__ = staticmethod(_new)  # type: ignore[assignment]
-    for name, for_xla in _METHODS.items():
-        _override(name, for_xla)
-    reduction.register(UntypedStorage, _reduce_for_process)
+for _name, _for_xla in _METHODS.items():
+    wrap(UntypedStorage, _name, functools.partial(_dispatch, _for_xla))
+reduction.register(UntypedStorage, _reduce_for_process)

@@ -1,0 +1,49 @@
+"""Patches of PyTorch's Python code, each where PyTorch offers no hook."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from podling.integrations.import_hooks import wrap
+from podling.integrations.pytorch import (  # noqa: F401
+    data_loader,
+    dynamo,
+    flex_attention,
+    optimizers,
+    profiler,
+    rng,
+    serialization,
+    storage,
+)
+from podling.runtime.devices import is_xla
+
+
+def _reaches_xla(outputs: Sequence[torch.Tensor | GradientEdge]) -> bool:
+    if any(map(is_xla, outputs)):
+        return True
+    pending: list[Any] = [it.node if isinstance(it, GradientEdge) else it.grad_fn for it in outputs]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if any(it.device.type == "xla" for it in node._input_metadata):
+                return True
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return False
+
+
+def _run_backward(original: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if not _reaches_xla(outputs):
+        return original(outputs, *args, **kwargs)
+    with torch.autograd.set_multithreading_enabled(False):
+        return original(outputs, *args, **kwargs)
+
+
+@functools.cache
+def run_backward_on_callers_thread() -> None:
+    """For the start of the runtime. Autograd makes its threads for devices at the first backward
+    pass, and has none for xla if that came earlier. Recording needs none."""
+    wrap(torch.autograd.graph, "_engine_run_backward", _run_backward)

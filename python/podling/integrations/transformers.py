@@ -1,0 +1,183 @@
+"""Transformers: masks that a fused kernel takes, `generate` in a few programs, and FSDPv2."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from podling import _engine
+from podling.integrations.import_hooks import on_import, patch, wrap
+from podling.runtime import rng
+from podling.runtime.attention_masks import structured_mask
+from podling.runtime.devices import is_xla
+from podling.spmd import fsdp
+
+_GROWING = ("inputs", "input_ids", "attention_mask", "position_ids", "token_type_ids")
+# With these, the caller's own code or tensors would meet the ids, and expect them on the device.
+_FOREIGN = (
+    "logits_processor",
+    "stopping_criteria",
+    "prefix_allowed_tokens_fn",
+    "assistant_model",
+    "custom_generate",
+    "negative_prompt_ids",
+    "inputs_embeds",
+    "synced_gpus",
+)
+
+
+def _describe(function: Callable[..., Any], parts: dict[str, Any]) -> bool:
+    """Adds the conditions of one of Transformers' mask functions. False if it is not known."""
+    if getattr(function, "__module__", None) != "transformers.masking_utils":
+        return False
+    held = inspect.getclosurevars(function).nonlocals
+    match function.__qualname__.partition(".")[0], held:
+        case "causal_mask_function", _:
+            parts["is_causal"] = True
+        case "bidirectional_mask_function", _:
+            pass
+        case "and_masks", {"mask_functions": functions}:
+            return all(_describe(it, parts) for it in functions)
+        case "sliding_window_overlay", {"sliding_window": int(size)} if size > 0:
+            parts["window"] = min(size, parts.get("window", size))
+        case "packed_sequence_mask_function", {"packed_sequence_mask": ids}:
+            is_first = "key_segments" not in parts
+            parts["query_segments"] = parts["key_segments"] = ids
+            return is_first
+        case "remap_positions_for_packed_sequence", {"mask_function": inner}:
+            # Within one of the packed sequences, positions differ as indices do.
+            return "key_segments" not in parts and _describe(inner, parts)
+        case _:
+            return False
+    return True
+
+
+def _sdpa_mask(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    device, padding = torch.device(options.get("device", "cpu")), options.get("attention_mask")
+    length, parts = options.get("kv_length"), dict[str, Any]()
+    is_whole = (
+        device.type == "xla"
+        and not torch.compiler.is_compiling()
+        and not arguments
+        and all(
+            type(options.get(it)) is int and options[it] == 0 for it in ("q_offset", "kv_offset")
+        )
+        and (padding is None or (padding.shape[1:] == (length,) and padding.dtype == torch.bool))
+        and _describe(options.get("mask_function", original), parts)
+    )
+    rows = options.get("q_length")
+    if not is_whole or not rows or not length or ("window" in parts and "is_causal" not in parts):
+        return original(*arguments, **options)
+    needs_none = padding is None and parts.keys() <= {"is_causal"}
+    if needs_none or (parts and rows != length):
+        return original(**options)
+    mask = structured_mask((rows, length), device, kept_keys=padding, **parts)
+    assert mask is not None
+    return mask.expand(options["batch_size"], 1, rows, length)
+
+
+def _register_sdpa_mask(module: Any) -> None:
+    masks = module.AttentionMaskInterface
+    masks.register("sdpa", functools.partial(_sdpa_mask, masks()["sdpa"]))
+
+
+@patch("transformers.masking_utils", "find_packed_sequence_indices")
+def _find_packed_sequences(original: Callable[..., Any], position_ids: torch.Tensor) -> Any:
+    """Transformers reads the device to learn whether anything is packed."""
+    if not is_xla(position_ids) or torch.compiler.is_compiling():
+        return original(position_ids)
+    slopes = _engine.slopes(position_ids)
+    if position_ids.size(-1) == 1 or (slopes and slopes[-1] == 1):
+        return None
+    starts = position_ids.diff(prepend=position_ids[:, :1] - 1) != 1
+    return starts.cumsum(-1)
+
+
+@patch("transformers.integrations.sdpa_attention", "use_gqa_in_sdpa")
+def _use_gqa(original: Callable[..., bool], mask: Any, key: torch.Tensor, *arguments: Any) -> bool:
+    """Transformers repeats the keys if there is a mask, for the sake of CUDA's kernels."""
+    return original(None if is_xla(key) else mask, key, *arguments)
+
+
+def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
+    configs = options.get("generation_config"), model.generation_config
+    values = options.get(name), *(getattr(config, name, None) for config in configs)
+    return next((value for value in values if value is not None), None)
+
+
+def _can_generate_on_host(model: Any, options: dict[str, Any]) -> bool:
+    cache = options.get("cache", options.get("past_key_values"))
+    return (
+        (
+            _setting(model, options, "cache_implementation") == "static"
+            or getattr(cache, "is_compileable", False)
+        )
+        and not model.config.is_encoder_decoder
+        and not any(torch.is_tensor(value := options.get(name)) or value for name in _FOREIGN)
+        and not any(torch.is_tensor(options[name]) for name in options.keys() - _GROWING)
+    )
+
+
+@contextmanager
+def _host_draws_following(device: torch.device) -> Iterator[None]:
+    """The device's generator still decides the tokens, so all hosts under SPMD pick the same."""
+    with torch.random.fork_rng(devices=[], device_type="xla"):
+        torch.default_generator.manual_seed(rng.get_rng_state(device))
+        torch.rand((), device=device)
+        yield
+
+
+def _generate(original: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
+    """The loop appends to the ids, the positions and the mask, and each new length would be a
+    compile. It also accepts those on the host, and then sends the model only fixed shapes."""
+    ids = arguments[0] if arguments else options.get("inputs", options.get("input_ids"))
+    if not (
+        ids is not None
+        and is_xla(ids)
+        and len(arguments) <= 1
+        and _can_generate_on_host(model, options)
+    ):
+        return original(model, *arguments, **options)
+
+    growing = {name: options[name].cpu() for name in _GROWING if options.get(name) is not None}
+    samples = _setting(model, options, "do_sample")
+    with _host_draws_following(ids.device) if samples else nullcontext():
+        result = original(model, *(it.cpu() for it in arguments), **{**options, **growing})
+    if torch.is_tensor(result):
+        return result.to(ids.device)
+    for name, value in list(result.items()):
+        if torch.is_tensor(value) or isinstance(value, tuple):
+            result[name] = tree_map_only(torch.Tensor, lambda it: it.to(ids.device), value)
+    return result
+
+
+def _patch_generate(module: Any) -> None:
+    if not hasattr(module, "move_to_device"):  # older releases need the ids on the model's device
+        raise AttributeError("its generate takes no ids on the host")
+    wrap(module.GenerationMixin, "generate", _generate)
+
+
+@patch("transformers.integrations.tpu", "wrap_model_xla_fsdp")
+def _shard_in_place(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
+    # Trainer creates no optimizer for a model that FSDPv2 has wrapped, and would save it under the
+    # wrappers' names, which neither resuming nor from_pretrained reads.
+    if not getattr(model, "_is_sharded_in_place", False):  # train() may be called again
+        model = fsdp.dissolve(original(model, *arguments, **options))
+        model._is_sharded_in_place = True
+    return model
+
+
+@patch("kernels._internals.layer.kernelize", "_validate_device_type", everywhere=False)
+def _accept_xla(original: Callable[[str], None], kind: str) -> None:
+    # Transformers looks for hub kernels in train() and eval(), and raises for a device that it does
+    # not know. Past this check it finds none for xla, and keeps the model's own layers.
+    if kind != "xla":
+        original(kind)
+
+
+on_import("transformers.masking_utils", _register_sdpa_mask)
+on_import("transformers.generation.utils", _patch_generate)
