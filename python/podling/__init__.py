@@ -6,10 +6,10 @@ __version__ = check_installation()
 
 from podling import data
 from podling.compile.kernels import KernelWarning
-from podling.compile.replay.capturing import CaptureWarning, capture
+from podling.compile.replay.capture import CaptureWarning, capture
 from podling.data.padding import PadCollator
-from podling.diagnostics.explaining import explain
-from podling.diagnostics.notices import RecompileWarning
+from podling.diagnostics.compile_warnings import RecompileWarning
+from podling.diagnostics.observer import explain
 from podling.integrations.startup import install
 from podling.runtime.fallback import FallbackWarning
 from podling.runtime.precision import PrecisionWarning

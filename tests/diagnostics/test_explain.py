@@ -14,7 +14,7 @@ import torch
 
 import podling
 import torch_xla
-from podling.diagnostics import notices
+from podling.diagnostics import compile_warnings
 from podling_host.explain import page
 from support.launches import Launcher, until
 
@@ -162,8 +162,8 @@ def test_an_endless_job_is_explained_when_it_is_stopped_in_the_background(tmp_pa
 
 
 def test_a_run_of_recompiles_warns_once(monkeypatch):
-    monkeypatch.setattr(notices, "_has_warned", False)
-    monkeypatch.setattr(notices, "_RUN_OF_RECOMPILES", 3)
+    monkeypatch.setattr(compile_warnings, "_has_warned", False)
+    monkeypatch.setattr(compile_warnings, "_RUN_OF_RECOMPILES", 3)
 
     def loop():
         for length in range(71, 76):
@@ -182,8 +182,8 @@ def test_a_long_compile_shows_that_it_is_working(monkeypatch, capsys):
     class Recipe:
         number, op_count, compiled = -1, 12345, False
 
-    monkeypatch.setattr(notices, "_LONG_COMPILE_SECONDS", 0.01)
-    with notices.of_long_compile(Recipe):
+    monkeypatch.setattr(compile_warnings, "_LONG_COMPILE_SECONDS", 0.01)
+    with compile_warnings.report_long_compile(Recipe):
         while not (said := capsys.readouterr().err):
             time.sleep(0.01)
     assert "still compiling the 12,345 ops" in said

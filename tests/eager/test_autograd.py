@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,6 +86,22 @@ def test_gradients_cross_between_devices_and_keep_the_layout():
     moved.square().cpu().sum().backward()
     torch.testing.assert_close(x.grad, 2 * x, check_stride=True)
     assert moved.grad.is_xla
+
+
+@pytest.mark.parametrize("as_edge", [False, True])
+@pytest.mark.parametrize(("inner", "outer"), [("cpu", "cpu"), ("xla", "cpu"), ("xla", "xla")])
+def test_only_a_pass_that_reaches_xla_loses_autograds_threads(inner, outer, as_edge):
+    def note(_):
+        seen.append((threading.current_thread(), torch.autograd.is_multithreading_enabled()))
+
+    torch.ones(1, device="xla")
+    x, seen = leaf(), []
+    (hidden := x.to(inner) * 2).register_hook(note)
+    loss = hidden.to(outer).sum() + x.to(outer).sum()
+    output = torch.autograd.graph.get_gradient_edge(loss) if as_edge else loss
+    (gradient,) = torch.autograd.grad([output], x, [torch.ones_like(loss)])
+    assert seen == [(threading.current_thread(), inner == "cpu")]
+    assert gradient.unique().tolist() == [3]
 
 
 def test_a_write_to_a_saved_tensor_is_noticed():

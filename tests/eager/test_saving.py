@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -137,6 +138,65 @@ def test_deepcopy_keeps_sharing_within_the_copy_only():
     assert twin["grid"].note == "kept"
     assert twin["column"].stride() == (4,)
     assert twin["conjugate"].tolist() == [1 - 2j, 3 + 4j]
+
+
+class Tagged(torch.Tensor):
+    __slots__ = ("tag",)
+
+    def new_empty(self, size):
+        return torch.empty(size, dtype=self.dtype, device=self.device).as_subclass(Tagged)
+
+
+@pytest.mark.parametrize("device", ["cpu", "xla"])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda it: torch.load(saved(it), weights_only=False)]
+)
+def test_copies_keep_subclasses_and_rare_dtypes(clone, device):
+    row = torch.arange(4.0).to(device)
+    tagged, pair = row[2:].as_subclass(Tagged), TwoTensor(row[:2], row[2:])
+    tagged.tag = "kept"
+    narrow = row.to(torch.float8_e4m3fn)
+    row, tagged, pair, narrow = clone([row, tagged, pair, narrow])
+    assert (type(pair), pair.b.tolist(), pair.device.type) == (TwoTensor, [2, 3], device)
+    assert (narrow.dtype, narrow.float().tolist()) == (torch.float8_e4m3fn, [0, 1, 2, 3])
+    row.neg_()
+    assert (type(tagged), tagged.tag, tagged.cpu().tolist()) == (Tagged, "kept", [-2, -3])
+
+
+def test_deepcopy_keeps_the_gradient_and_refuses_what_is_no_leaf():
+    x = torch.ones(2, device="xla", requires_grad=True)
+    (x * 3).sum().backward()
+    twin = copy.deepcopy(x)
+    x.grad.zero_()
+    assert (twin.requires_grad, twin.grad.tolist()) == (True, [3, 3])
+    with pytest.raises(RuntimeError, match="graph leaves"):
+        copy.deepcopy(x * 2)
+
+
+def test_a_sharded_tensor_that_was_imported_first_is_still_copied():
+    result = run_python("""
+        import copy, torch
+        from torch.distributed._shard import sharded_tensor, sharding_spec
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        import podling
+
+        torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+        ones = sharded_tensor.ones(sharding_spec.ChunkShardingSpec(0, ["rank:0/cpu"]), 2)
+        print(copy.deepcopy(ones).local_tensor().tolist())
+    """)
+    assert result.stdout == "[1.0, 1.0]\n", result.stderr
+
+
+def test_torch_save_pickles_once(tmp_path):
+    class Counted:
+        times = 0
+
+        def __reduce__(self):
+            self.times += 1
+            return list, ([torch.ones(1, device="xla")],)
+
+    torch.save(counted := Counted(), tmp_path / "state.pt")
+    assert counted.times == 1
 
 
 def test_a_shallow_copy_shares_the_storage():

@@ -140,15 +140,16 @@ def test_a_loop_halves_the_batch_that_does_not_fit(earlier_steps):
     assert_same(*(trainer.state() for trainer in trainers))
 
 
+@pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("opens_the_file", [False, True])
-def test_a_save_that_hears_of_the_failure_leaves_a_whole_file(tmp_path, opens_the_file):
+def test_a_save_that_hears_of_the_failure_leaves_a_whole_file(tmp_path, opens_the_file, zipped):
     trainer, path = Trainer("xla"), tmp_path / "last.pt"
 
     def save():
         if not opens_the_file:
-            return torch.save(trainer.state(), path)
+            return torch.save(trainer.state(), path, _use_new_zipfile_serialization=zipped)
         with path.open("wb") as file:
-            torch.save(trainer.state(), file)
+            torch.save(trainer.state(), file, _use_new_zipfile_serialization=zipped)
 
     trainer.step()
     save()

@@ -20,7 +20,7 @@ def _is_for_training(graph: torch.fx.Graph) -> bool:
     return any(node.name.startswith(("primals_", "tangents_")) for node in inputs)
 
 
-def _loosen_views(module: torch.fx.GraphModule) -> None:
+def _views_to_reshapes(module: torch.fx.GraphModule) -> None:
     # Tracing chose between a view and a copy by the strides that it expected, not the real ones.
     for node in module.graph.nodes:
         if node.target in (_aten.view.default, _aten._unsafe_view.default):
@@ -49,7 +49,7 @@ def extract_compiled_graph(
     xla_model: torch.fx.GraphModule, xla_args: Sequence[Any]
 ) -> Callable[..., Any]:
     """A function that runs the graph, for any arguments that suit it."""
-    _loosen_views(xla_model)
+    _views_to_reshapes(xla_model)
     _restore_checkpoints(xla_model)
     for_training = _is_for_training(xla_model.graph)
     forward = replaying(xla_model)

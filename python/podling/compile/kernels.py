@@ -1,14 +1,9 @@
 """The engine's way to the TPU's kernels, and the warning that a kernel has failed to compile."""
 
-import contextlib
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 from podling import _engine
 from podling.job import compiles
-
-_has_warned = False
 
 
 class KernelWarning(UserWarning):
@@ -21,21 +16,13 @@ def _lower(name: str, operands: list[tuple[str, list[int]]], options: dict[str, 
     return kernels.lower(name, operands, options)
 
 
-@contextlib.contextmanager
-def _warn_of_failure(recipe: _engine.Recipe) -> Iterator[None]:
-    global _has_warned
-    yield
-    if recipe.kernel_failure and not _has_warned:
-        _has_warned = True
-        warnings.warn(
-            f"the step of {compiles.line_of(recipe.number)} did not compile with its fused "
-            "kernels, so it runs in the portable form, which is slower and needs more memory. "
-            f"The error was: {recipe.kernel_failure}",
-            KernelWarning,
-            stacklevel=1,
-        )
+def _failure_of(recipe: _engine.Recipe) -> str | None:
+    return recipe.kernel_failure and (
+        "did not compile with its fused kernels, so it runs in the portable form, which is slower "
+        f"and needs more memory. The error was: {recipe.kernel_failure}"
+    )
 
 
 def install() -> None:
     _engine.set_kernel_library(_lower)
-    compiles.observers.append(_warn_of_failure)
+    compiles.warn_once(KernelWarning, _failure_of)

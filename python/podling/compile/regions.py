@@ -17,16 +17,16 @@ Graph = tuple[int, ...]
 
 
 @dataclass
-class _Visit:
+class _Entry:
     name: str
-    whole: bool
+    full_graph: bool
     known: set[Graph]
     digests: list[int] = field(default_factory=list)
 
 
-class _Visits(threading.local):
+class _Entries(threading.local):
     def __init__(self) -> None:
-        self.open: list[_Visit] = []
+        self.open: list[_Entry] = []
 
 
 class _Eager:
@@ -43,41 +43,41 @@ class _Eager:
             _engine.set_eager(self.wanted and not self._regions)
 
 
-_visits, _eager = _Visits(), _Eager()
+_entries, _eager = _Entries(), _Eager()
 # A `with` statement makes a new object each time, so its graphs are kept by its place in the code.
 _graphs_by_line: dict[Any, set[Graph]] = {}
 
 
 def inside() -> bool:
-    return bool(_visits.open)
+    return bool(_entries.open)
 
 
-def _whole() -> _Visit | None:
-    return next((visit for visit in _visits.open if visit.whole), None)
+def _full_graph_entry() -> _Entry | None:
+    return next((entry for entry in _entries.open if entry.full_graph), None)
 
 
-def _tell_engine() -> None:
-    visit = _whole() or (_visits.open[-1] if _visits.open else None)
-    _engine.set_region(visit.name if visit else None, bool(visit and visit.whole))
+def _update_engine() -> None:
+    entry = _full_graph_entry() or (_entries.open[-1] if _entries.open else None)
+    _engine.set_region(entry.name if entry else None, bool(entry and entry.full_graph))
 
 
 def _sync() -> None:
     _engine.sync()
     if digest := _engine.graph_digest():
-        for visit in _visits.open:
-            visit.digests.append(digest)
+        for entry in _entries.open:
+            entry.digests.append(digest)
 
 
 class Region:
     """A context manager, or a decorator."""
 
-    def __init__(self, whole: bool, name: str | None, most_graphs: int | None) -> None:
-        if most_graphs is not None and (not isinstance(most_graphs, int) or most_graphs < 1):
+    def __init__(self, full_graph: bool, name: str | None, max_graphs: int | None) -> None:
+        if max_graphs is not None and (not isinstance(max_graphs, int) or max_graphs < 1):
             raise ValueError(
                 "torch_xla.compile: max_different_graphs must be None or a whole number from 1, "
-                f"but is {most_graphs!r}."
+                f"but is {max_graphs!r}."
             )
-        self._whole, self._name, self._most_graphs = whole, name, most_graphs
+        self._full_graph, self._name, self._max_graphs = full_graph, name, max_graphs
 
     def __call__(self, function: Function) -> Function:
         name = self._name or getattr(function, "__name__", type(function).__name__)
@@ -90,7 +90,7 @@ class Region:
             try:
                 result = function(*args, **kwargs)
             except BaseException:
-                self._abandon()
+                self._pop()
                 raise
             self._end()
             return result
@@ -106,50 +106,50 @@ class Region:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._end() if error is None else self._abandon()
+        self._end() if error is None else self._pop()
 
     def _begin(self, name: str, known: set[Graph]) -> None:
-        if not _whole():
+        if not _full_graph_entry():
             _sync()
-        _visits.open.append(_Visit(name, self._whole, known))
+        _entries.open.append(_Entry(name, self._full_graph, known))
         try:
-            _tell_engine()
+            _update_engine()
         except BaseException:  # the runtime could not start
-            _visits.open.pop()
+            _entries.open.pop()
             raise
         _eager.update(+1)
 
-    def _abandon(self) -> None:
+    def _pop(self) -> None:
         """What has been recorded stays on the tape, and runs with whatever comes next."""
-        _visits.open.pop()
+        _entries.open.pop()
         _eager.update(-1)
-        _tell_engine()
+        _update_engine()
 
     def _end(self) -> None:
-        visit = _visits.open[-1]
-        visit.whole = False
-        if _whole():  # it is a part of that one's graph
-            return self._abandon()
+        entry = _entries.open[-1]
+        entry.full_graph = False
+        if _full_graph_entry():  # it is a part of that one's graph
+            return self._pop()
         try:
-            _tell_engine()
+            _update_engine()
             _sync()
         finally:
-            self._abandon()
+            self._pop()
         steps.run_closures()
-        self._count(visit)
+        self._count(entry)
 
-    def _count(self, visit: _Visit) -> None:
-        graph = tuple(visit.digests)
-        if self._most_graphs is None or not graph or graph in visit.known:
+    def _count(self, entry: _Entry) -> None:
+        graph = tuple(entry.digests)
+        if self._max_graphs is None or not graph or graph in entry.known:
             return
-        if len(visit.known) >= self._most_graphs:
+        if len(entry.known) >= self._max_graphs:
             raise RuntimeError(
-                f"torch_xla.compile: '{visit.name}' has max_different_graphs={self._most_graphs}, "
+                f"torch_xla.compile: '{entry.name}' has max_different_graphs={self._max_graphs}, "
                 "but has just run one more. Keep its shapes and branches the same, or raise the "
                 "limit; an optimizer's first step is a graph of its own. PT_XLA_DEBUG=1 tells "
                 "what changed."
             )
-        visit.known.add(graph)
+        entry.known.add(graph)
 
 
 @overload

@@ -19,7 +19,7 @@ from podling.runtime.devices import is_xla, require_xla
 Module = TypeVar("Module", bound=nn.Module)
 
 
-def _fenced(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _barrier(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     # `data` has its own version counter, and a barrier changes no value that autograd has saved.
     return list(torch.ops.podling.optimization_barrier([tensor.data for tensor in tensors]))
 
@@ -36,10 +36,10 @@ def optimization_barrier_(tensors: Sequence[torch.Tensor]) -> None:
     listed = [tensors] if torch.is_tensor(tensors) else list(tensors)
     require_xla("optimization_barrier_", *listed)
     if listed:
-        _overwrite(listed, _fenced(listed))
+        _overwrite(listed, _barrier(listed))
 
 
-class _StandIn(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
     """Gives an equal value the place of `x` in the graph."""
 
     @staticmethod
@@ -51,7 +51,7 @@ class _StandIn(torch.autograd.Function):
         return grad, None
 
 
-class _Twice:
+class _Recomputed:
     """Calls a function, and the second time behind a barrier that awaits the backward pass."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -79,18 +79,18 @@ class _Twice:
         owner = getattr(self._function, "__self__", self._function)
         weights = owner.parameters() if isinstance(owner, nn.Module) else ()
         sharded = [weight for weight in weights if _engine.sharding_of(weight)]
-        fenced = _fenced([*(leaves[i] for i in places), *sharded, *gradients])
+        fenced = _barrier([*(leaves[i] for i in places), *sharded, *gradients])
         for i, value in zip(places, fenced, strict=False):
-            leaves[i] = _StandIn.apply(leaves[i], [value])
+            leaves[i] = _StraightThrough.apply(leaves[i], [value])
         _overwrite(sharded, fenced[len(places) :])
         return tree_unflatten(leaves, structure)
 
 
-def _run(twice: _Twice, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _run(recomputed: _Recomputed, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
     outputs = torch.utils.checkpoint.checkpoint(call, *args, **options)
     for output in tree_leaves(outputs):
         if is_xla(output) and output.grad_fn is not None:
-            output.register_hook(twice.note_gradient)
+            output.register_hook(recomputed.note_gradient)
     return outputs
 
 
@@ -98,14 +98,14 @@ def checkpoint(
     function: Callable[..., Any], *args: Any, use_reentrant: bool = True, **kwargs: Any
 ) -> Any:
     """`torch.utils.checkpoint.checkpoint`, with a recomputation that XLA cannot optimize away."""
-    twice = _Twice(function)
-    return _run(twice, twice, *args, use_reentrant=use_reentrant, **kwargs)
+    recomputed = _Recomputed(function)
+    return _run(recomputed, recomputed, *args, use_reentrant=use_reentrant, **kwargs)
 
 
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    twice = _Twice(forward)
+    recomputed = _Recomputed(forward)
     # Packed, so that no keyword of the module is taken for an option of `checkpoint`.
-    return _run(twice, lambda a, k: twice(*a, **k), args, kwargs, use_reentrant=False)
+    return _run(recomputed, lambda a, k: recomputed(*a, **k), args, kwargs, use_reentrant=False)
 
 
 def checkpoint_module(module: Module) -> Module:

@@ -1,6 +1,6 @@
 """What a running job can tell of itself: recompiles, time, profiles and saved programs."""
 
-from podling.diagnostics import debugging, notices, saved_programs, scopes
+from podling.diagnostics import compile_warnings, debugging, saved_programs, scopes
 from podling.job import compiles
 from podling.runtime import metrics, steps
 from podling_host.base.environment import flag, variable
@@ -14,7 +14,11 @@ def _save_metrics() -> None:
 
 
 def install() -> None:
-    compiles.observers += [notices.of_long_compile, notices.of_recompiles, saved_programs.save]
+    compiles.observers += [
+        compile_warnings.report_long_compile,
+        compile_warnings.warn_of_recompiles,
+        saved_programs.save,
+    ]
     follow_variables()
 
 
@@ -24,4 +28,4 @@ def follow_variables() -> None:
     if variable("XLA_METRICS_FILE") and _save_metrics not in steps.sync_observers:
         steps.sync_observers.append(_save_metrics)
     if flag("XLA_HLO_DEBUG") or flag("XLA_IR_DEBUG"):
-        scopes.name_modules_for_good()
+        scopes.always_name_modules()

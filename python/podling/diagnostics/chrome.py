@@ -3,7 +3,7 @@
 import socket
 from typing import Any
 
-from podling.diagnostics.changes import lines_of
+from podling.diagnostics.recompiles import lines_of
 from podling.diagnostics.timeline import Event
 from podling.job import job
 from podling_host.base.environment import variable

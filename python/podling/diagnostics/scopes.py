@@ -5,8 +5,8 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
@@ -14,9 +14,6 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from podling import _engine
 from podling.diagnostics import timeline
 from podling.runtime import steps
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class _Entered(threading.local):
@@ -42,7 +39,7 @@ def _leave() -> None:
     _engine.set_scope(_entered.paths[-1].encode(errors="replace").decode())
 
 
-class Trace:
+class Trace(contextlib.ContextDecorator):
     """Names the ops that are recorded within it. Keywords are shown on the timeline."""
 
     def __init__(self, name: str, **kwargs: Any) -> None:
@@ -70,16 +67,8 @@ class StepTrace(Trace):
             super().__exit__()
 
 
-def trace_me(scope: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    def decorate(function: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(function)
-        def traced(*args: P.args, **kwargs: P.kwargs) -> T:
-            with Trace(scope):
-                return function(*args, **kwargs)
-
-        return traced
-
-    return decorate
+def trace_me(scope: str) -> Trace:
+    return Trace(scope)
 
 
 def _name_within(outer: torch.nn.Module, module: torch.nn.Module) -> str | None:
@@ -124,9 +113,9 @@ def naming_modules() -> Iterator[None]:
                 _hooks.pop().remove()
 
 
-_for_good = contextlib.ExitStack()
+_never_closed = contextlib.ExitStack()
 
 
 @functools.cache
-def name_modules_for_good() -> None:
-    _for_good.enter_context(naming_modules())
+def always_name_modules() -> None:
+    _never_closed.enter_context(naming_modules())

@@ -128,14 +128,19 @@ def report() -> None:
         )
 
 
-class _Finder(MetaPathFinder):
+class Finder(MetaPathFinder):
+    """Gives the modules that it watches a spec of the class `kind`."""
+
+    def __init__(self, kind: type[ObservedSpec], watches: Callable[[str], bool]) -> None:
+        self._kind, self._watches = kind, watches
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: Any = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _waiting else None
+        spec = PathFinder.find_spec(name, path) if self._watches(name) else None
         if spec is not None:
-            spec.__class__ = ObservedSpec
+            spec.__class__ = self._kind
         return spec
 
 
-sys.meta_path.insert(0, _Finder())
+sys.meta_path.insert(0, Finder(ObservedSpec, _waiting.__contains__))

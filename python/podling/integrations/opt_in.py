@@ -5,9 +5,8 @@ import dis
 import functools
 import re
 import sys
-from collections.abc import Callable, Sequence
-from importlib.abc import MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from types import FrameType
 from typing import Any
 
@@ -92,15 +91,8 @@ class _Spec(import_hooks.ObservedSpec):
         _note_importer(sys._getframe(1).f_back)
 
 
-class _Finder(MetaPathFinder):
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: Any = None
-    ) -> ModuleSpec | None:
-        is_watched = name.startswith("torch_xla.") and not _is_imported
-        spec = PathFinder.find_spec(name, path) if is_watched else None
-        if spec is not None:
-            spec.__class__ = _Spec
-        return spec
+def _is_watched(name: str) -> bool:
+    return name.startswith("torch_xla.") and not _is_imported
 
 
 def watch_imports(package: ModuleSpec) -> None:
@@ -110,4 +102,4 @@ def watch_imports(package: ModuleSpec) -> None:
         package.__class__ = _Spec
         for name in [it for it in sys.modules if it.startswith("torch_xla.")]:
             sys.modules[name].__spec__.__class__ = _Spec
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, import_hooks.Finder(_Spec, _is_watched))

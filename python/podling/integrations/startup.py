@@ -64,7 +64,7 @@ def install() -> None:
     process_group.register()
     attention_masks.register()
     kernels.install()
-    compiles.observers.append(precision.warn_of_slow_products)
+    compiles.warn_once(precision.PrecisionWarning, precision.slow_products)
     diagnostics.install()
     tpu_info.announce_simulation()
     atexit.register(_engine.prepare_exit)

@@ -1,7 +1,8 @@
 """Sees each step that must be compiled, on the thread that has cut it."""
 
 import contextlib
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
 from podling import _engine
@@ -36,3 +37,18 @@ def observe(recipe: _engine.Recipe, wait: Callable[[], None]) -> None:
             wait()
     finally:
         _latest.pop(recipe.device, None)
+
+
+def warn_once(category: type[Warning], problem_of: Callable[[_engine.Recipe], str | None]) -> None:
+    """After the first step that has the problem, which is worded to follow "the step"."""
+    has_warned = False
+
+    @contextlib.contextmanager
+    def observer(recipe: _engine.Recipe) -> Iterator[None]:
+        nonlocal has_warned
+        yield
+        if not has_warned and (problem := problem_of(recipe)):
+            has_warned = True
+            warnings.warn(f"the step of {line_of(recipe.number)} {problem}", category, stacklevel=1)
+
+    observers.append(observer)

@@ -1,7 +1,7 @@
 """Usually imported as `xp`."""
 
+from podling.diagnostics.profiler_server import start_server, trace, trace_detached
 from podling.diagnostics.scopes import StepTrace, Trace, trace_me
-from podling.diagnostics.serving import start_server, trace, trace_detached
 from podling.diagnostics.tracing import start_trace, stop_trace
 
 __all__ = [

@@ -157,7 +157,7 @@ def _has_kernel(*operands: Tensor) -> bool:
     names = {torch.bfloat16: "bf16", torch.float32: "f32"}
     types = [(names.get(it.dtype, "other"), it.shape) for it in operands]
     target = targets.current()
-    return target.platform == "tpu" and not kernels.objection("attention", types, target)
+    return target.platform == "tpu" and not kernels.unsupported_reason("attention", types, target)
 
 
 def _capped_kernel(*operands: Any, causal: bool, window: int, soft_cap: float) -> Any:

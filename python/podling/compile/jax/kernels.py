@@ -19,7 +19,7 @@ _LARGEST_HEAD = 256
 _FIRST_GENERATION = 4
 
 
-def objection(name: str, operands: Sequence[Type], target: Target) -> str | None:
+def unsupported_reason(name: str, operands: Sequence[Type], target: Target) -> str | None:
     """Why the kernel cannot take this call. It does not import JAX."""
     is_attention = name.startswith("attention")
     kernel = "splash attention" if is_attention else "megablox"
@@ -85,5 +85,5 @@ def lower(name: str, operands: Sequence[Type], options: Options) -> int | str:
     """The handle of a function for one device's operands, or the reason why there is none."""
     target = targets.current()
     types = tuple((dtype, tuple(shape)) for dtype, shape in operands)
-    reason = objection(name, types, target)
+    reason = unsupported_reason(name, types, target)
     return reason or _handle(name, types, frozenset(options.items()), target)

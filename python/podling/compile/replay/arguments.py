@@ -16,7 +16,7 @@ Removals = dict[int, list[Any]]
 
 
 @dataclass
-class Shape:
+class Structure:
     """Arguments or results, but for their tensors."""
 
     tree: TreeSpec | None  # None for a tuple of tensors
@@ -31,7 +31,7 @@ class Shape:
         leaves = [next(given) if leaf is ... else leaf for leaf in self.leaves]
         return tree_unflatten(leaves, self.tree)
 
-    def equals(self, other: "Shape") -> bool:
+    def equals(self, other: "Structure") -> bool:
         return (
             len(self.leaves) == len(other.leaves)
             and all(map(is_same, self.leaves, other.leaves))
@@ -39,25 +39,25 @@ class Shape:
         )
 
 
-_ONE_TENSOR = Shape(tree_flatten(0)[1], [...])
+_ONE_TENSOR = Structure(tree_flatten(0)[1], [...])
 
 
 def is_same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, PLAIN) and repr(a) == repr(b))
 
 
-def split(nested: Any) -> tuple[Shape, list[torch.Tensor]]:
+def split(nested: Any) -> tuple[Structure, list[torch.Tensor]]:
     if isinstance(nested, torch.Tensor):
         return _ONE_TENSOR, [nested]
     if type(nested) is tuple and all(isinstance(x, torch.Tensor) for x in nested):
-        return Shape(None, [...] * len(nested)), list(nested)
+        return Structure(None, [...] * len(nested)), list(nested)
     leaves, tree = tree_flatten(nested)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return Shape(tree, [... if torch.is_tensor(leaf) else leaf for leaf in leaves]), tensors
+    return Structure(tree, [... if torch.is_tensor(leaf) else leaf for leaf in leaves]), tensors
 
 
 def _containers(nested: Any) -> Iterator[Any]:
-    """Those that `Shape.fill` makes anew."""
+    """Those that `Structure.fill` makes anew."""
     if type(nested) in SUPPORTED_NODES or isinstance(nested, tuple):
         if isinstance(nested, dict | list | deque):
             yield nested
@@ -71,7 +71,7 @@ def _entries(container: Any) -> list[tuple[Any, int]]:
     return [(key, id(item)) for key, item in items]
 
 
-class Edits:
+class Mutations:
     """A function gets copies of its arguments' lists and dicts. This passes its changes on."""
 
     def __init__(self, given: Any, filled: Any) -> None:
@@ -92,7 +92,7 @@ class Edits:
                 removals[i] = gone
         return removals
 
-    def pass_on(self) -> None:
+    def write_back(self) -> None:
         for original, used, before in self._pairs:
             if _entries(used) == _entries(before):
                 continue

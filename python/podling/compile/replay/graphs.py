@@ -7,10 +7,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from podling import _engine
-from podling.compile.replay.backoff import Patience
+from podling.compile.replay.cache import ReplayCache
 from podling.runtime.devices import is_xla
-
-_MOST_RECORDINGS = 16
 
 
 def _stays_on_xla(graph: torch.fx.Graph) -> bool:
@@ -27,9 +25,8 @@ def replaying(module: torch.fx.GraphModule) -> Callable[..., Any]:
     """`module.forward`, which runs only for arguments of a form that it has not seen."""
     if not _stays_on_xla(module.graph):
         return module.forward
-    # The last used comes first. Each has its other arguments, and its results that are no tensors.
-    recordings: list[tuple[list[Any], _engine.Replay, dict[int, Any]]] = []
-    patience = Patience()
+    # Each recording has its other arguments, and its results that are no tensors.
+    cache = ReplayCache[tuple[list[Any], _engine.Replay, dict[int, Any]]]()
 
     def run(*args: Any) -> Any:
         tensors = [x for x in args if isinstance(x, torch.Tensor)]
@@ -37,15 +34,12 @@ def replaying(module: torch.fx.GraphModule) -> Callable[..., Any]:
         if needs_autograd or _engine.Recorder.is_active():
             return module.forward(*args)
         numbers = [] if len(tensors) == len(args) else [x for x in args if not torch.is_tensor(x)]
-        for i, (known, replay, others) in enumerate(recordings):
-            results: Any = replay.run(tensors) if known == numbers else None
-            if results is not None:
-                patience.hit()
-                recordings.insert(0, recordings.pop(i))
-                for position, other in others.items():
-                    results[position] = other
-                return tuple(results)
-        if not patience.miss():
+        if found := cache.replay(lambda it: it[1].run(tensors) if it[0] == numbers else None):
+            (_, _, others), results = found
+            for position, other in others.items():
+                results[position] = other
+            return tuple(results)
+        if not cache.backoff.miss():
             return module.forward(*args)
 
         recorder = _engine.Recorder(tensors, False)
@@ -60,7 +54,7 @@ def replaying(module: torch.fx.GraphModule) -> Callable[..., Any]:
             replay = recorder.finish([x if torch.is_tensor(x) else None for x in results])
         except _engine.NotReplayable:
             return results
-        recordings[:] = [(numbers, replay, others), *recordings[: _MOST_RECORDINGS - 1]]
+        cache.add((numbers, replay, others))
         return results
 
     return run

@@ -12,7 +12,7 @@ from podling import _engine
 from podling.job import stacks
 
 # Two steps with less than this share of their ops in common are different work.
-_LEAST_LIKENESS = 0.5
+_LEAST_SIMILARITY = 0.5
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 
 Type = tuple[str, list[int]]
@@ -86,15 +86,15 @@ class Summary:
     def places(self) -> set[tuple[str, str]]:
         return {_place_of(op[0], op[4]) for op in self.ops}
 
-    def likeness(self, other: "Summary") -> float:
+    def similarity(self, other: "Summary") -> float:
         shared = (self.names & other.names).total() / max(len(self.ops), len(other.ops), 1)
         return shared if self.phases == other.phases else 0
 
 
 def closest(new: Summary, earlier: Iterable[Summary]) -> Summary | None:
     """Of equals, the last."""
-    related = [it for it in earlier if new.likeness(it) >= _LEAST_LIKENESS]
-    return max(reversed(related), key=new.likeness, default=None)
+    related = [it for it in earlier if new.similarity(it) >= _LEAST_SIMILARITY]
+    return max(reversed(related), key=new.similarity, default=None)
 
 
 def _type_change(old: Type, new: Type) -> str:

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from podling import _engine
-from podling.diagnostics import changes, generators, timeline
+from podling.diagnostics import input_sampler, recompiles, timeline
 from podling.diagnostics.weights import Weights
 from podling.job import compiles, job
 from podling_host.explain.explanation import Explanation
@@ -20,16 +20,16 @@ from podling_host.explain.explanation import Explanation
 _COMPARED = 32  # earlier programs
 
 
-class Observation:
+class Observer:
     def __init__(self) -> None:
         self.on_program: Callable[[dict[str, Any]], None] = lambda _program: None
         self.on_step: Callable[[], None] = lambda: None
         self.timeline = timeline.Timeline(needs_lines_of_ops=True)
         self.programs: list[dict[str, Any]] = []
-        self._earlier: collections.deque[tuple[changes.Summary, int]]
+        self._earlier: collections.deque[tuple[recompiles.Summary, int]]
         self._earlier = collections.deque(maxlen=_COMPARED)
         self._weights, self._placed = Weights(), list[dict[str, Any]]()
-        self._sampler = generators.Sampler()
+        self._sampler = input_sampler.Sampler()
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._step = 0
         self._undo = contextlib.ExitStack()
@@ -58,13 +58,13 @@ class Observation:
     @contextlib.contextmanager
     def _compiling(self, recipe: _engine.Recipe) -> Iterator[None]:
         self._sampler.follow_this_thread()
-        new = changes.Summary(recipe)
+        new = recompiles.Summary(recipe)
         steps = {it: step for it, step in list(self._earlier) if it.recipe.device == recipe.device}
         # The first step also makes the weights and the optimizer's state, so the next one differs.
         later = [it for it in list(steps)[1:] if steps[it] > 1 or self._step == 0]
-        old = None if recipe.cause == "eager" else changes.closest(new, later)
-        first = None if old or recipe.cause == "eager" else changes.closest(new, steps)
-        change = changes.find(base, new) if (base := old or first) else None
+        old = None if recipe.cause == "eager" else recompiles.closest(new, later)
+        first = None if old or recipe.cause == "eager" else recompiles.closest(new, steps)
+        change = recompiles.find(base, new) if (base := old or first) else None
         is_warm_up = bool(first and change and change.kind not in ("shape", "argument"))
         program = {
             "number": recipe.number,
@@ -76,14 +76,14 @@ class Observation:
             "kind": "new" if change is None else "warm-up" if is_warm_up else change.kind,
             "change": str(change or ""),
             "lines": change.lines if change else [],
-            "remedy": changes.REMEDIES[change.kind] if change else "",
+            "remedy": recompiles.REMEDIES[change.kind] if change else "",
         }
         self._earlier.append((new, self._step))
         self.programs.append(program)
         self.on_program(program)
         yield
         program["declines"] = [
-            {"op": op, "reason": reason, "lines": changes.lines_of(stack)}
+            {"op": op, "reason": reason, "lines": recompiles.lines_of(stack)}
             for op, reason, stack in dict.fromkeys(recipe.declines)
         ]
 
@@ -103,7 +103,7 @@ def _exported(event: timeline.Event) -> dict[str, Any]:
     frames = _engine.frames(event.stack) if event.kind == "read" else []
     return {
         **event._asdict(),
-        "lines": changes.lines_of(event.stack),
+        "lines": recompiles.lines_of(event.stack),
         "in_module": any(code.co_name == "_call_impl" for code, _ in frames),
     }
 
@@ -111,10 +111,10 @@ def _exported(event: timeline.Event) -> dict[str, Any]:
 @contextlib.contextmanager
 def explain() -> Iterator[Explanation]:
     """Observe this process's steps. Afterwards, print the result or take its `as_dict()`."""
-    observation, explanation = Observation(), Explanation()
-    observation.start()
+    observer, explanation = Observer(), Explanation()
+    observer.start()
     try:
         yield explanation
     finally:
-        observation.stop()
-        explanation.analyse([observation.export()])
+        observer.stop()
+        explanation.analyse([observer.export()])

@@ -15,7 +15,7 @@ _FUSED = (optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad)
 _CAPTURABLE = (optim.Adadelta, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop)
 
 
-def _form(optimizer: optim.Optimizer, group: Group) -> str | None:
+def _device_option(optimizer: optim.Optimizer, group: Group) -> str | None:
     """The option under which its step keeps no number on the host."""
     if group.get("differentiable") or not group["params"]:
         return None
@@ -29,7 +29,7 @@ def prepare(optimizer: optim.Optimizer) -> bool:
     """Switch it to that form. Tells whether anything had to change."""
     changed = False
     for group in optimizer.param_groups:
-        form = _form(optimizer, group)
+        form = _device_option(optimizer, group)
         if form is None:
             continue
         if not group[form]:
@@ -44,7 +44,7 @@ def prepare(optimizer: optim.Optimizer) -> bool:
     return changed
 
 
-class Rate:
+class LearningRate:
     """One group's learning rate, and a tensor that stands for it within the optimizer's step."""
 
     def __init__(self, optimizer: optim.Optimizer, group: Group) -> None:
@@ -52,7 +52,7 @@ class Rate:
         self.tensor: torch.Tensor | None = None
         self._held: float | None = None
         # Rprop's only starts its state.
-        if _form(optimizer, group) and not isinstance(optimizer, optim.Rprop):
+        if _device_option(optimizer, group) and not isinstance(optimizer, optim.Rprop):
             params = group["params"]
             is_double = any(param.dtype == torch.float64 for param in params)
             dtype = torch.float64 if is_double else torch.float32
@@ -71,9 +71,9 @@ class Rate:
 
 
 @contextlib.contextmanager
-def as_tensors(rates: Sequence[Rate]) -> Iterator[None]:
+def as_tensors(rates: Sequence[LearningRate]) -> Iterator[None]:
     """Within this, each optimizer's step sees the tensors, unless its rate has changed since."""
-    numbers: dict[Rate, Any] = {}
+    numbers: dict[LearningRate, Any] = {}
 
     def swap_in(optimizer: optim.Optimizer, *_: Any) -> None:
         for rate in rates:

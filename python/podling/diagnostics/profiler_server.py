@@ -115,12 +115,14 @@ def start_server(port: int, only_on_master: bool = True, *, address: str = "127.
         return _servers[port]
 
 
-def _ask(service: str, milliseconds: int, attempts: int, patience: float) -> list[captures.Part]:
+def _request_trace(
+    service: str, milliseconds: int, attempts: int, timeout: float
+) -> list[captures.Part]:
     from http.client import HTTPConnection, HTTPException
 
     for attempt in range(1, attempts + 1):
         try:
-            connection = HTTPConnection(service, timeout=patience + milliseconds / 1000)
+            connection = HTTPConnection(service, timeout=timeout + milliseconds / 1000)
             with contextlib.closing(connection):
                 connection.request("POST", f"/trace/{milliseconds}")
                 parts = list(json.load(connection.getresponse()))
@@ -156,7 +158,7 @@ def trace(
     time.sleep(delay_ms / 1000)
     with ThreadPoolExecutor(len(services)) as pool:
         arguments = int(duration_ms), num_tracing_attempts, timeout_s
-        replies = pool.map(lambda service: _ask(service, *arguments), services)
+        replies = pool.map(lambda service: _request_trace(service, *arguments), services)
         parts = {part["name"]: part for reply in replies for part in reply}
     keeps = {} if device_tracer_level else {"device": ""}
     captures.save([part | keeps for part in parts.values()], logdir)

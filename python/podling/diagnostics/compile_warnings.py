@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 
 from podling import _engine
-from podling.diagnostics import changes
+from podling.diagnostics import recompiles
 from podling.job import compiles, job
 
 _LONG_COMPILE_SECONDS = 30.0
@@ -18,7 +18,7 @@ _LONG_COMPILE_SECONDS = 30.0
 _RUN_OF_RECOMPILES = 10
 _FEWEST_OPS = 8  # one who tries things out compiles many smaller programs
 
-_recent: collections.deque[changes.Summary] = collections.deque(maxlen=2 * _RUN_OF_RECOMPILES)
+_recent: collections.deque[recompiles.Summary] = collections.deque(maxlen=2 * _RUN_OF_RECOMPILES)
 _has_warned = False
 
 
@@ -27,7 +27,7 @@ class RecompileWarning(UserWarning):
 
 
 @contextlib.contextmanager
-def of_long_compile(recipe: _engine.Recipe) -> Iterator[None]:
+def report_long_compile(recipe: _engine.Recipe) -> Iterator[None]:
     has_ended, start = threading.Event(), time.monotonic()
 
     def tell() -> None:
@@ -49,21 +49,23 @@ def of_long_compile(recipe: _engine.Recipe) -> Iterator[None]:
         has_ended.set()
 
 
-def _run_of(recipe: _engine.Recipe) -> list[changes.Summary]:
+def _run_of(recipe: _engine.Recipe) -> list[recompiles.Summary]:
     line = compiles.line_of(recipe.number)
-    _recent.append(new := changes.Summary(recipe))
+    _recent.append(new := recompiles.Summary(recipe))
     run = [
         it
         for it in list(_recent)
         if it.recipe.device == recipe.device and compiles.line_of(it.recipe.number) == line
     ]
     return (
-        [it for it in run if changes.closest(new, [it])] if len(run) >= _RUN_OF_RECOMPILES else []
+        [it for it in run if recompiles.closest(new, [it])]
+        if len(run) >= _RUN_OF_RECOMPILES
+        else []
     )
 
 
 @contextlib.contextmanager
-def of_recompiles(recipe: _engine.Recipe) -> Iterator[None]:
+def warn_of_recompiles(recipe: _engine.Recipe) -> Iterator[None]:
     global _has_warned
     yield
     if _has_warned or recipe.op_count < _FEWEST_OPS or recipe.cause == "eager":
@@ -71,11 +73,11 @@ def of_recompiles(recipe: _engine.Recipe) -> Iterator[None]:
     if len(run := _run_of(recipe)) >= _RUN_OF_RECOMPILES:
         _has_warned = True
         _recent.clear()
-        change = changes.find(*run[-2:])
+        change = recompiles.find(*run[-2:])
         file, _, line = compiles.line_of(recipe.number).rpartition(":")
         warnings.warn_explicit(
             f"this step has been compiled {len(run)} times; the last change: {change}. "
-            f"{changes.REMEDIES[change.kind]} `podling explain` finds the line.",
+            f"{recompiles.REMEDIES[change.kind]} `podling explain` finds the line.",
             RecompileWarning,
             os.path.abspath(file) if file else "<unknown>",
             int(line) if line.isdigit() else 0,

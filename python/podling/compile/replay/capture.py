@@ -14,17 +14,16 @@ import torch
 
 from podling import _engine
 from podling.compile import regions
-from podling.compile.replay import rates, views
-from podling.compile.replay.arguments import Edits, Removals, Shape, is_same, remove, split
-from podling.compile.replay.backoff import Patience
+from podling.compile.replay import learning_rates, views
+from podling.compile.replay.arguments import Mutations, Removals, Structure, is_same, remove, split
+from podling.compile.replay.cache import ReplayCache
 from podling.compile.replay.guards import PLAIN, Guards
+from podling.compile.replay.learning_rates import LearningRate
 from podling.compile.replay.tracing import Trace
 from podling.runtime import steps
 from podling.runtime.devices import is_xla
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_MOST_RECORDINGS = 16
 
 
 class CaptureWarning(UserWarning):
@@ -39,14 +38,14 @@ def _host_randomness() -> Any:
 
 @dataclass(eq=False)
 class _Recording:
-    arguments: Shape
+    arguments: Structure
     guards: Guards
     trace: Trace
     held: list[torch.Tensor]
     # The learning rates that it had, but for those that it is known not to depend on.
-    rates: dict[rates.Rate, Any]
+    rates: dict[LearningRate, Any]
     replay: _engine.Replay
-    results: Shape
+    results: Structure
     removals: Removals
     writes: views.Writes
     # Guards come from the traces of earlier calls, and so may lack what this one was first to do.
@@ -76,9 +75,8 @@ class _Capture(threading.local):
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._recordings: list[_Recording] = []  # the last used comes first
-        self._rates: dict[int, rates.Rate] = {}
-        self._patience = Patience()
+        self._cache = ReplayCache[_Recording]()
+        self._rates: dict[int, LearningRate] = {}
         self._last_trace: Trace | None = None
         self._obstacle = ""
         self._has_warned = False
@@ -87,56 +85,60 @@ class _Capture(threading.local):
         if regions.inside():
             return self._function(*args, **kwargs)
         arguments = [args, kwargs] if kwargs else args
-        shape, given = split(arguments)
-        self._check(shape, given)
-        recording, results = self._replay(shape, given)
-        if recording:
-            self._patience.hit()
+        structure, given = split(arguments)
+        self._check(structure, given)
+        if found := self._replay(structure, given):
+            recording, results = found
             if recording.removals:
                 remove(arguments, recording.removals)
             steps.sync()
             return recording.results.fill(results)
 
-        copies = views.Copies(given, self._may_copy(shape, given))
-        filled = shape.fill(copies.tensors)
-        edits = Edits(arguments, filled)
+        copies = views.Copies(given, self._may_copy(structure, given))
+        filled = structure.fill(copies.tensors)
+        mutations = Mutations(arguments, filled)
         call = functools.partial(self._function, *filled)
         if kwargs:
             call = functools.partial(self._function, *filled[0], **filled[1])
         try:
             with regions.compile(name=self._name):
-                return self._run(call, shape, copies.tensors, edits)
+                return self._run(call, structure, copies.tensors, mutations)
         finally:
-            edits.pass_on()
+            mutations.write_back()
             copies.write_back(self._name)
 
-    def _may_copy(self, shape: Shape, given: list[torch.Tensor]) -> list[int]:
+    def _may_copy(self, structure: Structure, given: list[torch.Tensor]) -> list[int]:
         """The views among the arguments that the function cannot tell from their copies."""
         if not views.any_among(given):
             return []
-        for recording in self._recordings:
-            is_alike = recording.arguments.equals(shape) and recording.writes.applies_to(given)
+        for recording in self._cache.recordings:
+            is_alike = recording.arguments.equals(structure) and recording.writes.applies_to(given)
             if is_alike and recording.is_guarded and not recording.guards.change():
                 return recording.writes.may_copy(given)
-        return views.unshared(given, self._guards(shape).tensors)
+        return views.unshared(given, self._guards(structure).tensors)
 
-    def _check(self, shape: Shape, tensors: list[torch.Tensor]) -> None:
+    def _check(self, structure: Structure, tensors: list[torch.Tensor]) -> None:
         if any(x.grad_fn is not None for x in tensors):
             raise ValueError(
                 f"capture: an argument of '{self._name}' has a grad_fn, but gradients cannot leave "
                 "a captured function. Detach it, or compute it inside."
             )
-        if not all(map(is_xla, tensors)) or any(isinstance(x, np.ndarray) for x in shape.leaves):
+        if not all(map(is_xla, tensors)) or any(
+            isinstance(x, np.ndarray) for x in structure.leaves
+        ):
             raise TypeError(
                 f"capture: an argument of '{self._name}' is on the host, where a replay would not "
                 'read it again. Pass a tensor, moved with .to("xla") before the call.'
             )
 
-    def _replay(self, shape: Shape, given: list[torch.Tensor]) -> tuple[_Recording | None, Any]:
+    def _replay(
+        self, structure: Structure, given: list[torch.Tensor]
+    ) -> tuple[_Recording, Any] | None:
         now = {rate: rate.refresh() for rate in self._rates.values()}
         obstacles = []
-        for recording in self._recordings:
-            if not recording.arguments.equals(shape):
+
+        def attempt(recording: _Recording) -> Any:
+            if not recording.arguments.equals(structure):
                 obstacles.append("gets other numbers or objects as arguments at each call")
             elif changed := recording.guards.change():
                 obstacles.append(f"depends on `{changed}`, which changes between calls")
@@ -147,10 +149,12 @@ class _Capture(threading.local):
             elif (results := self._try(recording, given)) is None:
                 obstacles.append("gets tensors of another shape or layout at each call")
             else:
-                self._remember(recording)
-                return recording, results
-        self._obstacle = obstacles[0] if obstacles else self._obstacle
-        return None, None
+                return results
+            return None
+
+        if not (found := self._cache.replay(attempt)) and obstacles:
+            self._obstacle = obstacles[0]
+        return found
 
     def _try(self, recording: _Recording, given: list[torch.Tensor]) -> Any:
         if not views.any_among(given):
@@ -164,20 +168,20 @@ class _Capture(threading.local):
         copies.write_back(self._name)
         return results
 
-    def _remember(self, recording: _Recording) -> None:
-        others = [other for other in self._recordings if other is not recording]
-        self._recordings = [recording, *others[: _MOST_RECORDINGS - 1]]
-
     def _run(
-        self, call: Callable[[], Any], shape: Shape, tensors: list[torch.Tensor], edits: Edits
+        self,
+        call: Callable[[], Any],
+        structure: Structure,
+        tensors: list[torch.Tensor],
+        mutations: Mutations,
     ) -> Any:
         # Even unrecorded, since another form of the optimizer's step would be another program.
-        if not self._patience.miss():
-            with rates.as_tensors(list(self._rates.values())):
+        if not self._cache.backoff.miss():
+            with learning_rates.as_tensors(list(self._rates.values())):
                 results, outputs = _detach(call())
             return results.fill(outputs)
-        result = self._record(call, shape, tensors, edits)
-        if self._patience.has_run_out() and not self._has_warned:
+        result = self._record(call, structure, tensors, mutations)
+        if self._cache.backoff.is_exhausted() and not self._has_warned:
             self._has_warned = True
             warnings.warn(
                 f"capture: '{self._name}' is not being replayed, because it {self._obstacle}. "
@@ -187,39 +191,43 @@ class _Capture(threading.local):
             )
         return result
 
-    def _give_up(self, obstacle: str) -> None:
+    def _reject(self, obstacle: str) -> None:
         self._obstacle = obstacle
-        self._recordings = [old for old in self._recordings if old.is_confirmed]
+        self._cache.recordings = [old for old in self._cache.recordings if old.is_confirmed]
 
     def _traces(self) -> list[Trace]:
-        traces = [*(recording.trace for recording in self._recordings), self._last_trace]
+        traces = [*(recording.trace for recording in self._cache.recordings), self._last_trace]
         return [trace for trace in dict.fromkeys(traces) if trace]
 
-    def _guards(self, shape: Shape) -> Guards:
-        arguments = (("an argument", x) for x in shape.leaves if x is not ...)
+    def _guards(self, structure: Structure) -> Guards:
+        arguments = (("an argument", x) for x in structure.leaves if x is not ...)
         return Guards([(self._name, self._function), *arguments], self._traces())
 
-    def _survey(self, shape: Shape) -> Guards:
-        found = self._guards(shape)
-        if sum(map(rates.prepare, found.optimizers)):
-            found = self._guards(shape)
+    def _prepare_optimizers(self, structure: Structure) -> Guards:
+        found = self._guards(structure)
+        if sum(map(learning_rates.prepare, found.optimizers)):
+            found = self._guards(structure)
         self._rates = {
-            id(group): self._rates.get(id(group)) or rates.Rate(optimizer, group)
+            id(group): self._rates.get(id(group)) or LearningRate(optimizer, group)
             for optimizer in found.optimizers
             for group in optimizer.param_groups
         }
         return found
 
     def _record(
-        self, call: Callable[[], Any], shape: Shape, tensors: list[torch.Tensor], edits: Edits
+        self,
+        call: Callable[[], Any],
+        structure: Structure,
+        tensors: list[torch.Tensor],
+        mutations: Mutations,
     ) -> Any:
-        guards = self._survey(shape)
+        guards = self._prepare_optimizers(structure)
         numbers = {rate: rate.refresh() for rate in self._rates.values()}
         held = guards.tensors + [rate.tensor for rate in numbers if rate.tensor is not None]
         randomness, closures = _host_randomness(), steps.queued_closures()
         recorder = _engine.Recorder(tensors + held, True)
         try:
-            with rates.as_tensors(list(numbers)):
+            with learning_rates.as_tensors(list(numbers)):
                 tracer = _engine.CallTracer("torch._dynamo.symbolic_convert")
                 try:
                     result = call()
@@ -236,7 +244,7 @@ class _Capture(threading.local):
         try:
             if changed := guards.change():
                 raise _engine.NotReplayable(f"changes `{changed}`")
-            if (removals := edits.removals()) is None:
+            if (removals := mutations.removals()) is None:
                 raise _engine.NotReplayable("changes a list or a dict among its arguments")
             if not all(is_same(rate.refresh(), lr) for rate, lr in numbers.items()):
                 raise _engine.NotReplayable("changes a learning rate")
@@ -250,26 +258,35 @@ class _Capture(threading.local):
             if trace.obstacle:
                 raise _engine.NotReplayable(trace.obstacle)
         except _engine.NotReplayable as obstacle:
-            self._give_up(str(obstacle))
+            self._reject(str(obstacle))
         else:
             if guards.obstacle:
-                self._give_up(guards.obstacle)
+                self._reject(guards.obstacle)
             is_guarded = guards.cover(trace) and not guards.obstacle
             writes = views.Writes(tensors, held, replay.written_inputs())
             recording = _Recording(
-                shape, guards, trace, held, numbers, replay, results, removals, writes, is_guarded
+                structure,
+                guards,
+                trace,
+                held,
+                numbers,
+                replay,
+                results,
+                removals,
+                writes,
+                is_guarded,
             )
-            for earlier in self._recordings:
+            for earlier in self._cache.recordings:
                 if recording.confirm(earlier):
-                    self._recordings.remove(earlier)
+                    self._cache.recordings.remove(earlier)
                     break
-            self._remember(recording)
+            self._cache.add(recording)
         return results.fill(outputs)
 
 
-def _detach(result: Any) -> tuple[Shape, list[torch.Tensor]]:
-    shape, tensors = split(result)
-    return shape, [x if x.grad_fn is None else x.detach() for x in tensors]
+def _detach(result: Any) -> tuple[Structure, list[torch.Tensor]]:
+    structure, tensors = split(result)
+    return structure, [x if x.grad_fn is None else x.detach() for x in tensors]
 
 
 def _finish(recorder: _engine.Recorder, outputs: list[torch.Tensor]) -> _engine.Replay:
