@@ -153,7 +153,7 @@ class Tagged(torch.Tensor):
 )
 def test_copies_keep_subclasses_and_rare_dtypes(clone, device):
     row = torch.arange(4.0).to(device)
-    tagged, pair = row[2:].as_subclass(Tagged), TwoTensor(row[:2], row[2:])
+    tagged, pair = row[2:].as_subclass(Tagged), TwoTensor(row[:2] * 1, row[2:] * 1)
     tagged.tag = "kept"
     narrow = row.to(torch.float8_e4m3fn)
     row, tagged, pair, narrow = clone([row, tagged, pair, narrow])

@@ -153,11 +153,11 @@ def test_a_save_that_hears_of_the_failure_leaves_a_whole_file(tmp_path, opens_th
 
     trainer.step()
     save()
-    good = torch.load(path, map_location="cpu")
+    good = torch.load(path, map_location="cpu", weights_only=zipped)
     trainer.step(BAD)
     with pytest.raises(IndexError):
         save()
-    assert_same(torch.load(path, map_location="cpu"), good)
+    assert_same(torch.load(path, map_location="cpu", weights_only=zipped), good)
 
 
 def test_a_tensor_with_no_value_is_refused_before_the_file_is_opened(tmp_path):
