@@ -79,7 +79,7 @@ def _reduce(original: Callable[..., Any], tensor: Any, protocol: int) -> Any:
     storage = tensor.untyped_storage() if is_untyped else tensor._typed_storage()
     if is_hole:
         storage._fake_device = tensor.device
-    arguments = [storage, offset, size, stride, tensor.requires_grad, OrderedDict()]
+    arguments: list[Any] = [storage, offset, size, stride, tensor.requires_grad, OrderedDict()]
     arguments += [tensor.dtype] if is_untyped else []
     arguments += [bits] if (bits := torch._utils.get_tensor_metadata(tensor)) else []
     rebuild = torch._utils._rebuild_tensor_v3 if is_untyped else torch._utils._rebuild_tensor_v2
