@@ -10,15 +10,19 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 BUILD := build/$(notdir $(VENV))
 PEER := .venv-torch-xla
-CXX_FILES := $(wildcard src/*/*.cc src/*/*.h src/backends/*/*.cc src/backends/*/*.h \
-  tests/engine/*.cc tests/engine/*.h)
+CXX_FILES := $(shell find src tests/engine -name '*.cc' -o -name '*.h')
 # Folders are listed so that removing a file rebuilds too.
-BUILD_INPUTS := $(CXX_FILES) $(wildcard src/* src/backends/* cmake/*) CMakeLists.txt \
+BUILD_INPUTS := $(CXX_FILES) $(wildcard src/* src/*/*/ cmake/*) CMakeLists.txt \
   tests/engine/CMakeLists.txt
+
+LONG := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m long
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build demo test test-pod test-diagnostics lint bench bench-fit bench-streaming conformance test-storage test-pretrained tpu-compile
+LONG_SUITES := test-pod test-storage test-frameworks test-compile test-kernels test-diagnostics \
+  test-spmd test-install conformance
+.PHONY: build demo wheel lint test test-all $(LONG_SUITES) sanitize test-pretrained tpu-compile \
+  bench bench-streaming bench-fit bench-programs gpu-kit gpu-check
 .DELETE_ON_ERROR:
 
 build: $(VENV)/.built
@@ -39,39 +43,79 @@ $(VENV)/.built: $(VENV)/.tools pyproject.toml packaging/torch_xla/pyproject.toml
 demo: build
 	$(BIN)/python examples/resnet_cifar.py $(ARGS)
 
+# For a named Python or torch, the script fetches what it needs.
+NAMED := $(TORCH)$(filter-out file,$(origin PYTHON))
+wheel: $(if $(NAMED),,$(VENV)/.tools)
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(if $(NAMED),$(PYTHON),$(BIN)/python) \
+	  packaging/build_wheels.py $(if $(TORCH),--torch $(TORCH)) $(ARGS)
+
+lint: build
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff format --check .
+	ruff check .
+	lint-imports --no-cache
+	mypy
+	grep -o '"file": "[^"]*"' $(BUILD)/compile_commands.json | cut -d'"' -f4 | tr '\n' '\0' | \
+	  xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+
 test: build
 	cmake --build $(BUILD) --parallel $(JOBS) --target engine_check
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not long' $(ARGS)
 
+# One after another, as each keeps two cores busy. A failure does not stop the rest.
+test-all: test
+	$(MAKE) --jobs 1 --keep-going $(LONG_SUITES)
+
 # It needs root, openssh-server and iproute2, for the hosts that it makes.
 test-pod: build
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/launcher tests/job \
-	  tests/cli/test_doctor_runs.py -m long $(ARGS)
+	$(LONG) tests/launcher tests/job tests/cli/test_doctor_runs.py $(ARGS)
+
+test-storage: build
+	$(LONG) tests/data tests/checkpoints $(ARGS)
+
+# Composer's metadata asks for an older torch, and its client's for a prompt_toolkit that is too old
+# for IPython, so their dependencies are named here.
+$(VENV)/.frameworks: | build
+	$(PIP) install --quiet accelerate diffusers lightning scikit-learn
+	$(PIP) install --quiet torchvision torchmetrics psutil py-cpuinfo tabulate 'coolname<3' \
+	  'importlib-metadata<9' argcomplete arrow 'gql[websockets]<4' protobuf pyyaml questionary \
+	  requests ruamel.yaml termcolor validators
+	$(PIP) install --quiet --no-deps mosaicml==0.32.1 mosaicml-cli==0.7.5
+	touch $@
+
+test-frameworks: build $(VENV)/.frameworks
+	$(LONG) tests/integrations $(ARGS)
+
+test-compile: build
+	$(LONG) tests/compile tests/torch_xla_api tests/ops tests/models $(ARGS)
+
+test-kernels: build
+	$(LONG) tests/kernels $(ARGS)
 
 test-diagnostics: build
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/diagnostics tests/runtime \
-	  tests/cli/test_fit*.py -m long $(ARGS)
-
-.PHONY: sanitize test-spmd
-sanitize: build
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/sanitize -m long $(ARGS)
+	$(LONG) tests/diagnostics tests/runtime tests/cli/test_fit*.py $(ARGS)
 
 # In float64, so that a sum in another order does not count as wrong.
 test-spmd: build
 	$(BIN)/python -m pytest --numprocesses 2 tests/spmd -m long $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --device split --dtypes float64
 
-.PHONY: test-kernels
-test-kernels: build
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/kernels -m long $(ARGS)
+test-install: build
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/install tests/engine -m long $(ARGS)
 
-lint: build
-	clang-format --dry-run --Werror $(CXX_FILES)
-	ruff format --check .
-	ruff check .
-	mypy
-	grep -o '"file": "[^"]*"' $(BUILD)/compile_commands.json | cut -d'"' -f4 | tr '\n' '\0' | \
-	  xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+conformance: build
+	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)
+
+sanitize: build
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/sanitize -m long $(ARGS)
+
+test-pretrained: build
+	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)
+
+tpu-compile: build
+	$(PIP) install --quiet --no-deps libtpu || \
+	  { echo "libtpu cannot be installed here, so the TPU compile has NOT run."; exit 1; }
+	$(BIN)/python -m pytest tests/tpu/offline.py tests/tpu/offline_fit.py $(ARGS)
 
 $(PEER)/.peers:
 	$(PYTHON) -m venv $(PEER)
@@ -90,8 +134,6 @@ bench-streaming: build
 
 bench-fit: build
 	$(BIN)/python benchmarks/fit.py $(ARGS)
-
-.PHONY: bench-programs gpu-kit gpu-check
 
 # JAX's side has an environment of its own, as an installed CUDA plugin changes how JAX starts.
 JAX_VENV := .venv-jax-cuda
@@ -117,45 +159,3 @@ gpu-kit:
 
 gpu-check:
 	PYTHONPATH=benchmarks $(PYTHON) -m gpu_check $(PART) $(if $(RESULTS),--results $(RESULTS)) $(ARGS)
-
-conformance: build
-	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)
-
-test-storage: build
-	$(BIN)/python -m pytest tests/data tests/checkpoints -m long $(ARGS)
-
-# Composer's metadata asks for an older torch, and its client's for a prompt_toolkit that is too old
-# for IPython, so their dependencies are named here.
-$(VENV)/.frameworks: | build
-	$(PIP) install --quiet accelerate diffusers lightning scikit-learn
-	$(PIP) install --quiet torchvision torchmetrics psutil py-cpuinfo tabulate 'coolname<3' \
-	  'importlib-metadata<9' argcomplete arrow 'gql[websockets]<4' protobuf pyyaml questionary \
-	  requests ruamel.yaml termcolor validators
-	$(PIP) install --quiet --no-deps mosaicml==0.32.1 mosaicml-cli==0.7.5
-	touch $@
-
-.PHONY: test-frameworks
-test-frameworks: build $(VENV)/.frameworks
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile tests/integrations -m long $(ARGS)
-
-.PHONY: wheel test-install test-compile
-
-# For a named Python or torch, the script fetches what it needs.
-NAMED := $(TORCH)$(filter-out file,$(origin PYTHON))
-wheel: $(if $(NAMED),,$(VENV)/.tools)
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(if $(NAMED),$(PYTHON),$(BIN)/python) \
-	  packaging/build_wheels.py $(if $(TORCH),--torch $(TORCH)) $(ARGS)
-
-test-install: build
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/install -m long $(ARGS)
-
-test-compile: build
-	$(BIN)/python -m pytest tests/compile tests/torch_xla_api tests/ops tests/models -m long $(ARGS)
-
-test-pretrained: build
-	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)
-
-tpu-compile: build
-	$(PIP) install --quiet --no-deps libtpu || \
-	  { echo "libtpu cannot be installed here, so the TPU compile has NOT run."; exit 1; }
-	$(BIN)/python -m pytest tests/tpu/offline.py tests/tpu/offline_fit.py $(ARGS)

@@ -14,19 +14,19 @@ constexpr size_t kMostPeeks = 8;
 Device::Device(runtime::Client& client, int index, Mode mode)
     : client_(client),
       index_(index),
-      team_(std::make_shared<Team>(client, index, mode)),
+      group_(std::make_shared<DeviceGroup>(client, index, mode)),
       executor_(index) {}
 
 void Device::set_mode(Mode mode) {
   sync();
   wait();
   const Recording recording = lock();
-  team_ = std::make_shared<Team>(client_, index_, mode);
+  group_ = std::make_shared<DeviceGroup>(client_, index_, mode);
 }
 
-TeamPtr Device::team() {
+DeviceGroupPtr Device::group() {
   const Recording recording = lock();
-  return team_;
+  return group_;
 }
 
 Device::Recording Device::record(const Role& role) {
@@ -34,7 +34,7 @@ Device::Recording Device::record(const Role& role) {
   Recording recording = lock();
   const uint64_t epoch = tape_.epoch();
   const auto boundary =
-      region_ || tape_.in_passage() ? std::nullopt : boundaries_.before(role, epoch);
+      region_ || tape_.in_segment() ? std::nullopt : boundaries_.before(role, epoch);
   if (boundary || (tape_.full() && !(region_ && region_->whole))) {
     if (!boundary || boundary->needs_cut) {
       cut({std::move(recording.lock), tape_}, boundary ? boundary->cause : "full",
@@ -98,7 +98,7 @@ uint64_t Device::first_open_epoch() {
 // The other replicas' round goes on, and this one's next tape must end where theirs does.
 void Device::flush(Recording recording, const char* cause) {
   const uint64_t epoch = tape_.epoch();
-  const bool is_replica = team_->mode() == Mode::kReplicas;
+  const bool is_replica = group_->mode() == Mode::kReplicas;
   cut(std::move(recording), cause, is_replica && boundaries_.follows_optimizer_step(epoch));
   if (!is_replica) return;
   const Recording next = lock();
@@ -106,12 +106,12 @@ void Device::flush(Recording recording, const char* cause) {
 }
 
 std::optional<Step> Device::take(bool keep_pins) {
-  Step step = tape_.take(keep_pins, team_->large_logits_count());
-  step.team = team_;
+  Step step = tape_.take(keep_pins, group_->large_logits_count());
+  step.group = group_;
   peeked_.clear();
   // Only a partitioned program can split a result.
   for (const Step::Output& output : step.outputs) {
-    if (!team_->partitioned()) output.data->place(nullptr);
+    if (!group_->partitioned()) output.data->place(nullptr);
   }
   if (step.outputs.empty() && !step.has_checks && !step.communicates) return std::nullopt;
   return step;
@@ -189,7 +189,7 @@ DataPtr Device::data(const Value& value) {
 
 // One rank's print(loss) must not change the programs that it runs together with the others.
 DataPtr Device::peek(Recording& recording, Ref slot) {
-  if (team_->mode() != Mode::kReplicas) return nullptr;
+  if (group_->mode() != Mode::kReplicas) return nullptr;
   if (const auto known = peeked_.find(slot); known != peeked_.end()) return known->second;
   reads_cut_ = !tape_.communicates() && (reads_cut_ || peeked_.size() >= kMostPeeks);
   // After an optimizer's step, all replicas cut before their next collective.
@@ -197,7 +197,7 @@ DataPtr Device::peek(Recording& recording, Ref slot) {
     return nullptr;
   }
   Step step = tape_.ancestors(slot);
-  step.team = team_;
+  step.group = group_;
   if (step.communicates) return nullptr;
   require_cuttable();
   DataPtr data = peeked_[slot] = step.outputs[0].data;
@@ -224,8 +224,8 @@ runtime::HostArray Device::read(const ValuePtr& value) {
   const DataPtr data = compute(value);
   if (runtime::HostArray host = data->host(); host.bytes) return host;
   const hlo::ShardingPtr sharding = data->sharding().value_or(nullptr);
-  const TeamPtr team = this->team();
-  if (!team->holds_all(sharding)) {
+  const DeviceGroupPtr group = this->group();
+  if (!group->holds_all(sharding)) {
     // Other hosts hold some of it, so all of them must read it together.
     const hlo::ShardingPtr everywhere =
         hlo::intern({sharding->mesh, std::vector<hlo::Ints>(sharding->axes.size())});
@@ -237,7 +237,7 @@ runtime::HostArray Device::read(const ValuePtr& value) {
   }
 
   const Stopwatch stopwatch;
-  runtime::HostArray host = team->download(data->buffers(), data->type, sharding);
+  runtime::HostArray host = group->download(data->buffers(), data->type, sharding);
   stopwatch.sample("TransferFromDeviceTime", host.type.bytes());
   sample("InboundData", static_cast<double>(host.type.bytes()));
   return host;

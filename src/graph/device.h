@@ -1,8 +1,8 @@
 #pragma once
 
-#include "graph/boundaries.h"
-#include "graph/executor.h"
-#include "graph/tape.h"
+#include "graph/execution/executor.h"
+#include "graph/recording/boundaries.h"
+#include "graph/recording/tape.h"
 
 namespace podling::graph {
 
@@ -22,7 +22,7 @@ class Device {
 
   // Finishes all work first.
   void set_mode(Mode mode);
-  TeamPtr team();
+  DeviceGroupPtr group();
 
   Recording lock() { return {std::unique_lock(mutex_), tape_}; }
   // As lock(), after the cut that is due: the tape is full, or this op begins a round of a loop.
@@ -60,7 +60,7 @@ class Device {
   // Has the value computed, if it is on the tape, and waits for it.
   DataPtr compute(const ValuePtr& value);
   runtime::HostArray read(const ValuePtr& value);
-  Standing standing(uint64_t known = 0) { return executor_.progress().standing(known); }
+  DeviceStatus status(uint64_t known = 0) { return executor_.progress().status(known); }
 
  private:
   // These three release the lock. The last returns the step that it has waited for.
@@ -78,7 +78,7 @@ class Device {
   runtime::Client& client_;
   int index_;
   std::mutex mutex_;
-  TeamPtr team_;
+  DeviceGroupPtr group_;
   Tape tape_;
   std::map<Ref, DataPtr> peeked_;
   std::optional<Region> region_;

@@ -26,7 +26,7 @@ struct Hooks {
   // Before a thread raises a failure: from this place on, the device's tensors have not changed.
   std::function<void(int device, uint64_t epoch, size_t op)> on_undo;
   // On a device's own thread, before a program that others take part in first runs, as the
-  // device's n-th meeting. It returns once they are known to run the same.
+  // device's n-th launch. It returns once they are known to run the same.
   std::function<void(int device, uint64_t n)> admit;
 };
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "hlo/composite.h"
-#include "hlo/loop.h"
+#include "hlo/ir/composite.h"
+#include "hlo/ops/loop.h"
 #include "passes/propagation.h"
 #include "passes/row_region.h"
 

@@ -3,8 +3,8 @@
 // of rows. Nothing is computed twice, and the loss may have any formula.
 #pragma once
 
-#include "hlo/module.h"
-#include "hlo/target.h"
+#include "hlo/ir/module.h"
+#include "hlo/ir/target.h"
 
 namespace podling::passes {
 

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "hlo/target.h"
+#include "hlo/ir/target.h"
 #include "passes/propagation.h"
 
 namespace podling::passes {

@@ -4,7 +4,7 @@
 #include <map>
 #include <ranges>
 
-#include "hlo/ops.h"
+#include "hlo/ops/ops.h"
 #include "passes/gathered_weights.h"
 #include "passes/safeguards.h"
 #include "passes/site.h"

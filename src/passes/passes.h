@@ -1,8 +1,8 @@
 // What is done to a whole program between the tape and the compiler.
 #pragma once
 
-#include "hlo/module.h"
-#include "hlo/target.h"
+#include "hlo/ir/module.h"
+#include "hlo/ir/target.h"
 
 namespace podling::passes {
 

@@ -2,7 +2,7 @@
 // the same mesh axis, as under FSDP, the batch gets it. A wrong guess costs time, and nothing else.
 #pragma once
 
-#include "hlo/module.h"
+#include "hlo/ir/module.h"
 #include "passes/rewriter.h"
 
 namespace podling::passes {

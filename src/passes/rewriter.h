@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hlo/builder.h"
+#include "hlo/ir/builder.h"
 
 namespace podling::passes {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <ranges>
 
-#include "hlo/barrier.h"
-#include "hlo/call.h"
-#include "hlo/ops.h"
+#include "hlo/ops/barrier.h"
+#include "hlo/ops/call.h"
+#include "hlo/ops/ops.h"
 
 namespace podling::passes {
 

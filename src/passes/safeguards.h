@@ -1,7 +1,7 @@
 // Keeps XLA's partitioner from the splits that it gets wrong, or aborts on.
 #pragma once
 
-#include "hlo/target.h"
+#include "hlo/ir/target.h"
 #include "passes/propagation.h"
 
 namespace podling::passes {

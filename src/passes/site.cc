@@ -4,7 +4,7 @@
 #include <numeric>
 #include <ranges>
 
-#include "hlo/ops.h"
+#include "hlo/ops/ops.h"
 
 namespace podling::passes {
 

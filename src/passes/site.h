@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hlo/composite.h"
+#include "hlo/ir/composite.h"
 #include "passes/passes.h"
 #include "passes/propagation.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <map>
 
-#include "hlo/ops.h"
+#include "hlo/ops/ops.h"
 #include "passes/rewriter.h"
 
 namespace podling::passes {

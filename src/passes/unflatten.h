@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hlo/fragment.h"
+#include "hlo/ir/fragment.h"
 
 namespace podling::passes {
 

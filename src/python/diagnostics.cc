@@ -4,8 +4,8 @@
 
 #include "graph/hooks.h"
 #include "graph/metrics.h"
-#include "graph/program.h"
-#include "graph/recipe.h"
+#include "graph/program/program.h"
+#include "graph/program/recipe.h"
 #include "python/bindings.h"
 
 namespace podling {
@@ -105,6 +105,9 @@ void bind_compiles(py::module_& module) {
       .def_property_readonly(
           "kernel_failure",
           [](const Recipe& it) { return it.compiled ? it.kernel_failure : std::string(); })
+      .def_property_readonly(
+          "signature",
+          [](const Recipe& it) { return it.compiled ? it.signature : hlo::Signature(); })
       .def("ops", ops_of)
       .def("take_module",
            [](Recipe& it) { return it.compiled ? std::exchange(it.module, {}) : std::string(); });

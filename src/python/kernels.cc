@@ -2,10 +2,10 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "aten/constants.h"
+#include "aten/tensor/constants.h"
 #include "backends/tpu/library.h"
 #include "graph/engine.h"
-#include "hlo/call.h"
+#include "hlo/ops/call.h"
 #include "python/bindings.h"
 
 namespace podling {

@@ -8,15 +8,15 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "aten/device.h"
-#include "aten/generator.h"
-#include "aten/hooks.h"
-#include "aten/registration.h"
-#include "aten/storage.h"
+#include "aten/dispatch/hooks.h"
+#include "aten/dispatch/registration.h"
+#include "aten/tensor/device.h"
+#include "aten/tensor/generator.h"
+#include "aten/tensor/storage.h"
 #include "graph/hooks.h"
-#include "ops/lowering.h"
+#include "ops/core/lowering.h"
 #include "python/bindings.h"
-#include "runtime/pjrt_client.h"
+#include "runtime/pjrt/client.h"
 
 namespace podling {
 namespace {

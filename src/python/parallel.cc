@@ -4,12 +4,12 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "aten/device.h"
-#include "aten/sharding.h"
-#include "aten/storage.h"
-#include "aten/transfer.h"
+#include "aten/tensor/device.h"
+#include "aten/tensor/sharding.h"
+#include "aten/tensor/storage.h"
+#include "aten/tensor/transfer.h"
+#include "graph/execution/uploads.h"
 #include "graph/hooks.h"
-#include "graph/uploads.h"
 #include "python/bindings.h"
 
 namespace podling {
@@ -69,31 +69,34 @@ void bind_shardings(py::module_& module) {
   module.def("load_local_shards", wrap_pybind_function_no_gil(aten::load_local_shards));
 }
 
-void bind_meetings(py::module_& module) {
-  py::class_<graph::Meeting>(module, "Meeting")
-      .def_property_readonly("collectives",
-                             [](const graph::Meeting& it) { return it.fingerprint.collectives; })
-      .def_property_readonly("with_ancestors",
-                             [](const graph::Meeting& it) { return it.fingerprint.with_ancestors; })
-      .def_readonly("program", &graph::Meeting::program);
+void bind_watchdog(py::module_& module) {
+  py::class_<graph::CollectiveLaunch>(module, "CollectiveLaunch")
+      .def_property_readonly(
+          "collectives",
+          [](const graph::CollectiveLaunch& it) { return it.fingerprint.collectives; })
+      .def_property_readonly(
+          "with_ancestors",
+          [](const graph::CollectiveLaunch& it) { return it.fingerprint.with_ancestors; })
+      .def_readonly("program", &graph::CollectiveLaunch::program);
   py::class_<graph::Upload>(module, "Upload")
       .def_readonly("place", &graph::Upload::place)
       .def_readonly("what", &graph::Upload::what)
       .def_readonly("digest", &graph::Upload::digest);
   module.def("uploads_of", graph::uploads_of, ReleaseGil());
-  py::class_<graph::Standing>(module, "Standing")
-      .def_readonly("meeting_count", &graph::Standing::meeting_count)
-      .def_readonly("latest", &graph::Standing::latest)
-      .def_readonly("busy", &graph::Standing::busy)
-      .def_readonly("awaited", &graph::Standing::awaited);
+  py::class_<graph::DeviceStatus>(module, "DeviceStatus")
+      .def_readonly("launch_count", &graph::DeviceStatus::launch_count)
+      .def_readonly("latest", &graph::DeviceStatus::latest)
+      .def_readonly("busy", &graph::DeviceStatus::busy)
+      .def_readonly("awaited", &graph::DeviceStatus::awaited);
   module.def(
-      "standing", [](int device, uint64_t known) { return graph::device(device).standing(known); },
-      ReleaseGil());
+      "device_status",
+      [](int device, uint64_t known) { return graph::device(device).status(known); }, ReleaseGil());
   module.def(
       "fingerprints",
       [] {
         std::vector<uint64_t> digests;
-        for (const graph::Meeting& it : graph::device(aten::current_device()).standing().latest) {
+        for (const graph::CollectiveLaunch& it :
+             graph::device(aten::current_device()).status().latest) {
           digests.push_back(it.fingerprint.with_ancestors);
         }
         return digests;
@@ -113,7 +116,7 @@ void bind_parallel(py::module_& module) {
       .value("SPMD", graph::Mode::kSpmd);
   module.def("mode", graph::mode);
   module.def("set_mode", graph::set_mode, ReleaseGil());
-  bind_meetings(module);
+  bind_watchdog(module);
   bind_shardings(module);
 }
 

@@ -157,7 +157,7 @@ class PythonClient : public runtime::Client {
                                                const runtime::CompileOptions& options) override {
     return in_python([&] {
       return std::make_unique<PythonExecutable>(client_.handle.attr("compile")(
-          module, py::bytes(options.serialize()), options.device_ids));
+          module, py::bytes(options.serialize()), options.device_ids, options.signature));
     });
   }
 

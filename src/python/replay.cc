@@ -1,5 +1,5 @@
 // Recording and replaying a function, and noticing when Python objects have changed.
-#include "aten/replay.h"
+#include "aten/replay/replay.h"
 
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>

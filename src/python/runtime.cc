@@ -1,11 +1,11 @@
 // The bindings for what a runtime offers beside running programs.
+#include <malloc.h>
 #include <pybind11/stl.h>
 
-#include "backends/cpu/recycling.h"
 #include "graph/engine.h"
 #include "python/bindings.h"
-#include "runtime/disk_cache.h"
-#include "runtime/offline.h"
+#include "runtime/cache/disk_cache.h"
+#include "runtime/offline/compiler.h"
 
 namespace podling {
 namespace {
@@ -36,14 +36,25 @@ py::bytes stop_device_trace() {
   return space;
 }
 
+std::string sha256(std::string_view first, std::string_view second) {
+  hlo::require(Py_IsInitialized() != 0, "Python has exited");
+  const py::gil_scoped_acquire gil;
+  const py::object hash = py::module_::import("hashlib").attr("sha256")();
+  for (const std::string_view part : {first, second}) {
+    hash.attr("update")(py::memoryview::from_memory(part));
+  }
+  return hash.attr("hexdigest")().cast<std::string>();
+}
+
 void set_disk_cache(const std::optional<std::string>& folder, bool readonly, uint64_t most_bytes,
                     std::string flags) {
   if (!folder) return runtime::set_disk_cache(nullptr);
-  runtime::set_disk_cache(std::make_shared<runtime::DiskCache>(
-      runtime::DiskCache::Settings{.folder = *folder,
-                                   .readonly = readonly,
-                                   .most_bytes = most_bytes,
-                                   .flags = std::move(flags)}));
+  runtime::set_disk_cache(
+      std::make_shared<runtime::DiskCache>(runtime::DiskCache::Settings{.folder = *folder,
+                                                                        .readonly = readonly,
+                                                                        .most_bytes = most_bytes,
+                                                                        .flags = std::move(flags),
+                                                                        .digest = sha256}));
 }
 
 std::tuple<int64_t, int64_t, std::optional<int64_t>> memory_stats(int device) {
@@ -59,7 +70,8 @@ py::dict to_dict(const runtime::Analysis& found) {
   py::list instructions;
   for (const runtime::Instruction& it : found.instructions) {
     py::list results;
-    for (const hlo::Type& type : it.results) results.append(to_string(type));
+    for (const hlo::Type& type : it.results)
+      results.append(py::make_tuple(name(type.dtype), py::tuple(py::cast(type.shape))));
     instructions.append(
         py::make_tuple(it.opcode, results, it.fused, it.channel, py::bytes(it.origin)));
   }
@@ -82,8 +94,23 @@ py::dict compile_offline(const runtime::OfflineCompiler& compiler, const std::st
 }
 
 void bind_compiling(py::module_& module) {
+  using hlo::Signature;
+  py::class_<Signature::Array>(module, "ProgramArray")
+      .def_property_readonly("dtype",
+                             [](const Signature::Array& it) { return name(it.type.dtype); })
+      .def_property_readonly("shape", [](const Signature::Array& it) { return it.type.shape; })
+      .def_readonly("shard_shape", &Signature::Array::shard_shape);
+  py::class_<Signature>(module, "Signature")
+      .def_readonly("arguments", &Signature::arguments)
+      .def_readonly("results", &Signature::results)
+      .def_readonly("aliased", &Signature::aliased)
+      .def_readonly("undecided", &Signature::undecided)
+      .def_readonly("has_status", &Signature::has_status)
+      .def_readonly("product_flops", &Signature::product_flops);
   py::class_<runtime::CompileOptions>(module, "CompileOptions")
-      .def(py::init<std::vector<int>, bool, bool>())
+      .def(py::init([](std::vector<int> devices, bool partitioned, bool tupled) {
+        return runtime::CompileOptions{std::move(devices), partitioned, tupled};
+      }))
       .def("serialize",
            [](const runtime::CompileOptions& it) { return py::bytes(it.serialize()); });
   module.attr("MOST_TPU_PARAMETERS") = runtime::kMostTpuParameters;
@@ -101,7 +128,7 @@ void bind_compiling(py::module_& module) {
 
 void bind_runtime(py::module_& module) {
   module.def("memory_stats", memory_stats, ReleaseGil());
-  module.def("release_recycled_memory", cpu::release_recycled_memory, ReleaseGil());
+  module.def("trim_heap", [] { malloc_trim(0); }, ReleaseGil());
   module.def("set_disk_cache", set_disk_cache);
   module.def("start_device_trace", start_device_trace, ReleaseGil());
   module.def("stop_device_trace", stop_device_trace);

@@ -6,9 +6,9 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "aten/access.h"
-#include "aten/device.h"
-#include "aten/transfer.h"
+#include "aten/tensor/access.h"
+#include "aten/tensor/device.h"
+#include "aten/tensor/transfer.h"
 #include "graph/hooks.h"
 #include "graph/metrics.h"
 #include "python/bindings.h"
@@ -59,9 +59,6 @@ void bind_failures(py::module_& module) {
         return std::pair(epoch, op);
       },
       ReleaseGil());
-  module.def(
-      "first_open_tape", [](int device) { return graph::device(device).first_open_epoch(); },
-      ReleaseGil());
   module.def("on_undo", [](decltype(graph::Hooks::on_undo) hook) {
     graph::hooks.on_undo = above_autograd(std::move(hook));
   });
@@ -78,13 +75,6 @@ void bind_steps(py::module_& module) {
     on_devices(&graph::Device::sync);
   });
   module.def("flush", [] { on_devices([](graph::Device& device) { device.flush(); }); });
-  module.def(
-      "tape_number",
-      [] {
-        if (graph::started_devices().empty()) return uint64_t{0};
-        return graph::device(aten::current_device()).lock().tape.epoch();
-      },
-      ReleaseGil());
   module.def("eager", [] { return graph::eager.load(); });
   module.def("set_eager", [](bool enabled) { graph::eager = enabled; });
   module.def(
@@ -100,7 +90,15 @@ void bind_steps(py::module_& module) {
       ReleaseGil());
   module.def("begin_step", [] { on_devices(begin_differentiated_graph); });
   module.def("wait", [] { on_devices(&graph::Device::wait); });
-  module.def("begin_optimizer_step", [] { on_devices(&graph::Device::begin_optimizer_step); });
+  // It gives the first tape of `device` whose ops a failure may yet undo.
+  module.def("begin_optimizer_step", [](int device) {
+    uint64_t first_open = 0;
+    on_devices([&](graph::Device& it) {
+      it.begin_optimizer_step();
+      if (&it == &graph::device(device)) first_open = it.first_open_epoch();
+    });
+    return first_open;
+  });
   module.def("end_optimizer_step", [] { on_devices(&graph::Device::end_optimizer_step); });
   module.def("on_round", [](std::function<void()> hook) {
     graph::hooks.on_round = above_autograd(std::move(hook));

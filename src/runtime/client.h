@@ -9,7 +9,7 @@
 #include <variant>
 #include <vector>
 
-#include "hlo/sharding.h"
+#include "hlo/ops/sharding.h"
 #include "runtime/compile_options.h"
 #include "runtime/host_array.h"
 

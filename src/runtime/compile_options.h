@@ -3,6 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "hlo/ir/signature.h"
+
 namespace podling::runtime {
 
 struct CompileOptions {
@@ -11,6 +13,7 @@ struct CompileOptions {
   bool partitioned = false;
   // The program takes one tuple; callers still pass a flat list.
   bool tupled_arguments = false;
+  hlo::Signature signature;  // not serialized
 
   // As an xla.CompileOptionsProto.
   std::string serialize() const;

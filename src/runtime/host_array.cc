@@ -4,7 +4,7 @@
 #include <new>
 #include <utility>
 
-#include "hlo/error.h"
+#include "hlo/ir/error.h"
 #include "runtime/process.h"
 
 namespace podling::runtime {

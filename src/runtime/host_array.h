@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "hlo/type.h"
+#include "hlo/ir/type.h"
 
 namespace podling::runtime {
 

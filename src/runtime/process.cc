@@ -10,7 +10,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <fstream>
-#include "hlo/error.h"
+#include "hlo/ir/error.h"
 
 namespace podling::runtime {
 namespace {

@@ -7,7 +7,7 @@
 
 namespace podling::runtime {
 
-// An empty one counts as unset. podling/_environment.py lists them all.
+// An empty one counts as unset. podling_host/base/environment.py lists them all.
 std::optional<std::string> variable(const char* name);
 // False if the variable is unset, "0" or "false".
 bool flag(const char* name);

@@ -1,6 +1,6 @@
 #include "runtime/protobuf.h"
 
-#include "hlo/error.h"
+#include "hlo/ir/error.h"
 
 namespace podling::runtime {
 namespace {

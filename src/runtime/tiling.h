@@ -1,6 +1,6 @@
 #pragma once
 
-#include "hlo/sharding.h"
+#include "hlo/ops/sharding.h"
 
 namespace podling::runtime {
 

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from jaxlib import xla_client
 
 import torch_xla
 from podling import _engine
-from podling.dry_run import attention, client, programs, signature, targets
+from podling.dry_run import arrays, attention, client, programs, targets
 from podling.dry_run.journal import Journal, Settings
+from podling.job import compiles
 from podling.runtime import plugins
 from podling_cli.fit import findings, text
 from podling_cli.fit.command import fit
@@ -44,32 +46,32 @@ def test_bad_input(command, options, message):
     assert raised.value.status == 2
 
 
-def test_reads_the_signature_that_the_engine_writes():
+@pytest.fixture
+def recipes(monkeypatch):
+    seen = []
+    monkeypatch.setattr(compiles, "observers", [lambda it: nullcontext(seen.append(it))])
+    return seen
+
+
+def test_the_engine_gives_a_programs_signature(recipes):
     table, index = torch.ones(7, 3, dtype=torch.bfloat16).to("xla"), torch.tensor([1]).to("xla")
     torch_xla.sync()
-    _engine.start_keeping_modules()
     table.neg_()
     _row = table[index].to(torch.complex64)
     torch_xla.sync(wait=True)
-    found = signature.parse(*_engine.stop_keeping_modules())
-    assert [it.shard_bytes for it in found.arguments] == [42, 8, 4]  # and the earlier status
-    assert [it.shard_bytes for it in found.results] == [42, 24, 4]
+    found = recipes[-1].signature
+    assert [it.shard_bytes for it in arrays.arrays_of(found.arguments)] == [42, 8, 4]
+    assert [it.shard_bytes for it in arrays.arrays_of(found.results)] == [42, 24, 4]
     assert (found.aliased, found.undecided, found.has_status) == ([0], [], True)
 
 
-def test_a_callee_does_not_pass_for_the_status():
-    module = """module @step {
-func.func private @f(%0: tensor<i1>, %1: tensor<i32>) -> (tensor<i32>) {
-%2 = "stablehlo.select"(%0, %1, %1) : (tensor<i1>, tensor<i32>, tensor<i32>) -> tensor<i32>
-"func.return"(%2) : (tensor<i32>) -> ()
-}
-func.func public @main(%0: tensor<i1>, %1: tensor<i32>) -> (tensor<i32>) {
-%2 = "func.call"(%0, %1) {callee = @f} : (tensor<i1>, tensor<i32>) -> tensor<i32>
-"func.return"(%2) : (tensor<i32>) -> ()
-}
-}"""
-    found = signature.parse(module)
-    assert (len(found.arguments), found.has_status) == (2, False)
+def test_an_integer_result_does_not_pass_for_the_status(recipes):
+    chosen, x = torch.tensor([True]).to("xla"), torch.ones(1, dtype=torch.int32).to("xla")
+    torch_xla.sync()
+    _number = torch.where(chosen.any(), x.max(), x.min() - 7)
+    torch_xla.sync(wait=True)
+    found = recipes[-1].signature
+    assert ([it.dtype for it in found.results], found.has_status) == (["i32"], False)
 
 
 @pytest.mark.parametrize(
@@ -101,16 +103,15 @@ def module_of_product():
     return _engine.stop_keeping_modules()[0]
 
 
-def test_counts_the_arithmetic_of_a_convolution_and_of_its_gradients():
+def test_counts_the_arithmetic_of_a_convolution_and_of_its_gradients(recipes):
     x = torch.ones(2, 4, 8, 8).to("xla").requires_grad_()
     layer = torch.nn.Conv2d(4, 6, 2, stride=2, groups=2, bias=False).to("xla")
     torch_xla.sync()
-    _engine.start_keeping_modules()
     y = layer(x)
     y.sum().backward()
     torch_xla.sync(wait=True)
     forward = 2 * y.numel() * layer.weight[0].numel()
-    assert signature.product_flops(*_engine.stop_keeping_modules()) == 3 * forward
+    assert recipes[-1].signature.product_flops == 3 * forward
 
 
 def test_the_dumped_plan_agrees_with_the_finished_program(tmp_path):
@@ -135,7 +136,7 @@ def test_the_dumped_plan_agrees_with_the_finished_program(tmp_path):
     assert not any(_engine.analyze_dump(dump[:length]) for length in range(len(dump)))
 
 
-def test_a_large_program_is_compiled_only_if_it_repeats_or_nothing_does(tmp_path):
+def test_a_large_program_is_compiled_only_if_it_repeats_or_nothing_does(tmp_path, recipes):
     class Compiler:
         def compile(self, module, options):
             compiled.append(options)
@@ -146,12 +147,13 @@ def test_a_large_program_is_compiled_only_if_it_repeats_or_nothing_does(tmp_path
 
     journal, compiled = Journal.create(tmp_path, Settings("v5e-4", True, 0)), []
     small = module_of_product()
+    signature = recipes[-1].signature
     large = small + "\n" * 10_000
     run = start()
-    run.before_run(run.add(small, "small"))
-    run.before_run(run.add(large, "once"))
+    run.before_run(run.add(small, "small", signature))
+    run.before_run(run.add(large, "once", signature))
     run.steps = 1
-    run.before_run(repeating := run.add(large, "repeating"))
+    run.before_run(repeating := run.add(large, "repeating", signature))
     assert compiled == ["small"]
     run.steps = 2
     run.before_run(repeating)
@@ -162,7 +164,7 @@ def test_a_large_program_is_compiled_only_if_it_repeats_or_nothing_does(tmp_path
 
     run = start()
     run.steps = 1
-    run.before_run(run.add(large, "only"))
+    run.before_run(run.add(large, "only", signature))
     run.finish()
     assert compiled[2:] == ["only"]
 

@@ -14,9 +14,7 @@ target_compile_options(stand_in_plugin PRIVATE -O0)
 target_link_libraries(stand_in_plugin PRIVATE ${CMAKE_DL_LIBS})
 
 file(GLOB tests CONFIGURE_DEPENDS *_test.cc)
-add_executable(engine_tests EXCLUDE_FROM_ALL ${tests}
-               ${PROJECT_SOURCE_DIR}/src/backends/cpu/imports.cc
-               ${PROJECT_SOURCE_DIR}/src/backends/cpu/recycling.cc)
+add_executable(engine_tests EXCLUDE_FROM_ALL ${tests})
 target_link_libraries(engine_tests PRIVATE hlo passes runtime graph GTest::gtest_main)
 target_include_directories(engine_tests SYSTEM PRIVATE ${PJRT_INCLUDE_DIR})
 target_compile_definitions(engine_tests PRIVATE ${cpu_plugin}

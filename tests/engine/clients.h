@@ -4,9 +4,9 @@
 #include <cstring>
 #include <future>
 
-#include "hlo/module.h"
-#include "hlo/ops.h"
-#include "runtime/pjrt_client.h"
+#include "hlo/ir/module.h"
+#include "hlo/ops/ops.h"
+#include "runtime/pjrt/client.h"
 
 namespace podling::runtime {
 

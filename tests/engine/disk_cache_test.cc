@@ -1,4 +1,4 @@
-#include "runtime/disk_cache.h"
+#include "runtime/cache/disk_cache.h"
 
 #include <gtest/gtest.h>
 #include <sys/stat.h>
@@ -8,7 +8,6 @@
 #include <thread>
 
 #include "clients.h"
-#include "runtime/digest.h"
 
 namespace podling::runtime {
 namespace {
@@ -16,14 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-TEST(Sha256, GivesTheStandardsDigests) {
-  EXPECT_EQ(sha256({}), "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855");
-  EXPECT_EQ(sha256({"a", "bc"}),
-            "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
-  EXPECT_EQ(sha256({"abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq"}),
-            "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1");
-  EXPECT_EQ(sha256({std::string(999'937, 'a'), std::string(63, 'a')}),
-            "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0");
+std::string digest(std::string_view first, std::string_view second = {}) {
+  return hlo::format("{:064x}", std::hash<std::string>()(std::string(first) += second));
 }
 
 struct Bytes : Executable {
@@ -65,8 +58,8 @@ class Folder : public testing::Test {
   }
 
   Client& client = cpu_client();
-  DiskCache::Settings settings{.most_bytes = 1 << 20};
-  std::string key = sha256({"key"});
+  DiskCache::Settings settings{.most_bytes = 1 << 20, .digest = digest};
+  std::string key = digest("key");
   bool was_asked = false;
 };
 
@@ -106,8 +99,8 @@ TEST_F(Folder, NeverLoadsADamagedOrForeignEntry) {
       [&] { fs::remove(path), mkfifo(path.c_str(), 0600); },
       [&] { DiskCache(settings).store(key, Bytes(100)); },
       [&] {
-        DiskCache(settings).store(sha256({"other"}), program());
-        fs::rename(entry(sha256({"other"})), path);
+        DiskCache(settings).store(digest("other"), program());
+        fs::rename(entry(digest("other")), path);
       }};
   for (const auto& harm : harms) {
     DiskCache(settings).store(key, program());
@@ -119,7 +112,7 @@ TEST_F(Folder, NeverLoadsADamagedOrForeignEntry) {
 }
 
 TEST_F(Folder, DropsWhatHasGoneUnusedLongestAndNothingElse) {
-  const auto [old, late] = std::pair(sha256({"old"}), sha256({"late"}));
+  const auto [old, late] = std::pair(digest("old"), digest("late"));
   DiskCache(settings).store(key, program());
   settings.most_bytes = fs::file_size(entry(key)) + 1500;
   DiskCache(settings).store(old, Bytes(1000));

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "graph/device.h"
-#include "hlo/collective.h"
+#include "hlo/ops/collective.h"
 
 namespace podling::graph {
 namespace {
@@ -130,7 +130,7 @@ TEST_F(Steps, ALongLoopIsCutWhereItRepeats) {
 }
 
 TEST_F(Steps, ProgramsThatHoldTooMuchAreUnloadedUnlessTheyAreInUse) {
-  *client.code_bytes = device.team()->target().memory_bytes / 16 / 10;
+  *client.code_bytes = device.group()->target().memory_bytes / 16 / 10;
   for (int length = 1; length <= 30; ++length) {
     for (int op = 0; op < length; ++op) apply_in_place(hlo::cos, input);
     finish();
@@ -150,9 +150,9 @@ TEST_F(Steps, AReplicasReadLeavesItsCollectiveProgramAlone) {
     if (reads) device.read(apply(hlo::exp, loss));
     finish();
   }
-  const std::vector<Meeting> meetings = device.standing().latest;
-  ASSERT_EQ(meetings.size(), 2);
-  EXPECT_EQ(meetings[0].fingerprint.with_ancestors, meetings[1].fingerprint.with_ancestors);
+  const std::vector<CollectiveLaunch> launches = device.status().latest;
+  ASSERT_EQ(launches.size(), 2);
+  EXPECT_EQ(launches[0].fingerprint.with_ancestors, launches[1].fingerprint.with_ancestors);
   ASSERT_EQ(client.modules.size(), 4);  // the step, two reads, and the step again
   EXPECT_EQ(client.modules.front(), client.modules.back());
 }

@@ -1,8 +1,8 @@
 #include <gtest/gtest.h>
 
-#include "hlo/collective.h"
-#include "hlo/module.h"
-#include "hlo/print.h"
+#include "hlo/ir/module.h"
+#include "hlo/ir/print.h"
+#include "hlo/ops/collective.h"
 
 namespace podling::hlo {
 namespace {

@@ -3,7 +3,7 @@
 #include <condition_variable>
 
 #include "clients.h"
-#include "graph/team.h"
+#include "graph/execution/device_group.h"
 #include "runtime/protobuf.h"
 
 namespace podling::runtime {
@@ -81,8 +81,8 @@ TEST(AHostAlone, SaysWhatItWaitedFor) {
 }
 
 TEST_F(TwoHosts, RunAProgramOnOneOwnDevice) {
-  const graph::Team team(*host, 1, graph::Mode::kReplicas);
-  const auto program = team.compile(sum_module(4), 1, /*communicates=*/false);
+  const graph::DeviceGroup group(*host, 1, graph::Mode::kReplicas);
+  const auto program = group.compile(sum_module(4), {}, /*communicates=*/false);
   const BufferPtr result = run(*host, *program, {{1, {filled(*host, 1, 4, 10)}}}).at(0);
   EXPECT_EQ(result->device_id(), 6);
   EXPECT_EQ(first_element(*host, result), 11);
@@ -108,13 +108,13 @@ TEST_F(TwoHosts, RunOnlyTheirOwnPartitions) {
   const HostArray whole = HostArray::allocate({hlo::kI32, {4}});
   std::ranges::copy(std::array{1, 2, 3, 4}, reinterpret_cast<int32_t*>(whole.bytes.get()));
 
-  const graph::Team team(*host, 0, graph::Mode::kSpmd);
-  EXPECT_EQ(team.partitions(), (Ints{1, 3}));
-  EXPECT_TRUE(team.depends_on_others(/*communicates=*/false));
-  EXPECT_FALSE(team.holds_all(rows));
-  const auto program = team.compile(module.print(), 1, /*communicates=*/false);
+  const graph::DeviceGroup group(*host, 0, graph::Mode::kSpmd);
+  EXPECT_EQ(group.partitions(), (Ints{1, 3}));
+  EXPECT_TRUE(group.depends_on_others(/*communicates=*/false));
+  EXPECT_FALSE(group.holds_all(rows));
+  const auto program = group.compile(module.print(), {}, /*communicates=*/false);
   EXPECT_EQ(program->result_tilings().at(0).counts, Ints{4});
-  const Buffers shards = team.upload(whole, rows);
+  const Buffers shards = group.upload(whole, rows);
   const Buffers results = run(*host, *program, {{0, {shards[0]}}, {1, {shards[1]}}});
   EXPECT_EQ(first_element(*host, results[0]), 20);
   EXPECT_EQ(first_element(*host, results[1]), 40);

@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/profiler_api.h"
+#include "runtime/pjrt/profiler_api.h"
 
 namespace {
 

@@ -51,9 +51,7 @@ def library(name):
 
 def test_the_engines_own_tests(build):
     _, folder = build
-    # That test reads the statistics of the allocator that a sanitizer replaces.
-    chosen = "--gtest_filter=-Recycler.HoldsNoMoreThanWasInUseAtOnce"
-    assert "[  PASSED  ]" in run(folder / "tests/engine/engine_tests", "--gtest_brief=1", chosen)
+    assert "[  PASSED  ]" in run(folder / "tests/engine/engine_tests", "--gtest_brief=1")
 
 
 def test_threaded_training(build):

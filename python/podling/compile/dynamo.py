@@ -98,13 +98,13 @@ def extract_compiled_graph(
         device = _engine.current_device()
         if for_training:
             _engine.begin_step()  # autograd records none of the graph's ops, so none would
-        elif last_tapes.get(device) == _engine.tape_number() and not regions.inside():
+        elif last_tapes.get(device) == _engine.position(device)[0] and not regions.inside():
             # Inference has no optimizer to end its steps, so the next call does.
             trains = torch.is_grad_enabled() and any(is_xla(x) and x.requires_grad for x in args)
             if not trains:
                 _engine.flush()
         outputs = forward(*args)
-        last_tapes[device] = _engine.tape_number()
+        last_tapes[device] = _engine.position(device)[0]
         return outputs
 
     return run

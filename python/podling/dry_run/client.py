@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from podling import _engine
-from podling.dry_run import signature, targets
+from podling.dry_run import arrays, targets
 from podling.dry_run.compiler import Compiler, CompilerError
 from podling.dry_run.journal import Journal
 from podling.dry_run.programs import Program, Programs
@@ -65,10 +65,10 @@ class Executable:
             idle_bytes=_engine.memory_stats(self._devices[0])[0] - sum(taken.values()),
             copied_bytes=sum(arguments[i][0].nbytes for i in keep),
         )
-        for i in set(program.head.aliased).difference(keep):
+        for i in set(program.signature.aliased).difference(keep):
             arguments[i][0].consumed = True
         results = [Buffer(it.dtype, it.shard_shape, it.shard_bytes) for it in program.results]
-        if program.head.has_status:
+        if program.signature.has_status:
             results[-1].known = bytes(4)
         return [[it] * len(self._devices) for it in results]
 
@@ -78,7 +78,7 @@ def _placeholder(dtype: str, value: float) -> bytes:
         element = torch.tensor([value], dtype=torch.float64, device="cpu").to(_FLOATS[dtype])
         return bytes(element.view(torch.uint8).tolist())
     whole = int(value) if math.isfinite(value) else 0
-    size = signature.element_bytes(dtype)
+    size = arrays.element_bytes(dtype)
     return (bool(whole) if dtype == "i1" else whole % 256**size).to_bytes(size, "little")
 
 
@@ -125,6 +125,8 @@ class Client:
         self._on_unknown_read(data.nbytes)
         _fill(data, _placeholder(buffer.dtype, self.journal.settings.placeholder))
 
-    def compile(self, module: str, options: bytes, device_ids: list[int]) -> Executable:
+    def compile(
+        self, module: str, options: bytes, device_ids: list[int], signature: _engine.Signature
+    ) -> Executable:
         devices = [i for i, it in enumerate(self.local_devices) if it.id in device_ids]
-        return Executable(self, self.programs.add(module, options), devices)
+        return Executable(self, self.programs.add(module, options, signature), devices)

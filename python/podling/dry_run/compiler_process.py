@@ -1,7 +1,6 @@
 """The process that compiles for a dry run, and sums up each program."""
 
 import collections
-import functools
 import os
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import Any
 
 from podling import _engine
 from podling.dry_run import targets
-from podling.dry_run.signature import parse_type
+from podling.dry_run.arrays import Array
 from podling.dry_run.targets import Target
 from podling.runtime import plugins
 from podling_host.base.environment import variable
@@ -29,22 +28,22 @@ _PASSING_ON |= {"tuple", "while"}
 def _summarize(found: dict[str, Any]) -> dict[str, Any]:
     collectives: collections.Counter[str] = collections.Counter()
     channels: set[tuple[str, int]] = set()
-    origins: dict[str, list[str]] = collections.defaultdict(list)
-    array_of = functools.cache(parse_type)
+    origins: dict[Array, list[str]] = collections.defaultdict(list)
     instructions = found.pop("instructions")
-    for opcode, results, fused, channel, origin in instructions:
+    for opcode, types, fused, channel, origin in instructions:
+        results = [Array(dtype, shape, shape) for dtype, shape in types]
         if opcode.endswith("-start"):  # its -done has the result
             continue
         name = opcode.removesuffix("-done")
         if name in _COLLECTIVES and (name, channel) not in channels:
-            collectives[name] += sum(array_of(it).shard_bytes for it in results)
+            collectives[name] += sum(it.shard_bytes for it in results)
             channels.update([(name, channel)] if channel else [])
         if not fused and opcode not in _PASSING_ON:
             for it in results:
                 origins[it].append(
                     "" if _UNNAMED.fullmatch(origin) else origin.decode(errors="replace")
                 )
-    largest = sorted(origins, key=lambda it: -array_of(it).shard_bytes)[:_MOST_TEMPORARIES]
+    largest = sorted(origins, key=lambda it: -it.shard_bytes)[:_MOST_TEMPORARIES]
     return found | {
         "planned": found.get("planned", False),
         "flops": max(found.pop("cost").get("flops", 0), 0),

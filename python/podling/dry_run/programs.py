@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from podling import _engine
-from podling.dry_run import attention, signature
+from podling.dry_run import attention
+from podling.dry_run.arrays import Array, arrays_of
 from podling.dry_run.compiler import Compiler, CompilerError
 from podling.dry_run.journal import Journal
-from podling.dry_run.signature import Array
 from podling.dry_run.targets import Target
 
 _MOST_TENSORS = 10
@@ -30,32 +30,34 @@ class Program:
     number: int
     module: str
     options: bytes
-    head: signature.Signature
+    signature: _engine.Signature
+    arguments: list[Array]
     results: list[Array]
     shardings: list[bytes]
     temporary_bytes: int = 0
 
 
-def _least_needs(head: signature.Signature, devices: int) -> dict[str, Any]:
+def _least_needs(program: Program, devices: int) -> dict[str, Any]:
     """What no compiler could do without."""
-    results = [it.shard_bytes for it in head.results]
-    for i in head.undecided:
+    signature, arguments = program.signature, program.arguments
+    results = [it.shard_bytes for it in arrays_of(signature.results)]
+    for i in signature.undecided:
         results[i] //= devices
     return {
-        "argument_bytes": sum(it.shard_bytes for it in head.arguments),
+        "argument_bytes": sum(it.shard_bytes for it in arguments),
         "result_bytes": sum(results),
-        "alias_bytes": sum(head.arguments[i].shard_bytes for i in head.aliased),
+        "alias_bytes": sum(arguments[i].shard_bytes for i in signature.aliased),
         "temporary_bytes": 0,
         "code_bytes": 0,
     }
 
 
-def _largest(held: Sequence[Array], computed: Sequence[tuple[str, str]]) -> list[dict[str, Any]]:
+def _largest(held: Sequence[Array], computed: Sequence[tuple[Array, str]]) -> list[dict[str, Any]]:
     counts = collections.Counter(held)
     rows = [(it, count, "") for it, count in counts.items()]
     shards = {(it.dtype, it.shard_shape) for it in counts}
-    for text, origin in computed:
-        if ((array := signature.parse_type(text)).dtype, array.shape) not in shards:
+    for array, origin in computed:
+        if (array.dtype, array.shape) not in shards:
             rows.append((array, 0, origin))
     rows.sort(key=lambda row: -row[0].shard_bytes)
     rows = [row for row in rows if row[0].shard_bytes * _SMALLEST_SHARE >= rows[0][0].shard_bytes]
@@ -87,11 +89,14 @@ class Programs:
         self.count = 0
         self.steps = 0  # how many have been recorded
 
-    def add(self, module: str, options: bytes) -> Program:
-        head, self.count = signature.parse(module), self.count + 1
-        shardings = [_REPLICATED] * len(head.results)
-        program = Program(next(self._numbers), module, options, head, head.results, shardings)
-        undecided = sum(head.results[i].shard_bytes for i in head.undecided)
+    def add(self, module: str, options: bytes, signature: _engine.Signature) -> Program:
+        self.count += 1
+        arguments, results = arrays_of(signature.arguments), arrays_of(signature.results)
+        shardings = [_REPLICATED] * len(results)
+        program = Program(
+            next(self._numbers), module, options, signature, arguments, results, shardings
+        )
+        undecided = sum(results[i].shard_bytes for i in signature.undecided)
         is_large = module.count("\n") > _LARGE_LINES
         waits = (
             self.steps < 2
@@ -102,10 +107,10 @@ class Programs:
             self._waiting[program.number] = program
         found = self._analyze(program, compiles=not waits)
         if tiles := found.get("result_tiles"):
-            program.results = [it.split(n) for it, n in zip(head.results, tiles, strict=True)]
+            program.results = [it.split(n) for it, n in zip(results, tiles, strict=True)]
             program.shardings = found["result_shardings"]
         self._record(program, found)
-        if head.undecided and found["too_large"]:  # nobody can tell the engine where they lie
+        if signature.undecided and found["too_large"]:  # nobody can tell the engine where they lie
             self._ending = ("hopeless", "")
         return program
 
@@ -131,8 +136,8 @@ class Programs:
             self.end_if_due()
 
     def _record(self, program: Program, found: dict[str, Any]) -> None:
-        head, program.temporary_bytes = program.head, found["temporary_bytes"]
-        held = [it for i, it in enumerate(head.arguments) if i not in head.aliased]
+        aliased, program.temporary_bytes = set(program.signature.aliased), found["temporary_bytes"]
+        held = [it for i, it in enumerate(program.arguments) if i not in aliased]
         self._journal.add(
             "program",
             number=program.number,
@@ -142,7 +147,7 @@ class Programs:
         )
 
     def _analyze(self, program: Program, compiles: bool) -> dict[str, Any]:
-        least = _least_needs(program.head, self._target.devices)
+        least = _least_needs(program, self._target.devices)
         total = least["argument_bytes"] + least["result_bytes"] - least["alias_bytes"]
         # Once the answer is no, minutes in the compiler would add little to it.
         self._is_hopeless |= total > self._target.memory_bytes
@@ -161,6 +166,6 @@ class Programs:
             self._journal.hlo_path(program.number).write_text(hlo, encoding="utf-8")
         # XLA counts a loop's body once, and on a TPU it turns products into loops over shards.
         sharers = self._target.devices if _engine.mode() == _engine.Mode.SPMD else 1
-        products = signature.product_flops(program.module) / sharers
+        products = program.signature.product_flops / sharers
         flops = max(found["flops"], products) + attention.cudnn_flops(hlo)
         return found | {"flops": flops, "compiled": True, "too_large": False}

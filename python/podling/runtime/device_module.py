@@ -50,7 +50,7 @@ def synchronize(device: Device = None) -> None:
 
 def empty_cache() -> None:
     """Give back the memory that the CPU device keeps for its next step."""
-    _engine.release_recycled_memory()
+    _engine.trim_heap()
 
 
 def _generator(device: Device) -> torch.Generator:

@@ -59,21 +59,23 @@ _lock = threading.Lock()
 
 
 def _device_of(optimizer: torch.optim.Optimizer) -> int | None:
-    parameters = (it for group in optimizer.param_groups for it in group["params"])
-    return next((it.device.index for it in parameters if is_xla(it)), None)
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if is_xla(parameter):
+                return int(parameter.get_device())
+    return None
 
 
 def before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     device = _device_of(optimizer) if _engine.started() else None
     if device is None:
         return
-    _engine.begin_optimizer_step()
+    first_open = _engine.begin_optimizer_step(device)
     counters = {
         id(parameter): {key: _counter(value) for key, value in state.items()}
         for parameter, state in optimizer.state.items()
         if isinstance(state, dict)
     }
-    first_open = _engine.first_open_tape(device)
     with _lock:
         steps = _open_steps[device]
         while steps and (steps[0].end is None or steps[0].end[0] < first_open):

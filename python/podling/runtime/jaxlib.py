@@ -136,7 +136,9 @@ class Client:
     def download(self, array: Any, data: memoryview) -> None:
         np.frombuffer(data, array.dtype).reshape(array.shape)[...] = np.asarray(array)
 
-    def compile(self, module: str, options: bytes, device_ids: list[int]) -> Executable:
+    def compile(
+        self, module: str, options: bytes, device_ids: list[int], _: _engine.Signature
+    ) -> Executable:
         devices = [self._by_id[id] for id in device_ids]
         parsed = xla_client.CompileOptions.ParseFromString(options)
         return Executable(self._client.compile_and_load(module, devices, parsed), devices)

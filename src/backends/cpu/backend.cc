@@ -1,10 +1,10 @@
-#include "ops/backend.h"
+#include "ops/core/backend.h"
 
 #include <sched.h>
 
 #include "backends/cpu/host_calls.h"
 #include "backends/cpu/kernels.h"
-#include "hlo/call.h"
+#include "hlo/ops/call.h"
 
 namespace podling::cpu {
 namespace {

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "backends/cpu/ffi_api.h"
-#include "runtime/plugin.h"
+#include "runtime/pjrt/plugin.h"
 
 namespace podling::cpu {
 namespace {

@@ -1,6 +1,6 @@
 #include "backends/cuda/cudnn_attention.h"
 
-#include "hlo/call.h"
+#include "hlo/ops/call.h"
 
 namespace podling::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // cuDNN's fused attention, through the custom calls that XLA's GPU compiler knows.
 #pragma once
 
-#include "ops/backend.h"
+#include "ops/core/backend.h"
 
 namespace podling::cuda {
 

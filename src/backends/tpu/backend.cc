@@ -1,7 +1,7 @@
-#include "ops/backend.h"
+#include "ops/core/backend.h"
 
 #include "backends/tpu/library.h"
-#include "hlo/call.h"
+#include "hlo/ops/call.h"
 
 namespace podling::tpu {
 namespace {

@@ -5,7 +5,7 @@
 #include <map>
 #include <variant>
 
-#include "hlo/type.h"
+#include "hlo/ir/type.h"
 
 namespace podling::tpu {
 

@@ -36,14 +36,14 @@ class Standings:
         thread = next(named, threading.main_thread()).ident or 0
         # Read before the count, so that the count of one that has finished is its last.
         reason = None if self.has_finished else self._reasons.get(thread, "")
-        standing = _engine.standing(device, agreed) if _engine.started() else None
+        standing = _engine.device_status(device, agreed) if _engine.started() else None
         if reason != "":
             doing = "finished" if reason is None else "host"
         elif compiles.in_progress(device):
             doing = "compiling"
         else:
             doing = "device" if standing and standing.awaited else "running"
-        count, latest = (standing.meeting_count, standing.latest) if standing else (0, [])
+        count, latest = (standing.launch_count, standing.latest) if standing else (0, [])
         return {
             "count": count,
             "latest": [

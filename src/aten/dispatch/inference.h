@@ -1,0 +1,51 @@
+// What PyTorch says a call's results look like.
+#pragma once
+
+#include <functional>
+
+#include "aten/dispatch/signature.h"
+
+namespace podling::aten {
+
+struct Layout {
+  // Undefined for an undefined tensor.
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
+  c10::DimVector sizes;
+  c10::DimVector strides;
+
+  static Layout of(const at::Tensor& tensor);
+  bool defined() const { return dtype != c10::ScalarType::Undefined; }
+  void restride(c10::MemoryFormat format);
+};
+
+struct Inference {
+  // Absent if the op has no meta kernel, or its lowering wants none.
+  std::optional<std::vector<Layout>> results;
+  // For a pointwise op.
+  std::optional<c10::ScalarType> promoted;
+};
+
+// Raises if PyTorch refuses the call.
+Inference infer(const Route& route, c10::ArrayRef<c10::IValue> arguments);
+
+// A copy of `value` with `replace` applied to each defined tensor in it.
+c10::IValue map_tensors(const c10::IValue& value,
+                        const std::function<at::Tensor(const at::Tensor&)>& replace);
+// The tensors among an op's results, with lists flattened. Raises on a result of another type.
+std::vector<at::Tensor> flatten_results(c10::ArrayRef<c10::IValue> results);
+
+// While one lives, ops go straight to their backend: no autograd, autocast or Python mode.
+class PlainDispatch {
+ public:
+  PlainDispatch();
+  ~PlainDispatch();
+  PlainDispatch(const PlainDispatch&) = delete;
+  PlainDispatch& operator=(const PlainDispatch&) = delete;
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard excluded_;
+  c10::AutoGradMode no_grad_{false};
+  int torch_function_state_;
+};
+
+}  // namespace podling::aten

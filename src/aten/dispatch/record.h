@@ -1,0 +1,27 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "graph/recording/value.h"
+
+namespace podling::aten {
+
+// The one kernel that records every op.
+void record(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+
+// While one lives, the calls on this thread pass equal numbers through one run-time input.
+class SharedScalars {
+ public:
+  SharedScalars();
+  ~SharedScalars();
+  SharedScalars(const SharedScalars&) = delete;
+  SharedScalars& operator=(const SharedScalars&) = delete;
+
+  uint64_t epoch = 0;
+  std::vector<std::pair<graph::Scalar, graph::Ref>> inputs;
+
+ private:
+  SharedScalars* outer_;
+};
+
+}  // namespace podling::aten

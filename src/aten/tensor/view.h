@@ -1,0 +1,31 @@
+// The ops that read and write a tensor which is not simply its cell's value.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include "graph/recording/op.h"
+#include "ops/shape/strided.h"
+
+namespace podling::aten {
+
+// An op that moves data. It takes the cell's value if there is one, then the elements to write,
+// then the offset if it has a slide.
+struct Move {
+  graph::OpPtr op;
+  // The last at which the view fits its storage.
+  int64_t last_offset = 0;
+  // For a write, the layout that it leaves in the cell.
+  c10::ScalarType dtype = c10::kByte;
+  hlo::Ints strides;
+};
+
+inline int64_t storage_numel(const at::TensorBase& tensor) {
+  return static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
+}
+
+// `read` is the tensor's read_dtype(). With `any_offset` the move also serves every view that
+// differs from this one only in its offset.
+Move plan_read(const at::TensorBase& tensor, hlo::DType read, bool any_offset);
+Move plan_write(const at::TensorBase& tensor, hlo::DType read, hlo::DType given, bool any_offset);
+
+}  // namespace podling::aten

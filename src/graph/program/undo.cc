@@ -1,0 +1,64 @@
+#include "graph/program/undo.h"
+
+#include "hlo/ops/collective.h"
+
+namespace podling::graph {
+
+// Collectives before the forward pass, such as the broadcast of the first weights, must stay done.
+size_t first_exchange(const Step& step) {
+  size_t op = step.forward_pass_start();
+  while (op < step.ops.size() && !step.ops[op]->fragment.communicates) ++op;
+  return op;
+}
+
+Undoing::Undoing(const Step& step, const hlo::Values& inputs, const hlo::Value& earlier_status)
+    : step_(step), inputs_(inputs), first_exchange_(first_exchange(step)) {
+  set_status(earlier_status % Status::kKinds);
+  for (size_t op = 0; op < step.ops.size(); ++op) {
+    if (step.ops[op]->fragment.communicates) last_exchange_ = op;
+  }
+  for (const auto& [slot, alias, data, undo] : step.outputs) {
+    if (undo.earlier != kNoRef) fallbacks_[slot] = undo.earlier;
+    if (undo.to_input) fallbacks_[undo.earlier != kNoRef ? undo.earlier : slot] = ~alias;
+  }
+}
+
+void Undoing::set_status(const hlo::Value& status) {
+  status_ = status;
+  is_well_ = status == 0;
+}
+
+void Undoing::share_status(const hlo::Value& token) {
+  hlo::Value worst = select(token, status_ % Status::kKinds, Status::of(Failure::kRuntimeError));
+  if (const auto count = std::ssize(step_.group->client().global_devices()); count > 1) {
+    const auto larger = [](const hlo::Value& a, const hlo::Value& b) { return maximum(a, b); };
+    worst = hlo::all_reduce({worst}, {hlo::range(count)}, larger)[0];
+  }
+  set_status(select(is_well_, worst, status_));
+}
+
+void Undoing::after_op(size_t op, Step::Replayed& replayed) {
+  for (const hlo::Check& check : hlo::Builder::current().take_checks()) {
+    assertions_.push_back(check.assertion);
+    const bool is_index = check.assertion.kind == hlo::DeviceAssert::kIndexError;
+    const int64_t code = std::ssize(assertions_) * Status::kKinds +
+                         Status::of(is_index ? Failure::kIndexError : Failure::kRuntimeError);
+    set_status(select(is_well_ & ~hlo::Value{check.holds, {hlo::kBool, {}}}, code, status_));
+  }
+  if (op >= first_exchange_ && op < last_exchange_) return;
+  if (op == last_exchange_ && replayed.token) share_status(*replayed.token);
+
+  // Later ops take the guarded values too, so that XLA can still update each tensor in place.
+  hlo::Values& slots = replayed.slots;
+  for (auto it = fallbacks_.begin(); it != fallbacks_.end() && it->first < std::ssize(slots);
+       it = fallbacks_.erase(it)) {
+    const auto [slot, ref] = *it;
+    slots[slot] = select(is_well_, slots[slot], ref < 0 ? inputs_[~ref] : slots[ref]);
+  }
+}
+
+std::optional<hlo::Value> Undoing::status() const {
+  return step_.communicates || !assertions_.empty() ? std::optional(status_) : std::nullopt;
+}
+
+}  // namespace podling::graph

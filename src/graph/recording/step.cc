@@ -1,0 +1,140 @@
+#include "graph/recording/step.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "graph/cache.h"
+#include "hlo/ops/collective.h"
+
+namespace podling::graph {
+
+const std::shared_ptr<const void>& this_thread() {
+  thread_local const std::shared_ptr<const void> token = std::make_shared<char>();
+  return token;
+}
+
+void Step::append(const OpPtr& op, std::span<const Ref> operands, Origin origin) {
+  if (origin != Origin()) {
+    origins.resize(ops.size());
+    origins.push_back(origin);
+  }
+  if (!op->fragment.checks.empty()) check_sites.push_back({ops.size(), this_thread()});
+  ops.push_back(op);
+  code.push_back(op->id);
+  code.insert(code.end(), operands.begin(), operands.end());
+  has_checks |= !op->fragment.checks.empty();
+  communicates |= op->fragment.communicates;
+}
+
+Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<bool>& only,
+                            const std::function<void(size_t, Replayed&)>& after_op) const {
+  Replayed replayed;
+  hlo::Values& slots = replayed.slots;
+  std::optional<hlo::Value>& token = replayed.token;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    if (!only.empty() && !only[index]) {
+      slots.resize(first + op.results.size());
+      return;
+    }
+    hlo::Values operands;
+    for (const Ref ref : refs) operands.push_back(ref < 0 ? input_values[~ref] : slots[ref]);
+    // Each collective waits for the one before, so that replicas whose programs differ in other
+    // ways still run all of them, and in one order.
+    if (op.communicates && token) operands.at(0) = select(*token, operands[0], 0);
+    hlo::Builder& builder = hlo::Builder::current();
+    if (const auto [stack, scope] = origin(index); stack != 0 || scope != 0) {
+      const std::string name = scope != 0 ? scope_name(scope) + "/" + ops[index]->name : "";
+      builder.set_location(std::make_shared<const hlo::Location>(hlo::Location{name, stack}));
+    }
+    for (hlo::Value& result : builder.paste(op, operands)) slots.push_back(std::move(result));
+    builder.set_location(nullptr);
+    if (op.communicates) token = token_of(slots.at(first));
+    if (after_op) after_op(index, replayed);
+  });
+  return replayed;
+}
+
+Step Step::ancestors(std::span<const Ref> slots) const {
+  std::vector<size_t> producer;
+  std::vector<std::span<const Ref>> operands;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    producer.resize(first + op.results.size(), index);
+    operands.push_back(refs);
+  });
+  std::vector<bool> needed(ops.size());
+  for (const Ref slot : slots) needed[producer.at(slot)] = true;
+  for (size_t index = ops.size(); index-- > 0;) {
+    for (const Ref ref : operands[index]) {
+      if (needed[index] && ref >= 0) needed[producer[ref]] = true;
+    }
+  }
+
+  Step part{.group = group};
+  std::unordered_map<Ref, Ref> renamed;
+  Ref next_slot = 0;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    if (!needed[index]) return;
+    std::vector<Ref> own;
+    for (const Ref ref : refs) {
+      const auto [entry, is_new] = renamed.try_emplace(ref, ~static_cast<Ref>(part.inputs.size()));
+      if (is_new) part.inputs.push_back(inputs[~ref]);
+      own.push_back(entry->second);
+    }
+    part.append(ops[index], own, origin(index));
+    for (Ref i = 0; i < std::ssize(op.results); ++i) renamed[first + i] = next_slot++;
+  });
+  for (const Ref slot : slots) part.outputs.push_back({renamed[slot], -1, nullptr});
+  part.check_sites = check_sites;
+  std::erase_if(part.check_sites, [&](const CheckSite& site) { return !needed[site.position]; });
+  return part;
+}
+
+std::vector<bool> Step::descendants(const std::vector<bool>& of_inputs,
+                                    const std::function<bool(size_t)>& is_chosen) const {
+  std::vector<bool> slots;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    const auto follows = [&](Ref ref) -> bool { return ref < 0 ? of_inputs[~ref] : slots[ref]; };
+    slots.resize(first + op.results.size(), is_chosen(index) || std::ranges::any_of(refs, follows));
+  });
+  return slots;
+}
+
+Fingerprint Step::fingerprint() const {
+  std::vector<uint64_t> slots;
+  std::vector<uint64_t> collectives;
+  std::vector<uint64_t> with_ancestors;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref /*first*/) {
+    // Its code holds the types of the inputs.
+    std::vector<uint64_t> words = {ops[index]->hash};
+    for (const Ref ref : refs) words.push_back(ref < 0 ? 0 : slots[ref]);
+    const uint64_t digest = HashWords()(words);
+    for (size_t i = 0; i < op.results.size(); ++i) slots.push_back(digest + i);
+    if (!op.communicates) return;
+    collectives.push_back(words[0]);
+    with_ancestors.push_back(digest);
+  });
+  return {HashWords()(collectives), HashWords()(with_ancestors)};
+}
+
+std::vector<size_t> Step::components() const {
+  std::vector<size_t> parent(ops.size());
+  std::iota(parent.begin(), parent.end(), 0);
+  const auto root = [&](size_t op) {
+    while (parent[op] != op) op = parent[op] = parent[parent[op]];
+    return op;
+  };
+  std::vector<size_t> producer;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    for (const Ref ref : refs) {
+      if (ref < 0) continue;
+      const size_t a = root(index);
+      const size_t b = root(producer[ref]);
+      parent[std::max(a, b)] = std::min(a, b);
+    }
+    producer.resize(first + op.results.size(), index);
+  });
+  for (size_t op = 0; op < parent.size(); ++op) parent[op] = root(op);
+  return parent;
+}
+
+}  // namespace podling::graph

@@ -1,0 +1,119 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "graph/execution/device_group.h"
+#include "graph/recording/op.h"
+#include "graph/recording/value.h"
+#include "graph/trace.h"
+
+namespace podling::graph {
+
+// Memory that is worth spending, for one step, to avoid a compile or to keep a retry possible.
+inline constexpr int64_t kSpareBytes = int64_t{256} << 20;
+
+// Digests that are equal in every process that runs the same.
+struct Fingerprint {
+  // Where these differ, the programs cannot meet.
+  uint64_t collectives = 0;
+  uint64_t with_ancestors = 0;
+};
+
+// It expires when the thread ends.
+using Thread = std::weak_ptr<const void>;
+const std::shared_ptr<const void>& this_thread();
+
+// What a tape recorded, with everything that running it needs.
+struct Step {
+  struct Input {
+    DataPtr data;  // null for a scalar
+    Scalar scalar;
+    bool donatable = false;
+
+    hlo::Type type() const { return data ? data->type : hlo::Type{scalar.dtype, {}}; }
+    std::optional<hlo::ShardingPtr> sharding() const { return data ? data->sharding() : nullptr; }
+  };
+
+  // What a tensor gets in place of its last write, if a check before that write has failed.
+  struct Undo {
+    Ref earlier = kNoRef;   // the slot that it had before the last such check
+    bool to_input = false;  // the input that the output replaces, failing that
+
+    bool operator==(const Undo&) const = default;
+  };
+
+  struct Output {
+    Ref slot;
+    int32_t alias;  // the input whose memory it takes over, or -1
+    DataPtr data;
+    Undo undo = {};
+  };
+
+  // Where on its tape an op with checks was recorded, and by whom.
+  struct CheckSite {
+    size_t position;
+    Thread thread;
+  };
+
+  // Calls visit(index, op, operands, first_slot) for each op in order.
+  template <typename Visit>
+  void for_each_op(Visit visit) const {
+    size_t position = 0;
+    Ref first_slot = 0;
+    for (size_t index = 0; index < ops.size(); ++index) {
+      const hlo::Fragment& fragment = ops[index]->fragment;
+      visit(index, fragment, std::span(code).subspan(position + 1, fragment.parameters.size()),
+            first_slot);
+      position += 1 + fragment.parameters.size();
+      first_slot += static_cast<Ref>(fragment.results.size());
+    }
+  }
+
+  struct Replayed {
+    hlo::Values slots;
+    // Depends on every collective. Absent if there is none.
+    std::optional<hlo::Value> token;
+  };
+  // Writes the ops into the current builder. If `only` is not empty, ops for which it is false are
+  // left out. `after_op` may change what has been written so far.
+  Replayed replay(const hlo::Values& input_values, const std::vector<bool>& only = {},
+                  const std::function<void(size_t op, Replayed&)>& after_op = nullptr) const;
+
+  // The step that computes just these ascending slots, overwriting nothing. Its outputs have no
+  // Data yet.
+  Step ancestors(std::span<const Ref> slots) const;
+  // For each slot, whether it follows from one of the chosen inputs or ops.
+  std::vector<bool> descendants(const std::vector<bool>& of_inputs,
+                                const std::function<bool(size_t op)>& is_chosen) const;
+  // The first op that autograd has recorded, or else the first of all.
+  size_t forward_pass_start() const { return differentiated.empty() ? 0 : differentiated[0]; }
+  Fingerprint fingerprint() const;
+
+  // For each op, the lowest-numbered op that it is connected to through slots.
+  std::vector<size_t> components() const;
+
+  void append(const OpPtr& op, std::span<const Ref> operands, Origin origin = {});
+  Origin origin(size_t op) const { return op < origins.size() ? origins[op] : Origin(); }
+
+  std::vector<OpPtr> ops;
+  // For each op its id, then its operands. This is all that a program's body depends on.
+  std::vector<int32_t> code;
+  std::vector<Origin> origins;  // up to the last op that has one
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;  // by ascending slot
+  bool has_checks = false;
+  bool communicates = false;
+  DeviceGroupPtr group;
+
+  // The rest serves to undo it. See undo.h, failures.h and recovery.h.
+  uint64_t epoch = 0;                  // of its tape
+  bool trains = false;                 // it holds some of a backward pass or an optimizer's step
+  bool is_peek = false;                // it leaves its tape as it is
+  std::vector<size_t> differentiated;  // the ops that autograd has recorded
+  std::vector<Ref> replaced;           // by slot: what its tensor held before, or kNoRef
+  std::vector<CheckSite> check_sites;
+  std::vector<Thread> writers;  // of tensors, in place
+};
+
+}  // namespace podling::graph

@@ -1,0 +1,22 @@
+// What a program takes, gives and multiplies, for a client that runs nothing.
+#pragma once
+
+#include "hlo/ir/type.h"
+
+namespace podling::hlo {
+
+struct Signature {
+  struct Array {
+    Type type;
+    Ints shard_shape;
+  };
+
+  std::vector<Array> arguments;
+  std::vector<Array> results;
+  Ints aliased;              // the arguments whose memory a result takes over
+  Ints undecided;            // the results that the compiler may split as it likes
+  bool has_status = false;   // the last result tells whether a check has failed
+  double product_flops = 0;  // as recorded, before the work is split over devices
+};
+
+}  // namespace podling::hlo

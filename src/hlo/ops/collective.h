@@ -1,0 +1,24 @@
+// Communication between the replicas of a program.
+#pragma once
+
+#include "hlo/ops/ops.h"
+
+namespace podling::hlo {
+
+// Every replica, in groups that each communicate by themselves. Only all_reduce takes groups of
+// unequal sizes.
+using Groups = std::vector<Ints>;
+
+// `xs` share a dtype.
+Values all_reduce(const Values& xs, const Groups& groups, const Combine& combine);
+Value all_gather(const Value& x, int64_t dim, const Groups& groups);
+Value reduce_scatter(const Value& x, int64_t dim, const Groups& groups, const Combine& combine);
+Value all_to_all(const Value& x, int64_t split_dim, int64_t concat_dim, const Groups& groups);
+// Each pair is {source, target}. A replica that is no target gets zeros.
+Value collective_permute(const Value& x, const std::vector<Ints>& pairs);
+Value replica_id();
+
+// A boolean scalar that is true, but that the compiler cannot have before `x`.
+Value token_of(const Value& x);
+
+}  // namespace podling::hlo

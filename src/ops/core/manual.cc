@@ -1,0 +1,26 @@
+// The ops behind the JAX bridge and manual sharding. aten/dispatch/registration.cc declares them.
+#include "hlo/ops/call.h"
+#include "hlo/ops/sharding.h"
+#include "ops/core/lowering.h"
+
+namespace podling::ops {
+namespace {
+
+constexpr Traits kWithoutMeta{.without_meta = true};
+
+LOWER("call", kWithoutMeta)(Values operands, int64_t function) {
+  return call(defined_function(function), operands);
+};
+
+bool is_one_device(const Ints& partitions) { return partitions.size() == 1; }
+
+LOWER("to_local", kWithoutMeta)(Value x, Ints shape, Ints partitions, std::vector<Ints> axes) {
+  return is_one_device(partitions) ? x : to_local(x, *intern({{shape, partitions, {}}, axes}));
+};
+
+LOWER("to_global", kWithoutMeta)(Value x, Ints shape, Ints partitions, std::vector<Ints> axes) {
+  return is_one_device(partitions) ? x : to_global(x, *intern({{shape, partitions, {}}, axes}));
+};
+
+}  // namespace
+}  // namespace podling::ops

@@ -1,0 +1,99 @@
+// Sums, extrema and the like over dimensions.
+#include "ops/core/lowering.h"
+
+namespace podling::ops {
+namespace {
+
+// As PyTorch reduces: in the result's dtype, widened.
+Value summand(const Value& x) {
+  return convert(convert(x, result_dtype()), math_dtype(result_dtype()));
+}
+
+LOWER("sum")(Value x) { return sum(summand(x), all_dims(x)); };
+LOWER("sum.dim_IntList")(Value x, Dims dims) { return sum(summand(x), dims); };
+LOWER("prod")(Value x) { return prod(summand(x), all_dims(x)); };
+LOWER("prod.dim_int")(Value x, Dim dim) { return prod(summand(x), {dim}); };
+LOWER("mean")(Value x) { return mean(summand(x), all_dims(x)); };
+LOWER("mean.dim")(Value x, Dims dims) { return mean(summand(x), dims); };
+
+LOWER("nansum")(Value x, Dims dims) { return sum(summand(select(is_nan(x), 0, x)), dims); };
+
+LOWER("count_nonzero.dim_IntList")(Value x, Dims dims) {
+  return sum(convert(x != 0, x.numel() > INT32_MAX ? kI64 : kI32), dims);
+};
+
+void require_elements(const Value& x, const Ints& dims) {
+  require(product(pick(x.shape(), dims)) > 0, "an extremum needs elements");
+}
+
+LOWER("amax")(Value x, Dims dims) {
+  require_elements(x, dims);
+  return max(x, dims);
+};
+
+LOWER("amin")(Value x, Dims dims) {
+  require_elements(x, dims);
+  return min(x, dims);
+};
+
+LOWER("max")(Value x) {
+  require_elements(x, all_dims(x));
+  return max(x, all_dims(x));
+};
+
+LOWER("min")(Value x) {
+  require_elements(x, all_dims(x));
+  return min(x, all_dims(x));
+};
+
+LOWER("aminmax")(Value x, Dims dims) {
+  require_elements(x, dims);
+  return Values{min(x, dims), max(x, dims)};
+};
+
+// The extremum and its first position. NaN beats every number.
+Values find_extremum(const Value& x, int64_t dim, bool largest) {
+  require_elements(x, {dim});
+  const DType index = x.size(dim) > INT32_MAX ? kI64 : kI32;
+  const Value best = largest ? max(x, {dim}, kKeepDim) : min(x, {dim}, kKeepDim);
+  const Value hits = (x == best) | is_nan(x);
+  return {best, min(select(hits, iota(x.shape(), dim, index), highest(index)), {dim})};
+}
+
+Value position_of_extremum(const Value& x, const std::optional<Dim>& dim, bool largest) {
+  require(x.dtype() != kBool, "booleans have no argmax");
+  if (!dim || x.rank() == 0) return find_extremum(reshape(x, {x.numel()}), 0, largest)[1];
+  return find_extremum(x, *dim, largest)[1];
+}
+
+LOWER("max.dim")(Value x, Dim dim) { return find_extremum(x, dim, true); };
+LOWER("min.dim")(Value x, Dim dim) { return find_extremum(x, dim, false); };
+LOWER("argmax")(Value x, std::optional<Dim> dim) { return position_of_extremum(x, dim, true); };
+LOWER("argmin")(Value x, std::optional<Dim> dim) { return position_of_extremum(x, dim, false); };
+
+LOWER("any")(Value x) { return max(convert(x, kBool), all_dims(x)); };
+LOWER("all")(Value x) { return min(convert(x, kBool), all_dims(x)); };
+LOWER("any.dim")(Value x, Dim dim) { return max(convert(x, kBool), {dim}); };
+LOWER("all.dim")(Value x, Dim dim) { return min(convert(x, kBool), {dim}); };
+
+// For these two an empty list means no dimension.
+Ints listed(const Dims& dims) {
+  const auto* list = std::get_if<List>(&Call::current().arguments.at(1));
+  return list != nullptr && list->empty() ? Ints{} : Ints(dims);
+}
+
+LOWER("any.dims")(Value x, Dims dims) { return max(convert(x, kBool), listed(dims)); };
+LOWER("all.dims")(Value x, Dims dims) { return min(convert(x, kBool), listed(dims)); };
+
+LOWER("cumsum")(Value x, Dim dim) {
+  const Value terms = summand(x);
+  return scan(terms, scalar(0, terms.dtype()), dim, std::plus<>());
+};
+
+LOWER("cumprod")(Value x, Dim dim) {
+  const Value terms = summand(x);
+  return scan(terms, scalar(1, terms.dtype()), dim, std::multiplies<>());
+};
+
+}  // namespace
+}  // namespace podling::ops

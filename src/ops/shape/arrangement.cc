@@ -1,0 +1,86 @@
+// Ops that only move elements.
+#include <algorithm>
+
+#include "ops/core/lowering.h"
+
+namespace podling::ops {
+namespace {
+
+LOWER("cat")(Values tensors, int64_t dim) {
+  // A tensor of shape [0] may stand among tensors of any rank.
+  std::erase_if(tensors, [](const Value& x) { return x.shape() == Ints{0}; });
+  if (tensors.empty()) return full({0}, 0, result_dtype());
+  for (Value& x : tensors) x = convert(x, result_dtype());
+  return concatenate(tensors, dim < 0 ? dim + tensors[0].rank() : dim);
+};
+
+LOWER("flip")(Value x, std::vector<Dim> dims) {
+  return x.rank() == 0 ? x : reverse(x, {dims.begin(), dims.end()});
+};
+
+LOWER("repeat", {.without_meta = true})(Value x, Ints repeats) {
+  const int64_t added = std::ssize(repeats) - x.rank();
+  require(added >= 0, "expected a count for every dimension");
+  const Ints sizes = concat(Ints(added, 1), x.shape());
+  Ints tiled;  // each dimension, after one that counts its copies
+  Ints dims;
+  Ints merged;
+  for (const int64_t i : range(std::ssize(repeats))) {
+    require(repeats[i] >= 0, "a count is negative");
+    tiled.insert(tiled.end(), {repeats[i], sizes[i]});
+    if (i >= added) dims.push_back(2 * i + 1);
+    merged.push_back(repeats[i] * sizes[i]);
+  }
+  return reshape(broadcast_in_dim(x, tiled, dims), merged);
+};
+
+Value rolled(const Value& x, int64_t dim, int64_t shift) {
+  if (x.numel() == 0) return x;
+  const int64_t size = x.size(dim);
+  const int64_t split = (size - shift % size) % size;
+  return concatenate({slice_in_dim(x, dim, split, size), slice_in_dim(x, dim, 0, split)}, dim);
+}
+
+LOWER("roll")(Value x, Ints shifts, std::vector<Dim> dims) {
+  if (dims.empty() && shifts.size() == 1) return rolled(reshape(x, {x.numel()}), 0, shifts[0]);
+  require(!dims.empty() && shifts.size() == dims.size(), "expected one shift per dimension");
+  for (size_t i = 0; i < dims.size(); ++i) x = rolled(x, dims[i], shifts[i]);
+  return x;
+};
+
+LOWER("constant_pad_nd")(Value x, Ints padding, Scalar value) {
+  require(padding.size() % 2 == 0 && std::ssize(padding) <= 2 * x.rank(), "bad padding");
+  Ints low(x.rank());
+  Ints high(x.rank());
+  for (size_t i = 0; i < padding.size() / 2; ++i) {
+    low[low.size() - 1 - i] = padding[2 * i];
+    high[high.size() - 1 - i] = padding[2 * i + 1];
+  }
+  return pad(x, value.as(x.dtype()), low, high);
+};
+
+// Column minus row, for each element of a batch of matrices.
+Value diagonal_of(const Value& x) {
+  return iota(x.shape(), x.rank() - 1, kI32) - iota(x.shape(), x.rank() - 2, kI32);
+}
+
+Value within(const Value& x, const Scalar& diagonal) {
+  const auto clamped = [rows = x.size(-2), columns = x.size(-1)](double k) {
+    return std::clamp(k, static_cast<double>(-rows), static_cast<double>(columns));
+  };
+  if (const auto known = diagonal.constant()) return scalar(known->integer, kI32);
+  return derive(clamped, diagonal).cast(kI32);
+}
+
+// The usual masks stay constants. One that follows a decoding loop does not.
+constexpr Traits kTriangle{.constant_if = [](double k) { return k >= -1 && k <= 1; }};
+
+LOWER("tril", kTriangle)(Value x, Scalar k) {
+  return select(diagonal_of(x) <= within(x, k), x, 0);
+};
+LOWER("triu", kTriangle)(Value x, Scalar k) {
+  return select(diagonal_of(x) >= within(x, k), x, 0);
+};
+
+}  // namespace
+}  // namespace podling::ops
