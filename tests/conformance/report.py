@@ -12,21 +12,15 @@ MIN_RIGHT_ON_DEVICE = 0.85
 _COLUMNS = [outcome for outcome in Outcome if outcome is not Outcome.SKIPPED]
 
 _METHOD = """\
-Each entry of OpInfo, PyTorch's own catalogue of ops, runs on `{device}` and on the CPU with the
-same inputs, strides and offsets. `make conformance` writes this page. It was measured with torch
-{torch} on {samples}.
+`make conformance` writes this page. It ran OpInfo, PyTorch's catalogue of ops, on `{device}` and on
+the CPU, with torch {torch} and {samples}.
 
-An entry is right if every sample agrees in values, dtypes, shapes, mutated inputs, aliasing of
-outputs with inputs and, for floating dtypes, gradients. "Wrong" means a difference with no
-exception. "With fallback" means that some op ran on the CPU.
-
-- Tolerances are PyTorch's defaults and the entry's own overrides. A few float32 entries in which
-  large terms cancel have wider ones, which `tests/conformance/entries.py` justifies.
-- An element also passes if it is no further from the float64 result than the CPU's is, give or take
-  that tolerance.
-- Samples that draw random numbers or return uninitialised memory are compared in all but values.
-- Indices among ties are compared by the elements they pick, and factorisations by their products.
-- Samples that the CPU cannot run are left out, as are entries with no other sample."""
+An entry is right if every sample agrees in values, dtypes, shapes, mutation, aliasing and
+gradients, and wrong if one differs with no exception. Tolerances are PyTorch's, but for a few that
+`tests/conformance/entries.py` justifies. An element also passes if, within tolerance, it is as
+close to the float64 result as the CPU's. Random and uninitialised values are not compared, ties
+are compared by their elements, and factorisations by their products. Samples that the CPU cannot
+run are left out."""
 
 
 def missed_targets(results):
@@ -84,9 +78,8 @@ def _errors(results):
     calls = sum(result.samples for result in right)
     reworded = sum(len(result.other_messages) for result in right)
     return textwrap.fill(
-        "`error_inputs` are calls that the CPU refuses; all of them are run. An entry is right if "
-        "each raises the CPU's exception type, at the call or by the next read. "
-        '"Raises" means another type, and "wrong" no exception. '
+        "`error_inputs` are calls that the CPU refuses. Each must raise the CPU's exception type "
+        "by the next read. "
         f"The {len(right)} right entries hold {calls} calls, of which {calls - reworded} also "
         "have PyTorch's message.",
         width=100,
@@ -100,7 +93,7 @@ def _failures(results):
             reason = reason_for(result) or f"Unexplained: {result.detail.splitlines()[0][:160]}"
             dtypes[result.name, result.outcome.value, reason].append(result.dtype)
     rows = [[f"`{name}`", ", ".join(found), *rest] for (name, *rest), found in dtypes.items()]
-    return _table(["Entry", "Inputs", "Outcome", "Reason"], rows)
+    return _table(["Entries", "Inputs", "Outcome", "Reason"], _merged(rows))
 
 
 def _fallbacks(results):
@@ -110,7 +103,7 @@ def _fallbacks(results):
             dtypes[result.name].append(result.dtype)
             ops[result.name].update(f"`{op}`" for op in result.fallbacks)
     rows = [[f"`{name}`", ", ".join(dtypes[name]), ", ".join(sorted(ops[name]))] for name in ops]
-    return _table(["Entry", "Inputs", "Ops on the CPU"], rows)
+    return _table(["Entries", "Inputs", "Ops on the CPU"], _merged(rows))
 
 
 def _by_float64(results):
@@ -120,6 +113,14 @@ def _by_float64(results):
             names[result.dtype].append(f"`{result.name}`")
     rows = [[dtype, ", ".join(names[dtype])] for dtype in DTYPES if dtype in names]
     return _table(["Inputs", "Entries"], rows)
+
+
+def _merged(rows):
+    """Rows that differ only in their first cell become one."""
+    firsts = collections.defaultdict(list)
+    for first, *rest in rows:
+        firsts[tuple(rest)].append(first)
+    return [[", ".join(names), *rest] for rest, names in firsts.items()]
 
 
 def _counts(results, dtype):

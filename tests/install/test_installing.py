@@ -1,4 +1,4 @@
-"""The README's install lines, each in a new environment outside the checkout."""
+"""The install lines of the README and the guide, each in a new environment outside the checkout."""
 
 import re
 import shutil
@@ -25,8 +25,9 @@ assert (torch.ones(2, device='xla') + 1).tolist() == [2, 2]
 podling --help"""
 
 
-def readme_lines(marker):
-    blocks = re.findall(r"(?:^    pip .*\n)+", (ROOT / "README.md").read_text(), re.MULTILINE)
+def install_lines(marker):
+    pages = "".join((ROOT / page).read_text() for page in ("README.md", "docs/guide/install.md"))
+    blocks = re.findall(r"(?:^    pip .*\n)+", pages, re.MULTILINE)
     (block,) = (block for block in blocks if marker in block)
     return textwrap.dedent(block)
 
@@ -81,15 +82,15 @@ def test_a_wheel_for_no_supported_torch_is_refused(release, complaint):
 def test_the_wheel_replaces_torch_xla_and_runs_the_demo_with_no_compiler(dist, tmp_path):
     environment = Environment(tmp_path, "torch", *DEMO_DATA, compiler=False)
     environment.add_original_torch_xla()
-    environment.run(readme_lines(".whl"), cwd=dist.parent)
+    environment.run(install_lines(".whl"), cwd=dist.parent)
     environment.run(CHECK)
     assert_demo_learns(environment)
 
 
 def test_a_git_url_runs_the_demo(clone, tmp_path):
     environment = Environment(tmp_path, *LARGE, *DEMO_DATA)
-    *tools, _ = readme_lines(" . ").splitlines(keepends=True)
-    environment.run("".join(tools) + readme_lines("git+"), URL=clone.as_uri())
+    *tools, _ = install_lines(" . ").splitlines(keepends=True)
+    environment.run("".join(tools) + install_lines("git+"), URL=clone.as_uri())
     environment.run(CHECK)
     assert_demo_learns(environment)
 
@@ -98,11 +99,11 @@ def test_a_git_url_runs_the_demo(clone, tmp_path):
 def test_a_checkout_installs_beside_torch(clone, tmp_path, how):
     environment = Environment(tmp_path, *LARGE)
     plain = "pip install . ./packaging/torch_xla"
-    environment.run(readme_lines(" . ") if how == "readme" else plain, cwd=clone)
+    environment.run(install_lines(" . ") if how == "readme" else plain, cwd=clone)
     environment.run(CHECK)
 
 
 def test_with_no_torch_a_plain_install_says_what_to_type(clone, tmp_path):
     run = Environment(tmp_path).attempt("pip install .", cwd=clone)
     assert run.returncode != 0
-    assert readme_lines(" . ").splitlines()[1] in run.stdout, run.stdout
+    assert install_lines(" . ").splitlines()[1] in run.stdout, run.stdout
