@@ -119,7 +119,7 @@ gpu-check:
 	PYTHONPATH=benchmarks $(PYTHON) -m gpu_check $(PART) $(if $(RESULTS),--results $(RESULTS)) $(ARGS)
 
 conformance: build
-	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/reference/conformance.md $(ARGS)
 
 test-storage: build
 	$(BIN)/python -m pytest tests/data tests/checkpoints -m long $(ARGS)

@@ -1,9 +1,9 @@
 """Time the same steps on Podling and its peers, interleaved in one run.
 
-docs/performance.md defines each measure. The run fails if the backends differ in their first two
-losses or their first gradients, if ten float64 steps give other losses on Podling than on the CPU,
-or if Podling falls back to the CPU. A missed speed target is only reported, because times depend on
-the machine.
+docs/reference/performance.md defines each measure. The run fails if the backends differ in their
+first two losses or their first gradients, if ten float64 steps give other losses on Podling than on
+the CPU, or if Podling falls back to the CPU. A missed speed target is only reported, because times
+depend on the machine.
 """
 
 import argparse

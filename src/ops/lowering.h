@@ -1,4 +1,4 @@
-// How an ATen op is defined in terms of hlo. docs/architecture.md has a walk-through.
+// How an ATen op is defined in terms of hlo. docs/internals/architecture.md has a walk-through.
 //
 //   POINTWISE("silu")(Value x) { return x * logistic(x); };
 //

@@ -37,7 +37,8 @@ def test_the_original_torch_xla_is_refused(monkeypatch, tmp_path):
 
 
 def test_every_variable_is_documented():
-    documented = re.findall(r"`([A-Z][A-Z0-9_]+)`", (DOCS / "configuration.md").read_text())
+    page = (DOCS / "reference/configuration.md").read_text()
+    documented = re.findall(r"`([A-Z][A-Z0-9_]+)`", page)
     assert set(environment.VARIABLES) <= set(documented)
 
 

@@ -32,7 +32,7 @@ def test_tensor_ids_find_tied_weights():
     assert first == tied != other
     with pytest.raises(TypeError, match="expected an xla tensor"):
         identify(torch.ones(1))
-    with pytest.raises(AttributeError, match=r"docs/torch-xla\.md"):
+    with pytest.raises(AttributeError, match=r"docs/reference/torch-xla\.md"):
         torch_xla._XLAC._xla_custom_call  # noqa: B018
 
 

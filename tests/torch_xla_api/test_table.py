@@ -1,4 +1,4 @@
-"""Each name in the tables of docs/torch-xla.md exists, with the signature that is shown."""
+"""Each name in the tables of docs/reference/torch-xla.md exists, with the signature shown."""
 
 import functools
 import inspect
@@ -9,7 +9,7 @@ import pytest
 
 import torch_xla
 
-PAGE = (Path(__file__).parents[2] / "docs/torch-xla.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/torch-xla.md").read_text()
 SECTIONS = dict(re.findall(r"^## `(torch_xla\S*)`\n(.*?)(?=^## )", PAGE, re.MULTILINE | re.DOTALL))
 
 

@@ -1,1 +1,1 @@
-"""Sharded checkpoints in the format of torch.distributed.checkpoint. See docs/checkpoints.md."""
+"""Sharded checkpoints in torch.distributed.checkpoint's format. See docs/guide/checkpoints.md."""

@@ -1,4 +1,4 @@
-"""Datasets that stream from a folder or a bucket through a bounded cache. See docs/data.md."""
+"""Datasets that stream from a folder or bucket through a bounded cache. See docs/guide/data.md."""
 
 from podling.data.catalog import write_index
 from podling.data.folder import RemoteFolder

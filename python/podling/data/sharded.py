@@ -37,7 +37,7 @@ def _at_least(least: int, name: str, value: Any) -> int:
 
 
 class ShardedDataset(IterableDataset[Any]):
-    """This rank's part of the shards at `url`, as `(content, label)`. See docs/data.md.
+    """This rank's part of the shards at `url`, as `(content, label)`. See docs/guide/data.md.
 
     `batch_size` is the DataLoader's. `remainder` says what becomes of samples that do not fill a
     last step on every rank: they are kept as they are, padded with repeats, padded and each sample

@@ -104,7 +104,7 @@ def report() -> None:
     while _gone:
         warnings.warn(
             f"Podling could not adapt {_gone.pop(0)}, so that library may fail on xla or give "
-            "wrong results. Install a release that Podling's docs/frameworks.md lists.",
+            "wrong results. Install a release that Podling's docs/guide/frameworks.md lists.",
             RuntimeWarning,
             stacklevel=1,
         )

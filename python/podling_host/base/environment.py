@@ -1,4 +1,4 @@
-"""Every environment variable that Podling reads. docs/configuration.md describes each."""
+"""Every environment variable that Podling reads. docs/reference/configuration.md describes each."""
 
 import os
 from collections.abc import Callable

@@ -284,7 +284,7 @@ def capture(step_fn: Function) -> Function:
     """Run each call as one step, and once two have done the same, replay it without Python.
 
     It takes and returns xla tensors, in any tuples, lists and dicts, and may run a backward pass
-    and an optimizer. docs/compile.md says what is checked before a replay.
+    and an optimizer. docs/guide/compile.md says what is checked before a replay.
     """
     if not callable(step_fn):
         raise TypeError(f"capture: expected a function, but got {type(step_fn).__name__}.")
