@@ -104,7 +104,7 @@ test-install: build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/install tests/engine -m long $(ARGS)
 
 conformance: build
-	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/conformance.md $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m conformance --jobs $(JOBS) --write docs/reference/conformance.md $(ARGS)
 
 sanitize: build
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python -m pytest tests/sanitize -m long $(ARGS)
