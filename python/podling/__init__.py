@@ -15,8 +15,14 @@ from podling.runtime.fallback import FallbackWarning
 from podling.runtime.precision import PrecisionWarning
 from podling.runtime.rng import RandomState
 from podling.spmd.report import ShardingReport, sharding_report
+from podling_host.base.environment import variable as _variable
 
-install()
+if _folder := _variable("PODLING_DRY_RUN"):
+    from podling.dry_run.recording import Recording as _Recording
+
+    install(_Recording(_folder))
+else:
+    install(None)
 
 __all__ = [
     "CaptureWarning",

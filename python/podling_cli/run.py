@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from podling_host.base.errors import CommandError
-from podling_host.launcher import launcher, local, records, revisiting, ssh
+from podling_host.launcher import job_control, launcher, local, records, ssh
 from podling_host.launcher.cluster import Cluster
 from podling_host.launcher.options import Options, parse_variables
 
@@ -134,9 +134,9 @@ def logs(
     ] = False,
 ) -> None:
     """Print a job's output; by default the latest job's."""
-    raise typer.Exit(revisiting.logs(records.find(job), follow))
+    raise typer.Exit(job_control.logs(records.find(job), follow))
 
 
 def stop(job: Job = None) -> None:
     """Stop a job on all its hosts; by default the one that is running."""
-    revisiting.stop(records.find(job, running=True))
+    job_control.stop(records.find(job, running=True))

@@ -1,15 +1,15 @@
 """Which devices there are, and this process's place among them."""
 
 from podling import _engine
-from podling.job import job
-from podling.runtime import ranks, topology, tpu_info
-from podling.runtime.devices import device_count
+from podling.job import job, topology
+from podling.runtime import ranks, tpu_info
+from podling.runtime.devices import device_attributes, device_count
 from podling.runtime.disk_cache import initialize_cache as initialize_cache
 from podling.runtime.plugins import set_device_type as set_device_type
 
 device_type = tpu_info.device_type
 global_ordinal = ranks.global_ordinal
-global_runtime_device_attributes = topology.attributes
+global_runtime_device_attributes = device_attributes
 global_runtime_device_count = topology.count
 host_index = ranks.host_index
 is_spmd = ranks.is_spmd

@@ -18,7 +18,8 @@ from torch import nn
 
 import podling
 import torch_xla.core.xla_model as xm
-from podling.distributed import batches, exchange
+from podling.distributed import batches
+from podling.job import job
 
 SAMPLE = Path(__file__).parent / "sample"
 
@@ -126,7 +127,7 @@ def files_in(path):
 
 
 def rank():
-    return exchange.place()[0]
+    return job.current().place().rank
 
 
 @contextlib.contextmanager

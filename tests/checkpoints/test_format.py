@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import torch
 from checkpoints.states import SAMPLE, Phase, Progress, Run, assert_same, manager, restored, values
 from podling.checkpoint.files import Checkpoint
 from support.jobs import run_script
+from torch_xla.distributed.spmd import Mesh, get_1d_mesh
 
 GRID = torch.arange(32.0).view(8, 4)
 
@@ -89,6 +91,26 @@ def test_a_class_is_loaded_if_the_state_holds_it_or_it_is_declared_safe(tmp_path
     assert_same(state["by phase"], saved["by phase"])
     with torch.serialization.safe_globals([Progress, Phase]):
         assert restored(tmp_path, 0) == saved
+
+
+@pytest.mark.parametrize("module", ["podling._mesh", "podlings._mesh"])
+def test_a_class_of_podlings_is_found_in_whichever_module_it_was(tmp_path, monkeypatch, module):
+    with monkeypatch.context() as earlier:
+        for name in (module.partition(".")[0], module):
+            earlier.setitem(sys.modules, name, sys.modules[Mesh.__module__])
+        earlier.setattr(Mesh, "__module__", module)
+        manager(tmp_path).save(0, {"mesh": get_1d_mesh("saved")})
+    state, refusal = {"mesh": get_1d_mesh("own")}, rf"names {module}\.Mesh"
+    with pytest.raises(ValueError, match=refusal):
+        restored(tmp_path, 0)
+    if module != "podling._mesh":
+        with pytest.raises(ValueError, match=refusal):
+            manager(tmp_path).restore(0, state)
+        return
+    manager(tmp_path).restore(0, state)
+    with torch.serialization.safe_globals([Mesh]):
+        meshes = [state["mesh"], restored(tmp_path, 0)["mesh"]]
+    assert [(type(it), it.axis_names) for it in meshes] == [(Mesh, ("saved",))] * 2
 
 
 def test_generators_are_plain_data(tmp_path):

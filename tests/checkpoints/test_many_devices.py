@@ -29,7 +29,7 @@ from checkpoints.states import (
     xc,
 )
 from podling import _engine
-from podling.distributed import exchange
+from podling.job import job
 from podling_host.storage import urls
 from support.jobs import Job
 from torch_xla.debug import metrics
@@ -367,7 +367,7 @@ def test_each_replica_gets_back_its_own_state():
         manager(folder).restore(0, state)
         assert_same(state, {name: own_state(rank())[name] for name in state})
 
-        with mock.patch("podling.checkpoint.coordinator._place", return_value=(0, 1, False)):
+        with mock.patch.object(job.Job, "place", return_value=job.ALONE):
             manager(folder).restore(0, state := {"same": None, "norm": None})
             same = own_state(0)["same"] | {"ordinals": {"of 0": 0, "of 1": 1}}
             assert_same(state, {"same": same, "norm": own_state(0)["norm"]})
@@ -417,7 +417,7 @@ def test_replicas_with_a_process_group():
 @processes
 def test_processes_that_only_their_process_group_joins():
     with shared_folder() as folder:
-        name, alone = str(rank()), mock.patch.object(exchange, "place", return_value=(0, 1))
+        name, alone = str(rank()), mock.patch.object(job.Job, "place", return_value=job.ALONE)
         with alone:
             manager(folder).save(0, {name: 1})
         assert restored(folder, 0) == {"0": 1, "1": 1}

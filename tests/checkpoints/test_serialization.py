@@ -38,7 +38,7 @@ def test_each_tensor_gets_one_file_and_a_second_save_replaces_them(tmp_path):
 def test_writers_that_share_a_disk(tmp_path, monkeypatch, hosts):
     states = [[torch.full((2,), 10.0 * i + j).to("xla") for j in range(4)] for i in range(3)]
     host = threading.local()
-    monkeypatch.setattr(job, "process", lambda: job.Process(host.rank % hosts, hosts, 0, 1))
+    monkeypatch.setattr(job, "process", lambda: job.Place(host.rank % hosts, hosts, 0, 1))
 
     def save_and_load(rank):
         host.rank = rank

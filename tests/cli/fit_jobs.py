@@ -121,6 +121,7 @@ def ddp():
     dist.all_gather_object(names, "name")
     dist.broadcast_object_list(chosen)
     assert (names, chosen) == (["name"] * 8, ["first"])
+    dist.barrier()
     model = nn.parallel.DistributedDataParallel(nn.Linear(64, 64).to("xla"))
     model.in_features = 64
     train(model)

@@ -12,7 +12,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from podling.job import readings
+from podling.spmd import report as reporting
 from support.jobs import Job
 from support.launches import Launcher
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
@@ -57,7 +57,7 @@ def test_exchanges_are_in_the_order_of_the_processes():
 
 @two_hosts
 def test_the_report_reads_every_hosts_buffers():
-    readings.PATIENCE_SECONDS = 300
+    reporting.SECONDS_FOR_OTHERS = 300
     rows, columns = (
         xs.mark_sharding(grid().to("xla"), square(), spec) for spec in (("x", None), (None, "y"))
     )
@@ -76,13 +76,13 @@ def test_a_report_on_one_host_says_what_it_infers_and_disturbs_no_later_one():
     x = xs.mark_sharding(grid(4).to("xla"), square(), ("x", "y")) * 2
     torch_xla.sync()
     if xm.is_master_ordinal(local=False):
-        readings.PATIENCE_SECONDS = 0.2
+        reporting.SECONDS_FOR_OTHERS = 0.2
         report = podling.sharding_report({"alone": x})
         assert (report.silent_hosts, report.bytes_per_host) == ((0,), {0: 48, 1: 48})
         assert "Host 0 did not report" in str(report)
-        readings.PATIENCE_SECONDS, start = 300, time.monotonic()
+        reporting.SECONDS_FOR_OTHERS, start = 300, time.monotonic()
         podling.sharding_report({"alone": x})
-        assert time.monotonic() - start < readings.PATIENCE_SECONDS  # it waits only once
+        assert time.monotonic() - start < reporting.SECONDS_FOR_OTHERS  # it waits only once
     assert podling.sharding_report({"together": x}).silent_hosts == ()
     assert torch.equal(x.cpu(), grid(4) * 2)
 

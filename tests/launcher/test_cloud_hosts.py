@@ -207,7 +207,7 @@ def test_gcloud_may_look_for_a_metadata_server_only_on_a_google_vm(
 ):
     (tmp_path / "product_name").write_text(f"{machine}\n")
     monkeypatch.setattr(gcs, "PRODUCT_NAME", tmp_path / "product_name")
-    monkeypatch.setattr(gcs._tpu, "chips", lambda: [])
+    monkeypatch.setattr(gcs.tpu, "chips", lambda: [])
     monkeypatch.delenv("CLOUDSDK_CORE_CHECK_GCE_METADATA")
     cloud.add_tpu("pod", "v2-8")
     tpu().hosts()
@@ -216,7 +216,7 @@ def test_gcloud_may_look_for_a_metadata_server_only_on_a_google_vm(
 
 def test_a_tpu_host_knows_its_own_zone(cloud, monkeypatch):
     cloud.set(config={"core": {"project": PROJECT}})
-    monkeypatch.setattr(gcloud._tpu_host, "metadata", lambda: {"ZONE": ZONE})
+    monkeypatch.setattr(gcloud.tpu_host, "metadata", lambda: {"ZONE": ZONE})
     assert str(tpu()) == f"TPU pod in {ZONE} of project {PROJECT}"
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import torch_xla.distributed.spmd as xs
-from podling.runtime import topology
+from podling.job import topology
 from podling_host.cluster import tpu_types
 
 
@@ -18,7 +18,7 @@ def lay(monkeypatch):
         one = filter(keep, tpu_types.device_attributes(tpu_types.parse(name)))
         devices = [it | {"slice_index": n} for it in one for n in range(slices)]
         random.Random(0).shuffle(devices)
-        monkeypatch.setattr(topology, "attributes", lambda: devices)
+        monkeypatch.setattr("podling.spmd.mesh.device_attributes", lambda: devices)
         monkeypatch.setattr(topology, "count", lambda: len(devices))
         mesh = xs.HybridMesh(ici_mesh_shape=ici, dcn_mesh_shape=dcn)
         places = np.array([(it["slice_index"], *it["coords"]) for it in devices])

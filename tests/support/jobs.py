@@ -20,7 +20,7 @@ from pathlib import Path
 from torch.multiprocessing import start_processes
 
 import torch_xla
-from podling.job import job, shutdown
+from podling.job import network, shutdown
 
 PATHS = [str(Path(__file__).parents[1]), str(Path(__file__).parents[2] / "examples")]
 
@@ -104,7 +104,7 @@ def main(file, how, devices, folder):
         os.environ["PODLING_STORE"] = f"127.0.0.1:{listener.getsockname()[1]}"
         os.environ.update(XLA_USE_SPMD="1", WORLD_SIZE="2", CPU_NUM_DEVICES=str(int(devices) // 2))
         hosts = start_processes(_run_host, (cases, folder), 2, join=False, start_method="fork")
-        _store = job.serve(listener)
+        _store = network.serve(listener)
         while not hosts.join():
             pass
     else:

@@ -78,13 +78,13 @@ def record(kept, example, *flags):
     import torch_xla
     from podling import _engine
     from podling.distributed import spawn
-    from podling.job import job
+    from podling.job import network
 
     # Replicas run as threads of this process, where their programs can be seen.
     def launch(fn, args):
         listener = socket.create_server(("127.0.0.1", 0))
         os.environ["PODLING_STORE"] = f"127.0.0.1:{listener.getsockname()[1]}"
-        _store = job.serve(listener)
+        _store = network.serve(listener)
         spawn._run_replicas(fn, args)
 
     torch_xla.launch = launch

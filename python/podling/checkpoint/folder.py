@@ -19,7 +19,7 @@ T = TypeVar("T")
 _log = logging.getLogger("podling.checkpoints")
 
 _STEP = re.compile(r"0|[1-9][0-9]*")
-# With the names under which _urls writes a local file until it is whole.
+# With the names under which `urls` writes a local file until it is whole.
 _DATA = r"__(?P<attempt>[0-9a-f]{16})_[0-9]+_[0-9]+\.distcp"
 _OURS = re.compile(rf"\.?{_DATA}(\.\w+\.partial)?|\.\.[\w-]+\.\w+\.partial")
 
@@ -36,7 +36,7 @@ def new_attempt() -> str:
 
 
 @contextlib.contextmanager
-def _tidying() -> Iterator[None]:
+def _cleaning_up() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
@@ -80,7 +80,7 @@ class Folder:
             self._lease = Lease(self.url)
             self.is_swept = self._has_saved = False
         if not self.is_swept:  # listing every step at each save would be slow and dear
-            with _tidying():
+            with _cleaning_up():
                 urls.remove_partial_files(self.url)
                 self._for_each_step(self.sweep)
             self.is_swept = True
@@ -108,12 +108,12 @@ class Folder:
                 os.rmdir(self.of(step))
 
     def discard(self, step: int, attempt: str) -> None:
-        with _tidying():
+        with _cleaning_up():
             self._remove(step, [it for it in urls.children(self.of(step)) if attempt in it])
 
     def sweep(self, step: int) -> None:
         """Remove the files of failed and replaced saves."""
-        with _tidying():
+        with _cleaning_up():
             names = urls.children(self.of(step)).keys()
             attempts = {name: it["attempt"] for name in names if (it := _OURS.fullmatch(name))}
             unused = set(attempts)
@@ -150,7 +150,7 @@ class Folder:
     def keep(self, count: int, newest: int) -> None:
         """Remove the steps that were rolled back, then the lowest, until `count` are left. A run
         that has restored nothing may be a mistake, so it removes none that are ahead of it."""
-        with _tidying():
+        with _cleaning_up():
             marks = self._marks()
             others = [step for step in marks if step != newest and _EARLIER_RUN not in marks[step]]
             others.sort(key=lambda step: not marks[step])

@@ -34,7 +34,7 @@ def _renew(url: str) -> None:
     urls.write(url, f"{time.time()}\nprocess {os.getpid()} on {os.uname().nodename}".encode())
 
 
-def _keep(url: str, released: threading.Event) -> None:
+def _renew_until(url: str, released: threading.Event) -> None:
     while not released.wait(_RENEWAL_SECONDS):
         with contextlib.suppress(OSError):  # the next save reports a storage that is down
             if not urls.exists(url):
@@ -44,11 +44,11 @@ def _keep(url: str, released: threading.Event) -> None:
         urls.remove(url)
 
 
-def _release(pid: int, keeper: threading.Thread, released: threading.Event) -> None:
+def _release(pid: int, renewer: threading.Thread, released: threading.Event) -> None:
     if pid == os.getpid():
         released.set()
-        if keeper is not threading.current_thread():
-            keeper.join(_SECONDS_TO_RELEASE)
+        if renewer is not threading.current_thread():
+            renewer.join(_SECONDS_TO_RELEASE)
 
 
 def _others(folder: str) -> dict[str, str]:
@@ -80,11 +80,11 @@ class Lease:
         self._url = urls.join(folder, f".lease-{pids.own()}-{secrets.token_hex(4)}")
         self._acquire()
         released = threading.Event()
-        keeper = threading.Thread(
-            target=_keep, args=(self._url, released), name="podling-lease", daemon=True
+        renewer = threading.Thread(
+            target=_renew_until, args=(self._url, released), name="podling-lease", daemon=True
         )
-        keeper.start()
-        self.release = weakref.finalize(self, _release, self._pid, keeper, released)
+        renewer.start()
+        self.release = weakref.finalize(self, _release, self._pid, renewer, released)
         _held.add(self)
 
     def _acquire(self) -> None:

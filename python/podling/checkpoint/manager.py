@@ -13,14 +13,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from podling.checkpoint import coordinator, lease, structure, variants
+from podling.checkpoint import lease, structure, variants
+from podling.checkpoint.coordinator import Coordinator
 from podling.checkpoint.files import Checkpoint
 from podling.checkpoint.folder import Folder
 from podling.checkpoint.preemption import Preemption
 from podling.checkpoint.restoring import Restore
 from podling.checkpoint.saving import Save, require_same
 from podling.checkpoint.snapshot import Snapshot
-from podling.job import shutdown, termination
+from podling.job import job, shutdown, termination
 from podling.runtime.ranks import is_spmd
 from podling_host.storage import urls
 
@@ -102,11 +103,9 @@ class CheckpointManager:
         step = _whole_number("step", step, 0)
         # Not earlier: until the first step, SIGTERM loses nothing and should end the process.
         if self._heeds_sigterm and self._preemption is None:
-            ranks, manager = (
-                coordinator.Party(f"sigterm/{self.base_path}", self._group),
-                weakref.proxy(self),
-            )
-            self._preemption = Preemption(ranks, lambda it: manager._save_beside_loop(it))
+            coordinator = Coordinator(f"sigterm/{self.base_path}", self._group)
+            manager = weakref.proxy(self)
+            self._preemption = Preemption(coordinator, lambda it: manager._save_beside_loop(it))
             _preemptions.add(self._preemption)
             weakref.finalize(self, self._preemption.close)
         self.reached_preemption = self._preemption is not None and self._preemption.is_due(step)
@@ -139,20 +138,20 @@ class CheckpointManager:
         if self._preemption:
             self._preemption.forget()
         self.join()
-        ranks, restores = coordinator.Party("transfer", self._group), []
+        coordinator, restores = Coordinator("transfer", self._group), []
         target = f"restore {self._folder.of(step)}"
-        ranks.gather(
+        coordinator.begin(
             "CheckpointManager.restore", lambda: target, lambda it: require_same("restore", it)
         )
 
         def read() -> None:
             checkpoint = self._open(step)
-            restores.append(Restore(checkpoint, _tree(checkpoint, ranks, rank), state_dict))
+            restores.append(Restore(checkpoint, _tree(checkpoint, coordinator, rank), state_dict))
             restores[0].read(self._threads)
 
-        ranks.meet("read", read, lambda _: None)
+        coordinator.gather("read", read, lambda _: None)
         try:
-            ranks.meet("rehearse", restores[0].rehearse, lambda _: None)
+            coordinator.gather("validate", restores[0].validate, lambda _: None)
         except BaseException:
             restores[0].undo()
             raise
@@ -180,6 +179,10 @@ class CheckpointManager:
 
     def _begin(self, step: int, state_dict: Mapping[Any, Any], force: bool, others: int) -> bool:
         structure.require_mapping("save", state_dict)
+        if job.current().is_dry_run:
+            if force or step % self.save_interval == 0:
+                job.current().takes_over_save(self.base_path)
+            return False
         saves = self.should_save(step) or force
         step = operator.index(step)
         if saves:
@@ -193,8 +196,8 @@ class CheckpointManager:
             self._preemption.forget()
         if not self.reached_preemption:
             self._wait(leave=others)
-        ranks = coordinator.Party("transfer", self._group)
-        future = self._submit(Save(ranks, self._folder, step, state_dict), step)
+        coordinator = Coordinator("transfer", self._group)
+        future = self._submit(Save(coordinator, self._folder, step, state_dict), step)
         self._pending.append(future)
         _unseen.add(future)
         self._latest = step, future
@@ -203,30 +206,27 @@ class CheckpointManager:
                 with contextlib.suppress(Exception):  # it is logged, and no reason to lose this one
                     self._wait(leave=1)
             self.join()
-            self._announce_exit(ranks, step)
+            self._announce_exit(coordinator, step)
             self._preemption.finish()
 
     def _submit(self, save: Save, step: int) -> Future[None]:
         return self._background.submit(_write, save, step, self._threads, self.max_to_keep)
 
     def _save_beside_loop(self, snapshot: Snapshot) -> None:
-        ranks, step, latest = (
-            coordinator.Party(f"snapshot/{self.base_path}", self._group),
-            snapshot.step,
-            self._latest,
-        )
+        coordinator = Coordinator(f"snapshot/{self.base_path}", self._group)
+        step, latest = snapshot.step, self._latest
         if not latest or latest[0] != step or latest[1].exception():
-            save = Save(ranks, self._folder, step, snapshot.state, snapshot.require_unchanged)
+            save = Save(coordinator, self._folder, step, snapshot.state, snapshot.require_unchanged)
             self._submit(save, step).result()
         self.reached_preemption = True
-        self._announce_exit(ranks, step)
+        self._announce_exit(coordinator, step)
 
-    def _announce_exit(self, ranks: coordinator.Party, step: int) -> None:
-        if ranks.leads:
+    def _announce_exit(self, coordinator: Coordinator, step: int) -> None:
+        if coordinator.is_leader:
             _log.warning("SIGTERM: step %d is saved in %s. Exiting.", step, self.base_path)
 
 
-def _tree(checkpoint: Checkpoint, ranks: coordinator.Party, chosen: int | None) -> Any:
+def _tree(checkpoint: Checkpoint, coordinator: Coordinator, chosen: int | None) -> Any:
     savers = list(checkpoint.trees)
     if chosen is not None:
         if chosen not in savers:
@@ -235,8 +235,8 @@ def _tree(checkpoint: Checkpoint, ranks: coordinator.Party, chosen: int | None) 
                 f"{savers}, but got rank={chosen!r}."
             )
         return checkpoint.trees[chosen]
-    is_alike = (len(savers), checkpoint.is_spmd) == (len(ranks.members), is_spmd())
-    own = savers[ranks.members.index(ranks.own)] if is_alike else None
+    is_alike = (len(savers), checkpoint.is_spmd) == (len(coordinator.members), is_spmd())
+    own = savers[coordinator.members.index(coordinator.rank)] if is_alike else None
     return variants.view(checkpoint.trees, own)
 
 

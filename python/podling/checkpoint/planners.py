@@ -112,7 +112,7 @@ class SPMDLoadPlanner(DefaultLoadPlanner):
 
     def __init__(self) -> None:
         super().__init__(flatten_sharded_tensors=False)
-        self._fillings: dict[str, shards.Filling] = {}
+        self._shard_loaders: dict[str, shards.ShardLoader] = {}
         self._unread: collections.Counter[str] = collections.Counter()
 
     def _require_primed(self, saved_names: list[str]) -> None:
@@ -131,25 +131,27 @@ class SPMDLoadPlanner(DefaultLoadPlanner):
         assert self.metadata is not None
         described = self.metadata.state_dict_metadata
         self._require_primed(list(described))
-        self._fillings = {
-            name: shards.Filling(name, value, saved)
+        self._shard_loaders = {
+            name: shards.ShardLoader(name, value, saved)
             for name, value in self.state_dict.items()
             if is_xla(value) and isinstance(saved := described.get(name), TensorStorageMetadata)
         }
-        others = {name: it for name, it in self.state_dict.items() if name not in self._fillings}
-        reads = [read for filling in self._fillings.values() for read in filling.reads]
+        others = {
+            name: it for name, it in self.state_dict.items() if name not in self._shard_loaders
+        }
+        reads = [read for loader in self._shard_loaders.values() for read in loader.reads]
         self._unread = collections.Counter(read.dest_index.fqn for read in reads)
         return LoadPlan(create_default_local_load_plan(others, self.metadata).items + reads)
 
     def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        filling = self._fillings.get(read_item.dest_index.fqn)
-        return filling.region(read_item) if filling else super().resolve_tensor(read_item)
+        loader = self._shard_loaders.get(read_item.dest_index.fqn)
+        return loader.region(read_item) if loader else super().resolve_tensor(read_item)
 
     def commit_tensor(self, read_item: ReadItem, tensor: torch.Tensor) -> None:
         name = read_item.dest_index.fqn
         self._unread[name] -= 1
-        if name in self._fillings and not self._unread[name]:
-            self._fillings.pop(name).upload()
+        if name in self._shard_loaders and not self._unread[name]:
+            self._shard_loaders.pop(name).upload()
 
 
 @torch.no_grad()

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any
 
 from podling import _engine
-from podling.checkpoint.coordinator import Party
+from podling.checkpoint.coordinator import Coordinator
 from podling.checkpoint.snapshot import Snapshot
 from podling.job import termination
 from podling.runtime.ranks import replicated
@@ -37,8 +37,8 @@ _thread = _Thread()
 class Preemption:
     """The ranks talk on threads of their own, so an ordinary step only takes a lock."""
 
-    def __init__(self, ranks: Party, save: Callable[[Snapshot], None]) -> None:
-        self._ranks, self._save = ranks, save
+    def __init__(self, coordinator: Coordinator, save: Callable[[Snapshot], None]) -> None:
+        self._coordinator, self._save = coordinator, save
         self._device = _engine.current_device() if replicated() else None
         self._lock = threading.Lock()
         self._reached = -1
@@ -103,7 +103,7 @@ class Preemption:
         try:
             if self._await_signal():
                 with self._lock:  # this rank passes no further step until all have told theirs
-                    self._agreed = self._ranks.meet(
+                    self._agreed = self._coordinator.gather(
                         "step", lambda: self._reached, _next_step, _AGREEING
                     )
                 self._settled.set()
@@ -114,7 +114,7 @@ class Preemption:
             self._settled.set()
 
     def _await_signal(self) -> bool:
-        store = self._ranks.connect() if len(self._ranks.members) > 1 else None
+        store = self._coordinator.connect() if len(self._coordinator.members) > 1 else None
         # Polled, because a thread that still waits in the store at exit aborts the process.
         while not (termination.received() or (store and store.check(["sigterm"]))):
             if self._done.wait(_POLL_SECONDS):
@@ -140,7 +140,7 @@ class Preemption:
             self._done.wait(_SECONDS_FOR_A_STEP)
             with self._lock:
                 snapshot = self._snapshot
-                offers = self._ranks.meet(f"idle/{turn}", self._offer, set, _AGREEING)
+                offers = self._coordinator.gather(f"idle/{turn}", self._offer, set, _AGREEING)
                 if _DONE in offers:
                     return
                 if snapshot and offers == {snapshot.step}:
@@ -148,7 +148,7 @@ class Preemption:
                         self._save(snapshot)
                         return None if self._done.is_set() else self.finish(termination.interrupt)
                     self._snapshot = None
-            if turn == 0 and self._ranks.leads:
+            if turn == 0 and self._coordinator.is_leader:
                 _log.warning(
                     "SIGTERM: the state of step %d is no longer at hand, so the checkpoint waits "
                     "for the next call of save or save_async.",

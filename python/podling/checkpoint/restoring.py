@@ -43,13 +43,13 @@ def _some(names: Iterable[Any]) -> str:
 
 
 class Restore:
-    """`read` and `rehearse` may raise, and `undo` takes back what they did. `apply` ends it."""
+    """`read` and `validate` may raise, and `undo` takes back what they did. `apply` ends it."""
 
     def __init__(self, checkpoint: Checkpoint, tree: Any, state: Mapping[Any, Any]) -> None:
         self._checkpoint = checkpoint
         self._described = checkpoint.metadata.state_dict_metadata
         self._loader = unpickling.Loader()
-        self._fillings: dict[str, shards.Filling] = {}
+        self._shard_loaders: dict[str, shards.ShardLoader] = {}
         self._values: dict[str, Any] = {}  # also the tensors that `state` has no place for
         self._objects: set[Path] = set()
         self._checks: list[Callable[[], None]] = []
@@ -79,10 +79,10 @@ class Restore:
 
     def read(self, threads: int) -> None:
         reads = create_default_local_load_plan(self._values, self._checkpoint.metadata).items
-        reads += [read for filling in self._fillings.values() for read in filling.reads]
+        reads += [read for loader in self._shard_loaders.values() for read in loader.reads]
         self._checkpoint.read(reads, self._load_value, self._deliver, threads)
 
-    def rehearse(self) -> None:
+    def validate(self) -> None:
         """All that can refuse does so here, before any tensor is overwritten."""
         for action in (*self._checks, *self._early_loads):
             action()
@@ -97,8 +97,8 @@ class Restore:
             self._values[name] = content
             return
         part = shards.box(content.detach(), read.storage_offsets, read)
-        if name in self._fillings:
-            self._fillings[name].region(read).copy_(part)
+        if name in self._shard_loaders:
+            self._shard_loaders[name].region(read).copy_(part)
         else:
             shards.box(self._values[name], read.dest_offsets, read).copy_(part)
 
@@ -151,10 +151,10 @@ class Restore:
             if path[-3::2] == ("param_groups", "params") and have:
                 self._checks.append(lambda: self._require_length(have, self._values[name], path))
             return lambda: self._values[name]
-        self._fillings[name] = shards.Filling(name, have, saved)
+        self._shard_loaders[name] = shards.ShardLoader(name, have, saved)
 
         def fill() -> torch.Tensor:
-            self._fillings.pop(name).upload()
+            self._shard_loaders.pop(name).upload()
             return have
 
         return fill

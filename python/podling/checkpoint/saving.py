@@ -9,7 +9,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from podling import _engine
-from podling.checkpoint import coordinator, digests, files, shards, structure, variants
+from podling.checkpoint import digests, files, shards, structure, variants
+from podling.checkpoint.coordinator import Coordinator
 from podling.checkpoint.folder import Folder, new_attempt
 from podling.checkpoint.planners import SPMDSavePlanner
 from podling.checkpoint.variants import Variant
@@ -40,22 +41,22 @@ class Save:
 
     def __init__(
         self,
-        ranks: coordinator.Party,
+        coordinator: Coordinator,
         folder: Folder,
         step: int,
         state: Any,
         verify: Callable[[], None] | None = None,
     ) -> None:
-        self._ranks, self._folder, self._step = ranks, folder, step
+        self._coordinator, self._folder, self._step = coordinator, folder, step
         self._is_in_loop = verify is None
         self._contents: dict[MetadataIndex, files.Content] = {}
         self._error: Exception | None = None
         planner = SPMDSavePlanner()
         planner._flushes = self._is_in_loop
-        self._attempt, differing = ranks.gather(
+        self._attempt, differing = coordinator.begin(
             "CheckpointManager.save", lambda: self._describe(planner, state), self._begin
         )
-        own = variants.of_rank(differing, ranks.own)
+        own = variants.of_rank(differing, coordinator.rank)
         items, paths = [], dict(planner.mappings)
         try:
             for item in self._own_share(planner, own):
@@ -82,7 +83,7 @@ class Save:
                 )
         items = planner.create_local_plan().items
         found = dict.fromkeys(entries)
-        if len(self._ranks.members) > 1:
+        if len(self._coordinator.members) > 1:
             # Under SPMD the hosts hold one tensor between them.
             whole = {it.index.fqn for it in items if not planner._processes_holding(it)}
             own = {name: it for name, it in entries.items() if name in whole}
@@ -92,7 +93,7 @@ class Save:
     def _begin(self, offers: list[_Offer]) -> tuple[str, dict[str, list[Variant]]]:
         """The attempt's name, and the entries in which the ranks differ."""
         require_same("save", [target for target, _, _ in offers])
-        by_rank = dict(zip(self._ranks.members, offers, strict=True))
+        by_rank = dict(zip(self._coordinator.members, offers, strict=True))
         differing = variants.find({rank: found for rank, (_, _, found) in by_rank.items()})
         trees = {rank: tree for rank, (_, tree, _) in by_rank.items()}
         self._trees = variants.trees_by_rank(trees, differing)
@@ -110,8 +111,8 @@ class Save:
             turn = turns.get(name, 0)
             if processes := planner._processes_holding(item):
                 return processes[turn % len(processes)] == _engine.process_index()
-            holders = own[name].ranks if name in own else self._ranks.members
-            return holders[turn % len(holders)] == self._ranks.own
+            holders = own[name].ranks if name in own else self._coordinator.members
+            return holders[turn % len(holders)] == self._coordinator.rank
 
         return [item for item in planner.plan.items if is_own(item)]
 
@@ -121,14 +122,14 @@ class Save:
                 raise self._error
 
         def write_own() -> _Report:
-            stem = f"__{self._attempt}_{self._ranks.own}"
+            stem = f"__{self._attempt}_{self._coordinator.rank}"
             records = files.write_data(self._folder.of(self._step), stem, self._contents, threads)
             self._contents.clear()
             return self._plan, records
 
         try:
-            self._ranks.meet("claim", require_copy, lambda _: self._folder.claim())
-            self._ranks.meet(
+            self._coordinator.gather("claim", require_copy, lambda _: self._folder.claim())
+            self._coordinator.gather(
                 "commit",
                 write_own,
                 lambda reports: self._commit(reports, max_to_keep),

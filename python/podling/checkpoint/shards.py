@@ -93,7 +93,7 @@ def box(tensor: torch.Tensor, offsets: torch.Size, read: ReadItem) -> torch.Tens
     return tensor
 
 
-class Filling:
+class ShardLoader:
     """Gathers on the host what this process's devices hold of `tensor`, as it is marked."""
 
     def __init__(self, name: str, tensor: torch.Tensor, saved: TensorStorageMetadata) -> None:

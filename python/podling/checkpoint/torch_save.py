@@ -120,24 +120,10 @@ def _save_to_url(data: Any, url: str) -> None:
 def _save_to_path(data: Any, path: Path) -> None:
     if path.exists() and not path.is_file():
         with path.open("wb") as file:  # a pipe or a device, which must not be replaced
-            write(data, file)
-        return
+            return write(data, file)
     urls.remove_partial_files(path.parent)
-    partial = Path(urls.partial_path(path))
-    try:
-        with partial.open("wb") as file:
-            write(data, file)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            partial.chmod(path.stat().st_mode)
-        partial.replace(path)
-    except OSError as error:
-        if error.errno:
-            error.filename = str(path)
-        raise
-    finally:
-        partial.unlink(missing_ok=True)
+    with urls.atomic_write(path) as file:
+        write(data, file)
 
 
 def save(data: Any, file_or_path: str | os.PathLike[str] | IO[bytes]) -> None:
@@ -145,6 +131,8 @@ def save(data: Any, file_or_path: str | os.PathLike[str] | IO[bytes]) -> None:
     _engine.flush()
     if not isinstance(file_or_path, str | os.PathLike):
         return _save_as_cpu(data, file_or_path)
+    if job.current().takes_over_save(file_or_path, data):
+        return
     url = urls.normalize(file_or_path)
     if not urls.is_local(url):
         return _save_to_url(data, url)

@@ -74,13 +74,18 @@ def _parts_of_an_index() -> dict[tuple[str, str], Any]:
     )
 
 
+def _own_name(module: str, name: str) -> str:
+    """Podling's classes go by their package, because its releases move them between modules."""
+    return f"podling:{name}" if module.partition(".")[0] == "podling" else f"{module}.{name}"
+
+
 def _find(module: str, name: str, own: dict[str, Any], table: dict[tuple[str, str], Any]) -> Any:
     # Protocol 2, which torch.save writes, has the names of Python 2.
     module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
     for named in (own, weights_only._get_allowed_globals()):
         if f"{module}.{name}" in named:
             return named[f"{module}.{name}"]
-    if found := table.get((module.partition(".")[0], name)):
+    if found := own.get(_own_name(module, name)) or table.get((module.partition(".")[0], name)):
         return found
     raise NotAllowedError(f"it names {module}.{name}")
 
@@ -120,6 +125,10 @@ class Loader:
 
     def __init__(self) -> None:
         self._allowed = weights_only._get_user_allowed_globals()
+        for declared in [it for it in self._allowed.values() if isinstance(it, type)]:
+            self._allowed.setdefault(
+                _own_name(declared.__module__, declared.__qualname__), declared
+            )
 
     def allow_classes_in(self, value: Any, is_opaque: Callable[[Any], bool]) -> None:
         allowed = self._allowed
@@ -128,6 +137,7 @@ class Loader:
             def persistent_id(self, it: Any) -> int | None:
                 if isinstance(it, type) and it is not type:
                     allowed[f"{it.__module__}.{it.__qualname__}"] = it
+                    allowed[_own_name(it.__module__, it.__qualname__)] = it
                 is_leaf = isinstance(it, type | types.FunctionType | torch.Tensor)
                 return 0 if is_leaf or is_opaque(it) else None
 

@@ -3,13 +3,11 @@
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from podling import _engine
 from podling.data.order import Stages
-from podling.distributed import exchange
 from podling.job import job
-from podling.runtime import ranks, topology
+from podling.runtime import ranks
 
 MOST_STAGES = 200
 
@@ -54,17 +52,9 @@ def is_replica() -> bool:
 
 
 def find_place() -> Place:
-    """Without starting the runtime, which a job on plain torch.distributed does not want."""
-    if is_replica():
-        return Place(*exchange.place(), job.process().local_count * len(_engine.local_devices()))
-    if ranks.is_spmd() or job.has_given_rank():
-        process = job.process()
-        # By its devices, so that a row of the batch is the same wherever its host comes back.
-        rank = topology.process_index() if ranks.is_spmd() and _engine.started() else process.rank
-        return Place(rank, process.count, process.local_count)
-    if dist.is_available() and dist.is_initialized():
-        return Place(dist.get_rank(), dist.get_world_size(), 1)
-    return Place(0, 1, 1)
+    # Ranks follow the devices, so a row of the batch is the same wherever its host comes back.
+    own = job.current().known_place()
+    return Place(own.rank, own.count, own.local_count)
 
 
 class Board:

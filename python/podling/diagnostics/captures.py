@@ -12,13 +12,13 @@ from podling import _engine
 from podling.diagnostics import chrome, scopes
 from podling.diagnostics.timeline import MOST_EVENTS, Timeline
 from podling.job import job
+from podling.job.messages import Messages
 from podling_host.storage import urls
 
 # JSON: a process's "rows" for the timeline, its "name", and in base64 the plugin's "device" trace.
 Part = dict[str, Any]
 
 _SECONDS_FOR_OTHERS = 20
-_CHUNK = 4 << 20  # the store refuses values of 8 MiB
 
 
 def _is_in_job() -> bool:
@@ -37,28 +37,11 @@ class Capture:
         self._undo.enter_context(scopes.naming_modules())
         self._timeline = Timeline().open()
 
-    def _publish(self, part: Part) -> None:
-        key, data = (
-            f"{self._prefix}/{job.process().rank}",
-            zlib.compress(json.dumps(part).encode()),
-        )
-        starts = range(0, len(data), _CHUNK)
-        for index, start in enumerate(starts):
-            job.store().set(f"{key}/{index}", data[start : start + _CHUNK])  # type: ignore[arg-type]
-        job.store().set(key, str(len(starts)))
-
-    def _collect(self, ranks: list[int]) -> list[Part]:
-        store, parts, deadline = job.store(), [], time.monotonic() + _SECONDS_FOR_OTHERS
-        for rank in ranks:
-            key = f"{self._prefix}/{rank}"
-            while not store.check([key]) and time.monotonic() < deadline:
-                time.sleep(0.05)
-            if not store.check([key]):
-                warnings.warn(f"the trace lacks rank {rank}, which is still tracing", stacklevel=1)
-                continue
-            chunks = store.multi_get([f"{key}/{index}" for index in range(int(store.get(key)))])
-            parts.append(json.loads(zlib.decompress(b"".join(chunks))))
-        return parts
+    def _collect(self, messages: Messages, ranks: list[int]) -> list[Part]:
+        arrived = messages.poll(ranks, _SECONDS_FOR_OTHERS)
+        for rank in (it for it in ranks if it not in arrived):
+            warnings.warn(f"the trace lacks rank {rank}, which is still tracing", stacklevel=1)
+        return [json.loads(zlib.decompress(it)) for it in arrived.values()]
 
     def finish(self, gathers: bool | None = None) -> list[Part]:
         """The parts of all that take part, for one that `gathers`: by default each host's first."""
@@ -74,7 +57,8 @@ class Capture:
         }
         if not self._is_shared:
             return [own]
-        self._publish(own)
+        messages = Messages(job.store(), self._prefix)
+        messages.put(process.rank, zlib.compress(json.dumps(own).encode()))
         ranks = [
             r for r in range(process.count) if job.store().check([f"{self._prefix}/began/{r}"])
         ]
@@ -82,7 +66,7 @@ class Capture:
             gathers = process.rank == next(
                 r for r in ranks if r >= process.rank - process.local_rank
             )
-        return self._collect(ranks) if gathers else []
+        return self._collect(messages, ranks) if gathers else []
 
 
 def save(parts: list[Part], log_dir: urls.Url) -> None:

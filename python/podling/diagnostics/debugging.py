@@ -12,6 +12,7 @@ from podling.diagnostics.saved_programs import path_for_process
 from podling.job import job, shutdown
 from podling_host.base.environment import flag, variable, whole_number
 from podling_host.explain.explanation import Explanation
+from podling_host.storage import urls
 
 _observation: Observation | None = None
 
@@ -61,9 +62,8 @@ def start_if_asked() -> None:
             return
         exported = observation.export()
         if folder:
-            path = Path(folder, f"{os.getpid()}.partial")
-            path.write_text(json.dumps(exported))
-            path.replace(path.with_suffix(".json"))
+            with urls.atomic_write(Path(folder, f"{os.getpid()}.json")) as file:
+                file.write(json.dumps(exported).encode())
         if commentary:
             commentary.of_runs()
             _say(str(Explanation().analyse([exported])))

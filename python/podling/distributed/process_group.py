@@ -117,6 +117,8 @@ class ProcessGroupXla(dist.ProcessGroup):
         return copies
 
     def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
+        if job.current().is_dry_run and not is_xla(tensor):  # it would come back as a placeholder
+            return torch.stack([tensor] * self.size())
         return collectives.all_gather(_on_device(tensor).unsqueeze(0), 0, self._groups())
 
     def _scattered(self, tensor: torch.Tensor, options: Any) -> torch.Tensor:
@@ -138,6 +140,11 @@ class ProcessGroupXla(dist.ProcessGroup):
         return _fill(tensors, results) if self.rank() == options.rootRank else _give(tensors)
 
     def broadcast(self, tensors: Tensors, options: Any = None) -> Any:
+        # Objects and DDP's buckets travel as integers, which must not become placeholders.
+        if job.current().is_dry_run and not any(
+            is_xla(t) and t.is_floating_point() for t in tensors
+        ):
+            return _recorded(tensors)
         copies = [_on_device(tensor).clone() for tensor in tensors]
         collectives.broadcast(copies, self._roots(options), self._groups())
         return _fill(tensors, copies)
@@ -202,7 +209,8 @@ def _place() -> tuple[int, int]:
             "torch.distributed needs a process for each rank, but this one runs several replicas "
             "in threads, as on TPU v2 and v3. Use xm.optimizer_step and xm's collectives, or SPMD."
         )
-    return exchange.place()
+    own = job.current().place()
+    return own.rank, own.count
 
 
 def _create(options: Any, _backend_options: Any) -> ProcessGroupXla:
@@ -218,7 +226,7 @@ def _create(options: Any, _backend_options: Any) -> ProcessGroupXla:
 
 def _rendezvous(url: str, timeout: timedelta | None = None, **_: Any) -> Iterator[Any]:
     rank, count = _place()
-    store = dist.HashStore() if count == 1 else dist.PrefixStore("c10d", job.connect())
+    store = dist.HashStore() if count == 1 else dist.PrefixStore("c10d", job.current().connect())
     yield store, rank, count
 
 

@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from podling.job import job, shutdown, watchdog
-from podling.job.watchdog import watch
+from podling.job import network, shutdown, watchdog
+from podling.job.watchdog import monitor
 from podling_host.base import supervisor
 from podling_host.cluster import discovery
 
@@ -28,7 +28,7 @@ def _run(
     index: int, first: int, variables: dict[str, str], folder: str, main: Any, work: Any
 ) -> None:
     os.environ.update(variables, RANK=str(first + index), LOCAL_RANK=str(index))
-    watch.verdict_file = Path(folder, str(index))
+    monitor.error_file = Path(folder, str(index))
     supervisor.label_output(first + index)
     try:
         main(*work)
@@ -86,10 +86,10 @@ def _first_failure(processes: list[Any], terminated: threading.Event) -> int | N
 def run(main: Callable[..., None], work: Any, count: int, daemon: bool, start_method: str) -> None:
     """Call `main(*work)` in `count` processes, which join those of the other hosts."""
     pod = discovery.pod()
-    host, port = (pod.addresses[0], pod.port) if len(pod.addresses) > 1 else ("127.0.0.1", 0)
+    host, port = (pod.addresses[0], pod.port) if len(pod.addresses) > 1 else (network.LOOPBACK, 0)
     with contextlib.ExitStack() as stack:
         # Listening before the processes start, and serving after, keeps threads out of a fork.
-        listener = stack.enter_context(job.listen(host, port)) if pod.index == 0 else None
+        listener = stack.enter_context(network.listen(host, port)) if pod.index == 0 else None
         variables = {
             "PODLING_STORE": f"{host}:{listener.getsockname()[1] if listener else port}",
             "WORLD_SIZE": str(count * len(pod.addresses)),
@@ -107,7 +107,7 @@ def run(main: Callable[..., None], work: Any, count: int, daemon: bool, start_me
         stores = []  # a list, so that no traceback keeps the port
         try:
             with _passing_sigterm_on(context.processes) as terminated:
-                stores += [job.serve(listener)] if listener else []
+                stores += [network.serve(listener)] if listener else []
                 failed = _first_failure(context.processes, terminated)
         finally:
             for process in context.processes:
@@ -118,8 +118,8 @@ def run(main: Callable[..., None], work: Any, count: int, daemon: bool, start_me
             return
         if terminated.is_set() or context.processes[failed].exitcode == _TERMINATED[1]:
             sys.exit(_TERMINATED[1])
-        if (verdict := Path(folder, str(failed))).exists():
-            raise RuntimeError(verdict.read_text())
+        if (error := Path(folder, str(failed))).exists():
+            raise RuntimeError(error.read_text())
         # torch raises the traceback of the one process that it is left to look at.
         with open(os.devnull) as always_ready:
             context.sentinels = {always_ready: failed}

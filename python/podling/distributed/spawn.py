@@ -117,7 +117,7 @@ def spawn(
     if job.has_given_rank() and not variable("PODLING_STORE"):
         return _run_replicas(fn, args)
     if nprocs == 1:
-        with job.standing_alone():
+        with job.standalone():
             fn(0, *args)
         return steps.sync(wait=True)
     host, hosts = plugins.host(), job.process().count
@@ -129,6 +129,8 @@ def spawn(
     if host.device_count * hosts == 1 and _engine.started():
         return spawn(fn, args, 1)
     _check_start(start_method)
+    if job.current().is_dry_run:
+        return _run_replicas(fn, args)
 
     if start_method == "fork" and host.process_count > 1:
         plugins.import_before_fork()
@@ -148,7 +150,7 @@ def launch(
 class MpSerialExecutor:
     def run(self, fn: Callable[[], T]) -> T:
         """Call `fn` while no other replica of this host is calling one."""
-        with exchange.turn():
+        with exchange.host_lock():
             return fn()
 
 
@@ -166,7 +168,7 @@ class MpModelWrapper:
         if on_xla and all(is_xla(t) and t.device.index == index_of(device) for t in tensors):
             return self._model
         copies: dict[int, Any] = {}
-        with exchange.turn():
+        with exchange.host_lock():
             for tensor in tensors:
                 moved = tensor.detach().to(device, copy=True)
                 if is_xla(moved) and not ranks.is_spmd():

@@ -14,12 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from podling import _engine
 from podling.distributed import exchange
-from podling.dry_run import outputs, peers, targets
+from podling.dry_run import outputs
 from podling.dry_run.client import Client
+from podling.dry_run.job import DryRunJob
 from podling.dry_run.journal import Journal
-from podling.dry_run.saves import Saves
 from podling.job import compiles, job, stacks
-from podling.runtime import plugins
 from podling.runtime.devices import is_xla
 from podling.runtime.parameter_names import named_parameters
 
@@ -61,8 +60,9 @@ class Recording:
         self._reads: set[str] = set()
         self._saved_bytes = 0
         self._pid = os.getpid()
-        Saves(self._journal).install()
-        peers.play_all(targets.parse(self._journal.settings.target))
+        self.job: job.Job = DryRunJob(self._journal)
+
+    def watch_steps(self) -> None:
         register_optimizer_step_post_hook(self._after_step)
         # The first observer is the last to be left, so by then the program has been saved.
         compiles.observers.insert(0, self._ending_after_compile)
@@ -73,7 +73,7 @@ class Recording:
         with self._lock:
             if self._client is None:
                 outputs.divert(self._journal)
-                _engine.set_mode(plugins.mode())
+                _engine.set_mode(job.mode())
                 self._client, self._pid = Client(self._journal, self._on_unknown_read), os.getpid()
                 atexit.register(self._at_exit)
         return self._client

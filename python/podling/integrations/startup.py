@@ -1,7 +1,8 @@
 """Connects the engine to PyTorch and to the interpreter, once, at import."""
 
 import atexit
-from typing import Any
+import functools
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import (
@@ -19,8 +20,9 @@ from podling.integrations import (
     libraries,
     pytorch,
     pytorch_data_loader,
+    pytorch_dry_run,
 )
-from podling.job import compiles
+from podling.job import compiles, job
 from podling.runtime import (
     attention_masks,
     decompositions,
@@ -33,31 +35,37 @@ from podling.runtime import (
     steps,
     tpu_info,
 )
-from podling_host.base.environment import variable
-
-_dry_run: Any = None
 
 
-def _start() -> Any:
+class DryRun(Protocol):
+    """What `podling fit` gives the runtime in place of the other ranks and the devices."""
+
+    job: job.Job
+
+    def client(self) -> Any: ...
+    def watch_steps(self) -> None: ...
+
+
+def _start(dry_run: DryRun | None) -> Any:
     pytorch.run_backward_on_callers_thread()
     import_hooks.report()
-    if _dry_run:
-        return _dry_run.client()
+    if dry_run:
+        return dry_run.client()
     choice = plugins.choose()
     disk_cache.start()
     diagnostics.follow_variables()
     return choice
 
 
-def _join_dry_run(folder: str) -> None:
-    global _dry_run
-    from podling.dry_run.recording import Recording
+def _join_dry_run(dry_run: DryRun) -> None:
+    job.use(dry_run.job)
+    pytorch_dry_run.apply()
+    dry_run.watch_steps()
 
-    _dry_run = Recording(folder)
 
-
-def install() -> None:
-    _engine.install(_start, decompositions.find_decomposition, fallback.warn_of_fallback)
+def install(dry_run: DryRun | None) -> None:
+    start = functools.partial(_start, dry_run)
+    _engine.install(start, decompositions.find_decomposition, fallback.warn_of_fallback)
     _engine.on_compile(compiles.observe)
     _engine.seed_all(torch.initial_seed())
     _engine.on_round(steps.run_closures)
@@ -78,7 +86,7 @@ def install() -> None:
     diagnostics.install()
     tpu_info.announce_simulation()
     atexit.register(_engine.prepare_exit)
-    if folder := variable("PODLING_DRY_RUN"):
-        _join_dry_run(folder)
+    if dry_run:
+        _join_dry_run(dry_run)
     else:
         steps.finish_at_exit()

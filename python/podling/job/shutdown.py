@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from podling import _engine
 
-_farewells: list[Callable[[], None]] = []
+_exit_hooks: list[Callable[[], None]] = []
 _reports: list[Callable[[], None]] = []
 
 
@@ -28,19 +28,19 @@ def run_reports() -> None:
             traceback.print_exc()
 
 
-def before_leaving_job(farewell: Callable[[], None], first: bool = False) -> None:
+def before_leaving_job(hook: Callable[[], None], first: bool = False) -> None:
     """They run in the order in which they were added, unless one must be `first`."""
-    _farewells.insert(0 if first else len(_farewells), farewell)
+    _exit_hooks.insert(0 if first else len(_exit_hooks), hook)
 
 
 def leave_job() -> None:
-    while _farewells:
-        _farewells.pop(0)()
+    while _exit_hooks:
+        _exit_hooks.pop(0)()
 
 
 def abandon_job() -> None:
     """Let the process end with its own status, but without waiting for others or for XLA."""
-    _farewells.clear()
+    _exit_hooks.clear()
     _engine.skip_destructors()
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from podling import _engine
-from podling.runtime import ranks, topology
+from podling.job import topology
+from podling.runtime import ranks, tpu_info
+from podling_host.cluster import tpu_types
 
 
 def device_count() -> int:
@@ -18,8 +20,22 @@ def devices() -> list[torch.device]:
     return [torch.device("xla", index) for index in range(device_count())]
 
 
+def name_of(number: int) -> str:
+    return f"{tpu_info.device_type()}:{number}"
+
+
+def device_attributes() -> list[dict[str, Any]]:
+    """Of each device of the job. Those that play a TPU have its coordinates."""
+    tpu = tpu_info.simulated()
+    played = tpu_types.device_attributes(tpu) if tpu and topology.count() <= tpu.devices else []
+    return [
+        {**(played[number] if played else {}), **info.attributes, "name": name_of(number)}
+        for number, info in enumerate(_engine.global_devices())
+    ]
+
+
 def real_devices() -> list[str]:
-    return [topology.name_of(number) for number in topology.local_numbers()]
+    return [name_of(number) for number in topology.local_numbers()]
 
 
 def device(index: int | None = None) -> torch.device:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxlib import _jax, version, xla_client
 
 from podling import _engine
-from podling.job import job, shutdown
+from podling.job import job, network, shutdown
 
 _DTYPES = {
     "i1": np.bool_,
@@ -89,7 +89,7 @@ class Client:
     def __init__(self, device_count: int) -> None:
         process, store, host = job.process(), job.store(), job.own_address()
         if process.rank == 0:
-            with job.listen(host, 0) as free:
+            with network.listen(host, 0) as free:
                 address = f"[{host}]" if ":" in host else host
                 address += f":{free.getsockname()[1]}"
             self._service = _jax.get_distributed_runtime_service(

@@ -14,7 +14,7 @@ import torch
 from podling import _engine
 from podling.job import job, watchdog
 from podling.runtime import default_seed
-from podling_host.base.environment import flag, variable, whole_number
+from podling_host.base.environment import variable, whole_number
 from podling_host.cluster import tpu, tpu_flags, tpu_types
 
 Options = dict[str, bool | int | float | str | list[int]]
@@ -22,15 +22,6 @@ Options = dict[str, bool | int | float | str | list[int]]
 NVIDIA_CONTROL = Path("/dev/nvidiactl")
 # PyTorch keeps a device's index in a signed byte.
 _MOST_DEVICES = 127
-
-
-def mode() -> _engine.Mode:
-    """How the devices relate. Until the runtime has started, the environment can decide it."""
-    if _engine.started() or _engine.mode() != _engine.Mode.INDEPENDENT:
-        return _engine.mode()
-    if flag("XLA_USE_SPMD"):
-        return _engine.Mode.SPMD
-    return _engine.Mode.REPLICAS if job.has_given_rank() else _engine.Mode.INDEPENDENT
 
 
 def cpu_count() -> int:
@@ -44,7 +35,7 @@ def _cpus_per_replica_process() -> int:
 
 
 def _own_cpu_count() -> int:
-    return _cpus_per_replica_process() if mode() == _engine.Mode.REPLICAS else cpu_count()
+    return _cpus_per_replica_process() if job.mode() == _engine.Mode.REPLICAS else cpu_count()
 
 
 def _cpu_options() -> Options:
@@ -63,7 +54,7 @@ def _cuda_options() -> Options:
 
 
 def _tpu_options() -> Options:
-    tpu.prepare(job.process().local_rank, job.process().local_count, job.stands_alone())
+    tpu.prepare(job.process().local_rank, job.process().local_count, job.is_standalone())
     library = variable("PJRT_LIBRARY_PATH") or _PLUGINS["TPU"].find()
     if library and (generation := tpu.generation()):
         os.environ["LIBTPU_INIT_ARGS"] = tpu_flags.init_args(generation, library)
@@ -154,6 +145,8 @@ class Host:
 
 def host() -> Host:
     """What `spawn` has to start. It is found without starting a runtime."""
+    if count := job.current().played_devices:
+        return Host(count, count)
     kind = "unknown" if variable("PJRT_LIBRARY_PATH") and not named_device() else device_type()
     if kind == "TPU":
         return Host(tpu.device_count(), tpu.process_count())
@@ -208,14 +201,14 @@ def choose() -> Any:
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     if job.process().rank == 0:
         tpu.explain_xrt_config()
-    _engine.set_mode(mode())
+    _engine.set_mode(job.mode())
     watchdog.start()
-    if mode() == _engine.Mode.SPMD:
+    if job.mode() == _engine.Mode.SPMD:
         default_seed.seed_spmd_host()
     if job.process().count == 1:
         return Choice(*_find_plugin(), None)
     if variable("PJRT_LIBRARY_PATH") or device_type() != "CPU":
-        return Choice(*_find_plugin(), job.connect())
+        return Choice(*_find_plugin(), job.current().connect())
     _require_jaxlib()
     from podling.runtime import jaxlib
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from podling import _engine
-from podling.runtime import device_module, ranks, topology
+from podling.job import job
+from podling.runtime import device_module, ranks
 from podling.runtime.devices import index_of
 
 
@@ -35,10 +36,6 @@ def set_rng_state(seed: int, device: torch.device | str | None = None) -> None:
     _engine.default_generator(index_of(device)).manual_seed(int(seed))
 
 
-def _rank() -> int:
-    return topology.process_index() if ranks.is_spmd() else ranks.global_ordinal()
-
-
 class RandomState:
     """The default generators of the device, torch, NumPy and Python, to put in a checkpoint.
     Each replica or host saves its own, under its rank."""
@@ -49,13 +46,13 @@ class RandomState:
         device, cpu = device_module.get_rng_state(), torch.get_rng_state()
         numpy = (name, np.asarray(key).tolist(), *rest)
         own = (device.tolist(), cpu.tolist(), numpy, random.getstate())
-        return {_rank(): own}
+        return {job.current().place().rank: own}
 
     def load_state_dict(self, state_dict: Mapping[Any, tuple[Any, ...]]) -> None:
         """A rank that the saved run did not have follows its first under SPMD. A replica keeps its
         own generators, or it would draw what the first does."""
         saved = {int(rank): state for rank, state in state_dict.items()}
-        rank, first = _rank(), saved[min(saved)]
+        rank, first = job.current().place().rank, saved[min(saved)]
         device, cpu, numpy, python = saved.get(rank, first)
         if ranks.is_spmd():
             device = first[0]  # all hosts feed one program

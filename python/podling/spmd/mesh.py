@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from podling import _engine
-from podling.runtime import topology
+from podling.job import topology
+from podling.runtime import ranks
+from podling.runtime.devices import device_attributes
 from podling.spmd import placement
 
 Axis = int | str
@@ -40,7 +42,7 @@ class Mesh:
             raise ValueError(
                 f"Mesh: expected {len(self.mesh_shape)} different axis names, but got {names}."
             )
-        topology.announce()  # every host makes the mesh, but perhaps only one a sharding report
+        ranks.announce_host()  # every host makes the mesh, but perhaps only one a sharding report
 
     def size(self) -> int:
         return len(self.device_ids)
@@ -88,7 +90,7 @@ class Mesh:
 def _slices() -> list[dict[int, dict[str, Any]]]:
     """For each, the attributes of its devices by their numbers."""
     found: dict[int, dict[int, dict[str, Any]]] = {}
-    for number, attributes in enumerate(topology.attributes()):
+    for number, attributes in enumerate(device_attributes()):
         found.setdefault(attributes.get("slice_index", 0), {})[number] = attributes
     return [devices for _, devices in sorted(found.items())]
 

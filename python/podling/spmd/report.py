@@ -1,9 +1,11 @@
 """Where tensors really are, read from their buffers."""
 
 import collections
+import hashlib
 import html
 import io
 import itertools
+import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,13 +17,17 @@ from rich.table import Table
 from rich.text import Text
 
 from podling import _engine
-from podling.job import readings
-from podling.runtime import ranks, topology
+from podling.job import job, topology
+from podling.job.messages import Messages
+from podling.runtime import ranks
 from podling.runtime.devices import is_xla
 from podling.spmd.sharding import holders as holders_of
 from podling_host.base.sizes import size_text
 
 LARGE_BYTES = 1 << 20
+SECONDS_FOR_OTHERS = 10.0
+
+_waited_for: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -191,7 +197,7 @@ def _inspect(
 def _measure(named: Sequence[tuple[str, torch.Tensor]], large_bytes: int) -> ShardingReport:
     hosts = dict.fromkeys(topology.local_numbers(), ranks.host_index())
     if ranks.is_spmd():
-        hosts = dict(enumerate(topology.hosts()))
+        hosts = dict(enumerate(ranks.hosts()))
     reports, counted = [], set()
     totals: collections.Counter[int] = collections.Counter()
     for name, tensor in named:
@@ -201,6 +207,19 @@ def _measure(named: Sequence[tuple[str, torch.Tensor]], large_bytes: int) -> Sha
             counted.add(key)
             totals.update(sizes)
     return ShardingReport(tuple(reports), dict(sorted(totals.items())), hosts)
+
+
+def _gather(subject: str, own: Any) -> list[Any]:
+    """What the processes have measured of `subject` in time. Only some may be calling this."""
+    process = job.process()
+    if process.count == 1:
+        return [own]
+    # Named by subject and not by count, so that a call that the others skip disturbs no later one.
+    name = f"report/{hashlib.sha256(subject.encode()).hexdigest()}"
+    messages, seconds = Messages(job.store(), name), SECONDS_FOR_OTHERS * (name not in _waited_for)
+    _waited_for.add(name)
+    messages.put(process.rank, json.dumps(own).encode())
+    return list(map(json.loads, messages.poll(range(process.count), seconds).values()))
 
 
 def _add_other_hosts(own: ShardingReport, pooled: Sequence[Any]) -> ShardingReport:
@@ -229,7 +248,7 @@ def sharding_report(model_or_tensors: Any, large_bytes: int = LARGE_BYTES) -> Sh
     if not (ranks.is_spmd() and named and len(topology.numbers_by_process()) > 1):
         return own
     subject = repr([(it.name, it.shape, it.shard_bytes, it.holders) for it in own.tensors])
-    pooled = readings.pool(subject, list(own.bytes_per_device.items()))
-    if dict(enumerate(topology.hosts())) != own.host_of_device:  # some have only now said which
+    pooled = _gather(subject, list(own.bytes_per_device.items()))
+    if dict(enumerate(ranks.hosts())) != own.host_of_device:  # some have only now said which
         own = _measure(named, large_bytes)
     return _add_other_hosts(own, pooled)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from podling import _engine
-from podling.runtime import ranks, topology
-from podling.runtime.devices import require_xla
+from podling.job import topology
+from podling.runtime import ranks
+from podling.runtime.devices import name_of, require_xla
 from podling.spmd.mesh import Mesh, PartitionSpec
 
 
@@ -99,7 +100,7 @@ class XLAShardedTensor(torch.Tensor):
             XLAShard(
                 data,
                 _indices(sharding, self.shape, number) if sharding else ...,
-                topology.name_of(number),
+                name_of(number),
                 copies[number],
             )
             for number, data in zip(
@@ -108,7 +109,7 @@ class XLAShardedTensor(torch.Tensor):
         ]
 
     def load_local_shards_(self, shards: Sequence[XLAShard]) -> None:
-        names = [topology.name_of(number) for number in topology.local_numbers()]
+        names = [name_of(number) for number in topology.local_numbers()]
         by_device = {shard.shard_device: shard.data for shard in shards}
         if sorted(shard.shard_device for shard in shards) != sorted(names):
             raise ValueError(

@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from podling import _engine
-from podling.runtime import topology, tpu_info
+from podling.job import topology
+from podling.runtime import tpu_info
 from podling.spmd import sharding
 from podling.spmd.report import ranges
 

@@ -22,8 +22,9 @@ from podling.distributed.collectives import (
     reduce_gradients,
     reduce_scatter,
 )
+from podling.job import topology
 from podling.runtime import devices as xla_devices
-from podling.runtime import metrics, plugins, ranks, steps, topology
+from podling.runtime import metrics, plugins, ranks, steps
 from podling.spmd.mesh import get_1d_mesh
 from podling.spmd.sharding import mark_sharding
 from podling_cli.doctor import machine

@@ -46,7 +46,7 @@ def _tpu_slice() -> tpu_host.Slice | None:
 def pod() -> Pod:
     if addresses := tuple(tpu_host.listed(variable("PODLING_HOSTS"))):
         return Pod(addresses, _index("PODLING_HOST_INDEX", addresses), _port(), "PODLING_HOSTS")
-    if (found := _tpu_slice()) and not tpu_host.is_kept_to_itself():
+    if (found := _tpu_slice()) and not tpu_host.is_limited_to_this_host():
         return Pod(found.addresses, found.worker, _port(), found.source)
     if addresses := slurm.hosts():
         index = _index("SLURM_NODEID", addresses)

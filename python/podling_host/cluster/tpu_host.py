@@ -178,7 +178,7 @@ def own_slice() -> Slice | None:
     return Slice(addresses, int(worker), source, int(count) if count.isdecimal() else 1)
 
 
-def is_kept_to_itself() -> bool:
+def is_limited_to_this_host() -> bool:
     """Whether preset bounds leave out the other hosts, as people set them to try one of a pod."""
     processes = preset_grid("TPU_PROCESS_BOUNDS", "TPU_HOST_BOUNDS")
     if processes is None:

@@ -4,19 +4,19 @@ from dataclasses import asdict
 from typing import Any
 
 from podling_host.explain import findings, page, text
-from podling_host.explain.accounts import Accounts
+from podling_host.explain.breakdown import TimeBreakdown
 
 
-def _ranked(accounts: Accounts, kind: str) -> list[dict[str, Any]]:
+def _ranked(breakdown: TimeBreakdown, kind: str) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = [
         {
             "line": next(iter(waits[0].event["lines"]), "an unknown line"),
             **({"op": waits[0].event["detail"]} if kind == "fallback" else {}),
             "count": len(waits),
-            "splits": sum(findings.splits_step(wait, accounts) for wait in waits),
+            "splits": sum(findings.splits_step(wait, breakdown) for wait in waits),
             "seconds": sum(wait.seconds - wait.compiling for wait in waits),
         }
-        for waits in findings.grouped(accounts, kind)
+        for waits in findings.grouped(breakdown, kind)
     ]
     return sorted(rows, key=lambda it: -it["seconds"])
 
@@ -32,13 +32,13 @@ class Explanation:
         nothing: dict[str, Any] = {"rank": 0, "is_cut_short": False}
         nothing |= {key: [] for key in ("programs", "weights", "events", "samples")}
         processes = sorted(processes, key=lambda it: it["rank"]) or [nothing]
-        accounts = [Accounts(process["events"], process["samples"]) for process in processes]
+        breakdowns = [TimeBreakdown(process["events"], process["samples"]) for process in processes]
         found = [
-            it for pair in zip(processes, accounts, strict=True) for it in findings.find(*pair)
+            it for pair in zip(processes, breakdowns, strict=True) for it in findings.find(*pair)
         ]
         costliest = {(it.kind, it.line): it for it in sorted(found, key=lambda it: it.seconds)}
         self.findings = sorted(costliest.values(), key=lambda it: -it.seconds)
-        first, own = processes[0], accounts[0]
+        first, own = processes[0], breakdowns[0]
         ran = "ran" if own.step_count else "no optimizer" if own.steps else "no steps"
         self._facts = {
             "version": 1,

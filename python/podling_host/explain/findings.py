@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from podling_host.explain.accounts import Accounts, Wait
+from podling_host.explain.breakdown import TimeBreakdown, Wait
 from podling_host.explain.text import counted, duration
 
 # Fewer are a short last batch, an evaluation, accumulated gradients or a sample that is printed.
@@ -35,28 +35,28 @@ def _finding(
     )
 
 
-def splits_step(wait: Wait, accounts: Accounts) -> bool:
+def splits_step(wait: Wait, breakdown: TimeBreakdown) -> bool:
     event, ops = wait.event, sum(cut["amount"] for cut in wait.cuts)
     if event["kind"] != "read":
         return bool(event["kind"] == "fallback")
     if event["in_module"] and ops:
         return True
-    is_training = event["detail"] == "grad" and accounts.step_count > 0
-    return is_training and not wait.ends_step and ops > _SPLITTING_SHARE * accounts.ops_of_a_step()
+    is_training = event["detail"] == "grad" and breakdown.step_count > 0
+    return is_training and not wait.ends_step and ops > _SPLITTING_SHARE * breakdown.ops_of_a_step()
 
 
-def grouped(accounts: Accounts, kind: str) -> list[list[Wait]]:
+def grouped(breakdown: TimeBreakdown, kind: str) -> list[list[Wait]]:
     """The waits of one kind by their line, costliest first."""
     groups = collections.defaultdict(list)
-    for wait in (it for it in accounts.waits if it.event["kind"] == kind):
+    for wait in (it for it in breakdown.waits if it.event["kind"] == kind):
         op = wait.event["detail"] if kind == "fallback" else ""
         groups[op, "".join(wait.event["lines"][:1])].append(wait)
     return sorted(groups.values(), key=lambda waits: -sum(it.seconds for it in waits))
 
 
-def _recompiles(programs: list[dict[str, Any]], accounts: Accounts) -> Iterator[Finding]:
+def _recompiles(programs: list[dict[str, Any]], breakdown: TimeBreakdown) -> Iterator[Finding]:
     # The pieces into which reads and fallbacks split a step resemble each other.
-    pieces = {n for it in accounts.waits if splits_step(it, accounts) for n in it.programs}
+    pieces = {n for it in breakdown.waits if splits_step(it, breakdown) for n in it.programs}
     groups = collections.defaultdict(list)
     for program in programs:
         is_piece = program["kind"] in ("branch", "ops", "outputs") and program["number"] in pieces
@@ -65,17 +65,17 @@ def _recompiles(programs: list[dict[str, Any]], accounts: Accounts) -> Iterator[
     for (kind, _), group in groups.items():
         last, count = group[-1], len(group)
         # A few buckets of lengths are soon all compiled, and then cost nothing.
-        has_settled = 2 * last["step"] < accounts.step_count and 4 * count < accounts.step_count
+        has_settled = 2 * last["step"] < breakdown.step_count and 4 * count < breakdown.step_count
         if kind == "branch" or (count >= _REPEATS and not has_settled):
-            seconds = sum(accounts.compile_seconds.get(it["number"], 0) for it in group)
+            seconds = sum(breakdown.compile_seconds.get(it["number"], 0) for it in group)
             change = last["change"].removesuffix(f", {''.join(last['lines'][:1])}")
             what = f"{counted(count, 'recompile')}{', the last' * (count > 1)} for: {change}"
             yield _finding("recompile", last["lines"], what, last["remedy"], seconds, count)
 
 
-def _reads(accounts: Accounts) -> Iterator[Finding]:
-    for waits in grouped(accounts, "read"):
-        splitting = [it for it in waits if splits_step(it, accounts)]
+def _reads(breakdown: TimeBreakdown) -> Iterator[Finding]:
+    for waits in grouped(breakdown, "read"):
+        splitting = [it for it in waits if splits_step(it, breakdown)]
         if len(splitting) >= _REPEATS:
             yield _finding(
                 "read",
@@ -88,9 +88,9 @@ def _reads(accounts: Accounts) -> Iterator[Finding]:
             )
 
 
-def _fallbacks(accounts: Accounts) -> Iterator[Finding]:
-    for waits in grouped(accounts, "fallback"):
-        if len(waits) >= min(_REPEATS, max(len(accounts.steps), 1)):
+def _fallbacks(breakdown: TimeBreakdown) -> Iterator[Finding]:
+    for waits in grouped(breakdown, "fallback"):
+        if len(waits) >= min(_REPEATS, max(len(breakdown.steps), 1)):
             yield _finding(
                 "fallback",
                 waits[0].event["lines"],
@@ -102,10 +102,10 @@ def _fallbacks(accounts: Accounts) -> Iterator[Finding]:
             )
 
 
-def _input(accounts: Accounts) -> Iterator[Finding]:
-    waited, whole = accounts.steady("input"), accounts.steady()
+def _input(breakdown: TimeBreakdown) -> Iterator[Finding]:
+    waited, whole = breakdown.steady("input"), breakdown.steady()
     if waited >= _SLOW_INPUT_SECONDS and 3 * waited >= whole:
-        waits = grouped(accounts, "input")[0]
+        waits = grouped(breakdown, "input")[0]
         yield _finding(
             "input",
             waits[0].event["lines"],
@@ -113,7 +113,7 @@ def _input(accounts: Accounts) -> Iterator[Finding]:
             "Give the DataLoader more workers, wrap it in MpDeviceLoader, and resize images once "
             "with `podling pack --resize`.",
             sum(it.seconds for it in waits),
-            len(accounts.steps),
+            len(breakdown.steps),
         )
 
 
@@ -153,12 +153,12 @@ def _declined_kernels(programs: list[dict[str, Any]]) -> Iterator[Finding]:
         )
 
 
-def find(observed: dict[str, Any], accounts: Accounts) -> list[Finding]:
+def find(observed: dict[str, Any], breakdown: TimeBreakdown) -> list[Finding]:
     return [
-        *_recompiles(observed["programs"], accounts),
-        *_reads(accounts),
-        *_fallbacks(accounts),
-        *_input(accounts),
+        *_recompiles(observed["programs"], breakdown),
+        *_reads(breakdown),
+        *_fallbacks(breakdown),
+        *_input(breakdown),
         *_replicated(observed["weights"]),
         *_declined_kernels(observed["programs"]),
     ]

@@ -6,7 +6,7 @@ from html import escape
 from typing import Any
 
 from podling_host.base.sizes import size_text
-from podling_host.explain.accounts import PARTS
+from podling_host.explain.breakdown import PARTS
 from podling_host.explain.text import duration, headline
 
 _MOST_BARS = 150

@@ -18,12 +18,12 @@ _SECONDS_TO_CONNECT = 60  # gcloud may have to send a key first
 _TICK = 0.25
 
 
-class Unreachable(CommandError):
+class UnreachableError(CommandError):
     def __init__(self, message: str) -> None:
         super().__init__(message, LOST)
 
 
-class Crew:
+class AgentPool:
     def __init__(self, hosts: list[Host], timeout: int) -> None:
         self.hosts, self._timeout = hosts, timeout
         # Bounded, so that a job cannot print faster than the terminal and fill this memory.
@@ -32,12 +32,12 @@ class Crew:
         self.links: dict[int, Link] = {}
         self._counted_at = time.monotonic()
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "AgentPool":
         return self
 
     def __exit__(self, *_: object) -> None:
         for link in self.links.values():
-            link.hang_up()
+            link.close_input()
         deadline = time.monotonic() + 3
         for link in self.links.values():
             link.close(max(deadline - time.monotonic(), 0))
@@ -105,10 +105,10 @@ class Crew:
             if index in replies:
                 replies[index] = message
         if problems:
-            raise Unreachable("\n".join(problems))
+            raise UnreachableError("\n".join(problems))
         return [reply or {} for reply in replies.values()]
 
-    def greet(self) -> list[Message]:
+    def handshake(self) -> list[Message]:
         """Connect to all. Each says what address and hardware it has."""
         for index in range(len(self.hosts)):
             self.connect(index)

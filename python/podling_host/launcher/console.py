@@ -86,7 +86,7 @@ class Console:
         if message["stream"] == 2:
             self._errors[index].append(message["text"])
 
-    def last_words(self, index: int) -> str:
+    def last_error(self, index: int) -> str:
         """The host's last traceback with its causes, or else the end of its standard error."""
         lines = list(self._errors[index])
         starts = [i for i, line in enumerate(lines) if "Traceback (most recent call last)" in line]

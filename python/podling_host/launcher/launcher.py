@@ -12,7 +12,7 @@ from typing import Any
 
 from podling_host.base.errors import CommandError
 from podling_host.launcher import commands, detaching, installing, reachability, running, syncing
-from podling_host.launcher.agent_pool import Crew, Unreachable
+from podling_host.launcher.agent_pool import AgentPool, UnreachableError
 from podling_host.launcher.cluster import Cluster, Host, listener
 from podling_host.launcher.console import Console
 from podling_host.launcher.link import Message
@@ -95,8 +95,8 @@ class _Job:
             is_detached=options.detach,
         )
 
-    def _prepare(self, crew: Crew, greetings: list[Message]) -> Failure | None:
-        options, hosts, name = self._options, crew.hosts, self._record.name
+    def _prepare(self, agents: AgentPool, host_infos: list[Message]) -> Failure | None:
+        options, hosts, name = self._options, agents.hosts, self._record.name
         if self._cluster.is_local:
             if options.setup:
                 self._console.say("--setup is left out: these hosts use this machine's Python")
@@ -116,10 +116,12 @@ class _Job:
         self._console.say(f"installing {', '.join(files)}")
         syncing.copy(files, installing.folder(name), hosts, is_code=False)
         specs = [
-            self._spec(index, host, installing.command(options, name, greeting["pci"]))
-            for index, (host, greeting) in enumerate(zip(hosts, greetings, strict=True))
+            self._spec(index, host, installing.command(options, name, host_info["pci"]))
+            for index, (host, host_info) in enumerate(zip(hosts, host_infos, strict=True))
         ]
-        failure = Run(crew, self._console, specs).complete(self._deadline, self._cluster.preempted)
+        failure = Run(agents, self._console, specs).complete(
+            self._deadline, self._cluster.preempted
+        )
         return failure and Failure(
             failure.status, f"--setup: {failure.summary}", failure.host, False
         )
@@ -140,29 +142,29 @@ class _Job:
         finally:
             self._record.update(self._cluster)
         self._record.update(hosts=hosts)
-        with Crew(hosts, self._options.timeout) as crew:
-            greetings = crew.greet()
-            addresses = reachability.find_addresses(crew, greetings)
+        with AgentPool(hosts, self._options.timeout) as agents:
+            host_infos = agents.handshake()
+            addresses = reachability.find_addresses(agents, host_infos)
             if not self._is_prepared:
                 rows = zip(range(len(hosts)), hosts, addresses, strict=True)
                 table = "".join(f"\n  {i}  {host.name}  {address}" for i, host, address in rows)
                 self._console.say(f"job {self._record.name} on {self._cluster}:{table}")
                 self._console.say(f"logs are in {self._record['logs']}")
-            port = reachability.check(crew, addresses, self._options.port)
-            if not self._is_prepared and (failure := self._prepare(crew, greetings)):
+            port = reachability.check(agents, addresses, self._options.port)
+            if not self._is_prepared and (failure := self._prepare(agents, host_infos)):
                 return failure
             self._is_prepared = True
             specs = [self._command_spec(i, host, addresses, port) for i, host in enumerate(hosts)]
-            run = Run(crew, self._console, specs)
+            run = Run(agents, self._console, specs)
             return run.complete(self._deadline, self._cluster.preempted, self._on_start)
 
-    def _persist(self) -> Failure | None:
+    def _run_with_restarts(self) -> Failure | None:
         restarts, most = 0, self._options.max_restarts
         while True:
             pause = 0
             try:
                 failure = self._try()
-            except Unreachable as error:
+            except UnreachableError as error:
                 failure = Failure(error.status, str(error), may_restart=self._has_started)
                 pause = _SECONDS_FOR_A_HOST_TO_RETURN
             if failure is None:
@@ -181,7 +183,7 @@ class _Job:
             self._attempt += 1
 
     def _report(self, failure: Failure) -> None:
-        words = self._console.last_words(failure.host) if failure.host is not None else ""
+        words = self._console.last_error(failure.host) if failure.host is not None else ""
         self._console.say(f"{failure.summary}:\n{words}" if words else failure.summary)
 
     def supervise(self, leave_terminal: Callable[[], None] | None = None) -> int:
@@ -191,7 +193,7 @@ class _Job:
         try:
             with _interrupted_by_signals():
                 try:
-                    failure = self._persist()
+                    failure = self._run_with_restarts()
                 except KeyboardInterrupt as interrupt:
                     number = interrupt.args[0] if interrupt.args else signal.SIGINT
                     failure = Failure(128 + number, "the job was stopped")

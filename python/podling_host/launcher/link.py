@@ -57,11 +57,11 @@ class Link:
 
     def __init__(self, index: int, host: Host, inbox: "queue.Queue[tuple[Link, Message]]") -> None:
         self.index, self.host = index, host
-        self.silence = 0.0  # in seconds, as the crew counts them
+        self.silence = 0.0  # in seconds, as the pool counts them
         self._inbox = inbox
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._outbox.put(_agent_program())
-        self._complaints: collections.deque[str] = collections.deque(maxlen=20)
+        self._stderr_lines: collections.deque[str] = collections.deque(maxlen=20)
         command, pipe = python_command(host), subprocess.PIPE
         try:
             # In a session of its own, so that Ctrl-C reaches only the launcher.
@@ -70,7 +70,7 @@ class Link:
             )
         except OSError as error:
             raise CommandError(f"cannot run {command[0]}: {error.strerror}.") from None
-        self._listening = self._start(self._read_complaints, self._process.stderr)
+        self._listening = self._start(self._read_stderr, self._process.stderr)
         self._start(self._read, self._process.stdout)
         self._start(self._write, self._process.stdin)
 
@@ -83,13 +83,13 @@ class Link:
     def send(self, kind: str, **fields: Any) -> None:
         self._outbox.put(wire.encode({"kind": kind, **fields}))
 
-    def hang_up(self) -> None:
+    def close_input(self) -> None:
         self._outbox.put(b"")
 
-    def close(self, patience: float = 0) -> None:
-        self.hang_up()
+    def close(self, timeout: float = 0) -> None:
+        self.close_input()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(patience)
+            self._process.wait(timeout)
         if self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
@@ -107,13 +107,13 @@ class Link:
                 file.write(data)
                 file.flush()
 
-    def _read_complaints(self, file: IO[bytes]) -> None:
+    def _read_stderr(self, file: IO[bytes]) -> None:
         with file:
-            self._complaints.extend(line.decode(errors="replace").strip() for line in file)
+            self._stderr_lines.extend(line.decode(errors="replace").strip() for line in file)
 
     def _read(self, file: IO[bytes]) -> None:
         with file:
             for message in filter(None, map(wire.decode, file)):
                 self._inbox.put((self, message))
         self._listening.join(1)
-        self._inbox.put((self, {"kind": "lost", "reason": "\n".join(list(self._complaints))}))
+        self._inbox.put((self, {"kind": "lost", "reason": "\n".join(list(self._stderr_lines))}))

@@ -13,10 +13,11 @@ from typing import IO, Any
 from podling_host.base.environment import variable
 from podling_host.base.errors import CommandError
 from podling_host.launcher.cluster import Cluster, Host
+from podling_host.storage import urls
 
 
-def _root() -> Path:
-    return Path(variable("XDG_STATE_HOME") or Path.home() / ".local/state", "podling/jobs")
+def state_folder(name: str) -> Path:
+    return Path(variable("XDG_STATE_HOME") or Path.home() / ".local/state", "podling", name)
 
 
 @dataclass
@@ -28,7 +29,9 @@ class Record:
 
     @staticmethod
     def create(cluster: Cluster, log_dir: Path | None, is_detached: bool) -> "Record":
-        record = Record(_root() / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+        record = Record(
+            state_folder("jobs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+        )
         logs = (log_dir or record.folder).absolute()
         try:
             record.folder.mkdir(0o700, parents=True)
@@ -53,9 +56,8 @@ class Record:
         return json.loads((self.folder / "job.json").read_text()).get(key)
 
     def _write(self, name: str, data: bytes) -> None:
-        partial = self.folder / f"{name}.{os.getpid()}"
-        partial.write_bytes(data)
-        partial.replace(self.folder / name)
+        with urls.atomic_write(self.folder / name) as file:
+            file.write(data)
 
     def update(self, cluster: Cluster | None = None, **facts: Any) -> None:
         path = self.folder / "job.json"
@@ -99,7 +101,7 @@ class Record:
 
 def find(name: str | None, running: bool = False) -> Record:
     """By its name or a part of it. With none, the latest, or the only one that is `running`."""
-    paths = sorted(_root().glob("*/job.json"), key=lambda path: path.parent.name)
+    paths = sorted(state_folder("jobs").glob("*/job.json"), key=lambda path: path.parent.name)
     records = [Record(path.parent) for path in paths]
     if name:
         found = [it for it in records if name in it.name]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from podling_host.launcher.agent_pool import LOST, Crew
+from podling_host.launcher.agent_pool import LOST, AgentPool
 from podling_host.launcher.console import Console
 from podling_host.launcher.link import Message
 
@@ -23,7 +23,7 @@ _OUT_OF_TIME = 124  # as timeout(1) exits
 class Failure:
     status: int
     summary: str
-    host: int | None = None  # whose last words explain it
+    host: int | None = None  # whose standard error explains it
     may_restart: bool = True
 
 
@@ -42,8 +42,8 @@ def _exit_failure(index: int, name: str, status: int) -> Failure:
 class Run:
     """`jobs` holds, for each host, what podling_host.launcher.agent.supervisor takes."""
 
-    def __init__(self, crew: Crew, console: Console, jobs: list[dict[str, Any]]) -> None:
-        self._crew, self._console, self._jobs = crew, console, jobs
+    def __init__(self, agents: AgentPool, console: Console, jobs: list[dict[str, Any]]) -> None:
+        self._agents, self._console, self._jobs = agents, console, jobs
         self._is_detached = jobs[0]["is_detached"]
         self._running = set(range(len(jobs)))
         self._offsets = [0] * len(jobs)
@@ -53,15 +53,15 @@ class Run:
         self._retry_at: dict[int, float] = {}
 
     def _name(self, index: int) -> str:
-        return self._crew.hosts[index].name
+        return self._agents.hosts[index].name
 
     def _follow(self, index: int) -> None:
         mark, offset = self._jobs[index]["mark"], self._offsets[index]
-        self._crew.links[index].send("follow", mark=mark, offset=offset, waits=True)
+        self._agents.links[index].send("follow", mark=mark, offset=offset, waits=True)
 
     def _start(self) -> None:
-        self._console.begin(self._crew.hosts)
-        for index, reply in enumerate(self._crew.ask("start", lambda i: {"job": self._jobs[i]})):
+        self._console.begin(self._agents.hosts)
+        for index, reply in enumerate(self._agents.ask("start", lambda i: {"job": self._jobs[i]})):
             self._offsets[index] = reply["offset"]
             if self._is_detached:
                 self._follow(index)
@@ -78,12 +78,12 @@ class Run:
             return
         if kind == "lost" and self._is_detached:
             if index not in self._retry_at:
-                self._console.say(f"{self._crew.describe_loss(index, message)}; trying again")
+                self._console.say(f"{self._agents.describe_loss(index, message)}; trying again")
             self._retry_at[index] = time.monotonic() + _SECONDS_TO_RECONNECT
             return
         self._running.remove(index)
         if kind == "lost":
-            self._failures.append(Failure(LOST, self._crew.describe_loss(index, message)))
+            self._failures.append(Failure(LOST, self._agents.describe_loss(index, message)))
         elif kind == "end":
             self._failures.append(Failure(LOST, f"the job has vanished from {self._name(index)}"))
         elif message["status"] != 0:
@@ -91,16 +91,16 @@ class Run:
 
     def _reconnect(self, is_preempted: Callable[[], bool]) -> None:
         """A detached job goes on while the launcher's own network is down."""
-        away = [i for i in self._running if i not in self._crew.links]
+        away = [i for i in self._running if i not in self._agents.links]
         if due := [i for i in away if time.monotonic() > self._retry_at[i]]:
             if is_preempted():
                 self._failures.append(Failure(LOST, "the hosts have been preempted"))
                 return
             for index in due:
-                self._crew.connect(index)
+                self._agents.connect(index)
                 self._follow(index)
 
-    def _find_deserter(self) -> None:
+    def _find_early_exit(self) -> None:
         for index in self._running if not self._failures else ():
             finished = set(range(len(self._jobs))) - self._running
             if gone := sorted(finished.intersection(self._awaited.get(index, []))):
@@ -115,13 +115,13 @@ class Run:
         while self._running and not self._failures:
             if time.time() > deadline:
                 return out_of_time()
-            if received := self._crew.receive():
+            if received := self._agents.receive():
                 self._take(*received)
             self._reconnect(is_preempted)
-            self._find_deserter()
-        patience = time.monotonic() + _SECONDS_TO_LEARN_CAUSE
-        for received in self._crew.messages(
-            lambda: not self._running or self._cause() or time.monotonic() > patience
+            self._find_early_exit()
+        give_up_at = time.monotonic() + _SECONDS_TO_LEARN_CAUSE
+        for received in self._agents.messages(
+            lambda: not self._running or self._cause() or time.monotonic() > give_up_at
         ):
             self._take(*received)
         if self._failures and time.time() > deadline:
@@ -131,21 +131,21 @@ class Run:
     def _stop(self, grace: float) -> None:
         waiting = set(range(len(self._jobs)))
         # The agent of a lost host may be dead and its processes alive, so a new one looks.
-        lost = waiting - set(self._crew.links)
+        lost = waiting - set(self._agents.links)
         for index in waiting:
-            link = self._crew.links.get(index) or self._crew.connect(index)
+            link = self._agents.links.get(index) or self._agents.connect(index)
             link.send("stop", mark=self._jobs[index]["mark"], grace=0 if index in lost else grace)
         start = time.monotonic()
 
         def is_done() -> bool:
             waited = time.monotonic() - start
-            live = (waiting | self._running) & set(self._crew.links)
+            live = (waiting | self._running) & set(self._agents.links)
             return (
                 not (live - lost if waited > _GRACE_AFTER_FAILURE else live) or waited > grace + 10
             )
 
         self._running -= lost
-        for index, message in self._crew.messages(is_done):
+        for index, message in self._agents.messages(is_done):
             self._take(index, message)
             waiting -= {index} if message["kind"] == "stopped" else set()
 

@@ -35,9 +35,9 @@ _REMEDIES = {
 }
 
 
-def remedy(complaint: str) -> str:
+def remedy(stderr: str) -> str:
     """For what ssh has written."""
-    known = (text for sign, text in _REMEDIES.items() if sign in complaint)
+    known = (text for sign, text in _REMEDIES.items() if sign in stderr)
     return next(known, "Check that it is up, and that ssh reaches it.")
 
 
@@ -50,7 +50,7 @@ def shell(destination: str, *flags: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Listed(Cluster):
+class SshCluster(Cluster):
     members: tuple[Host, ...]
 
     def __str__(self) -> str:
@@ -76,7 +76,7 @@ def _host(entry: str, where: str, flags: Sequence[str]) -> Host:
     return Host(name.rpartition("@")[2], shell(parts["host"] or parts["ipv6"], *flags), address)
 
 
-def _cluster(entries: list[tuple[str, str]], source: str, flags: Sequence[str]) -> Listed:
+def _cluster(entries: list[tuple[str, str]], source: str, flags: Sequence[str]) -> SshCluster:
     entries = [(entry, where) for entry, where in entries if entry.strip()]
     if not 0 < len(entries) <= _MOST_HOSTS:
         raise CommandError(f"{source} must name 1 to {_MOST_HOSTS} hosts, not {len(entries)}.")
@@ -85,14 +85,14 @@ def _cluster(entries: list[tuple[str, str]], source: str, flags: Sequence[str]) 
         host = _host(entry, where, flags)
         if hosts.setdefault(host.name.lower(), host) is not host:
             raise CommandError(f"{where}: {host.name} is named twice. Name each host once.")
-    return Listed(tuple(hosts.values()))
+    return SshCluster(tuple(hosts.values()))
 
 
-def from_list(names: str, flags: Sequence[str] = ()) -> Listed:
+def from_list(names: str, flags: Sequence[str] = ()) -> SshCluster:
     return _cluster([(name, "--hosts") for name in names.split(",")], "--hosts", flags)
 
 
-def from_file(path: Path, flags: Sequence[str] = ()) -> Listed:
+def from_file(path: Path, flags: Sequence[str] = ()) -> SshCluster:
     try:
         with path.open("rb") as file:
             data = file.read(_LONGEST_FILE + 1)

@@ -17,7 +17,7 @@ from pathspec import GitIgnoreSpec
 from podling_host.base.errors import CommandError
 from podling_host.launcher import link
 from podling_host.launcher.agent import unpacking
-from podling_host.launcher.agent_pool import Unreachable
+from podling_host.launcher.agent_pool import UnreachableError
 from podling_host.launcher.cluster import Host
 
 _MOST_BYTES = 2 << 30
@@ -141,8 +141,8 @@ def copy(
         lines = done.stdout.decode(errors="replace").splitlines()
         if names := [it.partition(unpacking.KEPT)[2] for it in lines if unpacking.KEPT in it]:
             kept[host.name] = list(map(json.loads, names))
-        complaint = done.stderr.decode(errors="replace").strip()
-        return f"cannot copy to {host.name}: {complaint}" if done.returncode else None
+        stderr = done.stderr.decode(errors="replace").strip()
+        return f"cannot copy to {host.name}: {stderr}" if done.returncode else None
 
     with tempfile.NamedTemporaryFile() as archive:
         try:
@@ -153,5 +153,5 @@ def copy(
             raise CommandError(f"cannot pack the files for the hosts: {error}") from None
         with ThreadPoolExecutor(16) as pool:
             if problems := list(filter(None, pool.map(send, hosts))):
-                raise Unreachable("\n".join(problems))
+                raise UnreachableError("\n".join(problems))
     return kept

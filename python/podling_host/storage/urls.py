@@ -1,4 +1,4 @@
-"""Files at a local path or any fsspec URL. Passing faults are retried, and errors name the URL."""
+"""Files at a local path or any fsspec URL. Transient faults are retried, and errors name it."""
 
 import contextlib
 import errno
@@ -9,7 +9,7 @@ import shutil
 import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
 from podling_host.base import pids
@@ -21,11 +21,11 @@ Details = dict[str, Any]  # fsspec's: at least name, size and type
 
 PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 # gcsfs retries each request for half a minute itself, so the time is bounded as well.
-PATIENCE_SECONDS = 120.0
+RETRY_SECONDS = 120.0
 
 _PROTOCOL = re.compile(r"((?:\w+::)*[a-zA-Z][\w+.-]*)://")
 _GCS = ("gs", "gcs")
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 _NO_NETWORK = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 _NETWORK_ERRORS = (
     ("aiohttp", "ClientConnectionError"),
@@ -87,14 +87,14 @@ def _causes(error: BaseException | None) -> list[BaseException]:
     return [error, *_causes(error.__cause__)] if error else []
 
 
-def _is_passing(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     loaded = [(sys.modules.get(module), name) for module, name in _NETWORK_ERRORS]
     kinds = (ConnectionError, TimeoutError, *(getattr(m, name) for m, name in loaded if m))
     # fsspec's HTTP filesystem raises FileNotFoundError from whatever went wrong.
     return any(
         isinstance(cause, kinds)
         or getattr(cause, "errno", None) in _NO_NETWORK
-        or (getattr(cause, "status", None) or getattr(cause, "code", None)) in _PASSING_STATUSES
+        or (getattr(cause, "status", None) or getattr(cause, "code", None)) in _TRANSIENT_STATUSES
         for cause in _causes(error)
     )
 
@@ -127,13 +127,13 @@ def attempt(url: Url, verb: str, operation: Callable[[Any, str], T]) -> T:
                         raise ConnectionError("the upload's session has ended") from None
                 raise
         except Exception as error:
-            if not _is_passing(error):
+            if not _is_transient(error):
                 explained = _explained(url, verb, error)
                 if explained is error:
                     raise
                 raise explained from error
             waited = time.monotonic() - started
-            if not pauses or waited > PATIENCE_SECONDS:
+            if not pauses or waited > RETRY_SECONDS:
                 last = _causes(error)[-1]
                 raise OSError(
                     f"cannot {verb} {url}: gave up after retrying for {waited:.0f} s. The last "
@@ -160,12 +160,6 @@ def download(url: Url, to: Url, size: int | None = None) -> None:
     attempt(url, "download", fetch)
 
 
-def partial_path(path: Url) -> str:
-    """Where to write a local file until it is whole."""
-    folder, name = os.path.split(path)
-    return os.path.join(folder, f".{name[:40]}.{pids.own()}_{uuid.uuid4().hex[:8]}.partial")
-
-
 def remove_partial_files(folder: Url) -> None:
     """Those that killed processes have left. In a bucket they leave none."""
     if not is_local(folder):
@@ -181,18 +175,25 @@ def remove_partial_files(folder: Url) -> None:
                         os.remove(entry)
 
 
-def _write_locally(path: str, fill: Callable[[IO[bytes]], object]) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = partial_path(path)
+@contextlib.contextmanager
+def atomic_write(path: Url) -> Iterator[IO[bytes]]:
+    """A local file that appears whole or not at all. Until then the old one stays, whose mode the
+    new one gets. `remove_partial_files` clears what a kill leaves."""
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name[:40]}.{pids.own()}_{uuid.uuid4().hex[:8]}.partial")
     try:
         with open(partial, "wb") as file:
-            fill(file)
+            yield file
             file.flush()
             os.fsync(file.fileno())
+        with contextlib.suppress(OSError):  # there is none, or the disk has no modes
+            shutil.copymode(path, partial)
         os.replace(partial, path)
-    except BaseException:
+    except BaseException as error:
         with contextlib.suppress(OSError):
             os.remove(partial)
+        if isinstance(error, OSError) and error.errno and error.filename in (None, partial):
+            error.filename = os.fspath(path)
         raise
 
 
@@ -202,7 +203,10 @@ def write_with(url: Url, fill: Callable[[IO[bytes]], object]) -> None:
 
     def store(fs: Any, path: str) -> None:
         if is_local(normalize(url)):
-            return _write_locally(path, fill)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with atomic_write(path) as file:
+                fill(file)
+            return
         if protocol(normalize(url)) not in _GCS:  # where this would create a missing bucket
             fs.makedirs(fs._parent(path), exist_ok=True)
         file = fs.open(path, "wb", block_size=_BLOCK)

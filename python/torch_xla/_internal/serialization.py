@@ -128,6 +128,8 @@ def save(data: Any, path: urls.Url, master_only: bool = True, global_master: boo
     """The host holds one tensor at a time. An older save stays whole until this one is.
     All hosts share a URL, so there the master is the job's."""
     url = urls.normalize(path)
+    if job.current().takes_over_save(url):
+        return
     _engine.flush()
     is_per_host, process = urls.is_local(url) and not global_master, job.process()
     if master_only and not ranks.is_master_ordinal(is_per_host):

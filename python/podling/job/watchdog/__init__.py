@@ -1,6 +1,6 @@
 """Turns a job that would hang into an error that names hosts and lines.
 
-Each process beats a heart and publishes where its replicas stand. Rank 0 judges them, and the
+Each process has a heartbeat and publishes its devices' status. Rank 0 compares them, and the
 others watch rank 0. Only a program's first run waits for any of this.
 """
 
@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from podling import _engine
 from podling.job import job, shutdown
-from podling.job.watchdog.roster import assemble
-from podling.job.watchdog.watch import Watch
+from podling.job.watchdog.membership import join
+from podling.job.watchdog.monitor import Monitor
 from podling_host.base import supervisor
 from podling_host.base.environment import variable
 
@@ -26,24 +26,24 @@ from podling_host.base.environment import variable
 _SECONDS_TO_LEARN_CAUSE = 5
 
 _starting = threading.Lock()
-_watch: Watch | None = None
+_monitor: Monitor | None = None
 
 
-def _own() -> Watch | None:
-    return _watch if _watch and _watch.pid == os.getpid() else None
+def _own() -> Monitor | None:
+    return _monitor if _monitor and _monitor.pid == os.getpid() else None
 
 
 def start() -> None:
     """Wait for the job's other processes, and watch them from then on."""
-    global _watch
-    if job.process().count == 1 and not variable("PODLING_STORE"):
+    global _monitor
+    if job.current().is_dry_run or (job.process().count == 1 and not variable("PODLING_STORE")):
         return
     with _starting:
-        if _watch is None:
+        if _monitor is None:
             if job.has_given_rank() and not variable("PODLING_STORE"):
                 supervisor.label_output(job.process().rank)
-            _watch = Watch(assemble())
-            _engine.admit_by(_watch.admit)
+            _monitor = Monitor(join())
+            _engine.admit_by(_monitor.admit)
             shutdown.before_leaving_job(_leave)
             atexit.register(_at_exit)
             if multiprocessing.parent_process():  # if it was forked, it runs no atexit function
@@ -54,23 +54,23 @@ def start() -> None:
 def waiting(reason: str | None) -> Iterator[None]:
     """While this thread waits for others on the host. None: because it has finished."""
     start()
-    with watch.waiting(reason) if (watch := _own()) else contextlib.nullcontext():
+    with monitor.waiting(reason) if (monitor := _own()) else contextlib.nullcontext():
         yield
 
 
 def fail(error: BaseException) -> None:
     """Tell the others that this process is about to end, unless one of them is the cause."""
-    if not (watch := _own()):
+    if not (monitor := _own()):
         return
     if isinstance(error, dist.DistError) or "an XLA program failed" in str(error):
-        watch.await_verdict(_SECONDS_TO_LEARN_CAUSE)
-    watch.confess(error)
+        monitor.await_error(_SECONDS_TO_LEARN_CAUSE)
+    monitor.report_failure(error)
 
 
 def _leave() -> None:
-    if watch := _own():
+    if monitor := _own():
         _engine.finish()
-        watch.leave()
+        monitor.leave()
 
 
 def _at_exit() -> None:

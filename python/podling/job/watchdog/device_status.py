@@ -1,4 +1,4 @@
-"""Where this process's replicas stand, as the judge is told."""
+"""What this process's devices are doing, as rank 0 is told."""
 
 import collections
 import contextlib
@@ -11,11 +11,11 @@ from podling import _engine
 from podling.job import compiles, stacks
 
 
-def _uploads(meeting: int) -> list[tuple[str, str, int]]:
-    return [(it.place, it.what, it.digest) for it in _engine.uploads_of(meeting)]
+def _uploads(launch: int) -> list[tuple[str, str, int]]:
+    return [(it.place, it.what, it.digest) for it in _engine.uploads_of(launch)]
 
 
-class Standings:
+class DeviceStatus:
     def __init__(self) -> None:
         self.has_finished = False
         self._reasons: dict[int, str | None] = {}  # by thread
@@ -36,14 +36,14 @@ class Standings:
         thread = next(named, threading.main_thread()).ident or 0
         # Read before the count, so that the count of one that has finished is its last.
         reason = None if self.has_finished else self._reasons.get(thread, "")
-        standing = _engine.standing(device, agreed) if _engine.started() else None
+        status = _engine.standing(device, agreed) if _engine.started() else None
         if reason != "":
             doing = "finished" if reason is None else "host"
         elif compiles.in_progress(device):
             doing = "compiling"
         else:
-            doing = "device" if standing and standing.awaited else "running"
-        count, latest = (standing.meeting_count, standing.latest) if standing else (0, [])
+            doing = "device" if status and status.awaited else "running"
+        count, latest = (status.meeting_count, status.latest) if status else (0, [])
         return {
             "count": count,
             "latest": [
@@ -57,7 +57,7 @@ class Standings:
         }
 
     def take(self, agreed: int) -> list[dict[str, Any]]:
-        """The fields of a judge.Replica for each."""
+        """The fields of a detector.Replica for each."""
         has_replicas = _engine.started() and _engine.mode() == _engine.Mode.REPLICAS
         count = len(_engine.local_devices()) if has_replicas else 1
         return [self._of(device, agreed) for device in range(count)]

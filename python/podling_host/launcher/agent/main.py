@@ -57,7 +57,7 @@ def _fork_supervisor(job: dict[str, Any], events: IO[bytes], unused: int | None)
             send(kind, **fields)
 
         try:
-            supervisor.keep(job, report)
+            supervisor.supervise(job, report)
         except Exception:
             report("line", time=time.time(), stream=2, rank=None, text=traceback.format_exc())
     finally:

@@ -53,7 +53,7 @@ def _clean_up(job: dict[str, Any]) -> None:
             subprocess.run(job["clean_up"], capture_output=True, timeout=20)
 
 
-def keep(job: dict[str, Any], send: Callable[..., None]) -> None:
+def supervise(job: dict[str, Any], send: Callable[..., None]) -> None:
     output = Output(send, is_contained=bool(job["clean_up"]))
     try:
         command = _start(job, output)

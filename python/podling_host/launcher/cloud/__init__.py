@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from podling_host.base.errors import CommandError
 from podling_host.cluster import tpu_types
 from podling_host.launcher.cloud import gcloud
-from podling_host.launcher.cloud.existing import Existing
-from podling_host.launcher.cloud.rental import Order, Rental
+from podling_host.launcher.cloud.existing import ExistingMachines
+from podling_host.launcher.cloud.managed import ManagedTpu, TpuRequest
 from podling_host.launcher.cluster import Cluster
 
 # Google's choice for PyTorch on each generation.
@@ -30,13 +30,13 @@ def _check_name(flag: str, name: str) -> None:
         )
 
 
-def _order(kind: str, spot: bool, runtime_version: str | None) -> Order:
+def _order(kind: str, spot: bool, runtime_version: str | None) -> TpuRequest:
     try:
         tpu = tpu_types.parse(kind)
     except ValueError as error:
         raise CommandError(f"--create: {error}") from None
     usual = _RUNTIME_VERSIONS.get(tpu.generation, _OLDER_RUNTIME_VERSION)
-    return Order(tpu, spot, runtime_version or usual)
+    return TpuRequest(tpu, spot, runtime_version or usual)
 
 
 def cluster(
@@ -59,8 +59,8 @@ def cluster(
     deadline = math.inf if max_hours is None else time.time() + 3600 * max_hours
     place = gcloud.configured(project, zone, deadline)
     if order or delete_after:
-        return Rental(place, name, order, delete_after)
-    return Existing(place, name)
+        return ManagedTpu(place, name, order, delete_after)
+    return ExistingMachines(place, name)
 
 
 def instances(names: Sequence[str], zone: str | None, project: str | None) -> Cluster:
@@ -69,4 +69,4 @@ def instances(names: Sequence[str], zone: str | None, project: str | None) -> Cl
         _check_name("--vm", name)
         if names.count(name) > 1:
             raise CommandError(f"--vm names {name} twice. Give each instance once.")
-    return Existing(gcloud.configured(project, zone), ", ".join(names), tuple(names))
+    return ExistingMachines(gcloud.configured(project, zone), ", ".join(names), tuple(names))

@@ -13,7 +13,7 @@ from podling_host.launcher.cluster import Cluster, Host, say
 CHANGE_SECONDS = 30 * 60
 
 
-class Existing(Cluster):
+class ExistingMachines(Cluster):
     def __init__(self, gcloud: Gcloud, name: str, instances: tuple[str, ...] = ()) -> None:
         self._gcloud, self._name, self._instances = gcloud, name, instances
         self._seen: Machines | None = None
@@ -23,7 +23,7 @@ class Existing(Cluster):
         what = self._seen.title if self._seen else f"TPU {self._name}"
         return f"{what} in {self._gcloud.zone} of project {self._gcloud.project}"
 
-    def _look(self) -> Machines:
+    def _describe(self) -> Machines:
         if self._instances:
             self._seen = machines.find_instances(self._gcloud, self._instances)
         else:
@@ -32,7 +32,7 @@ class Existing(Cluster):
 
     def hosts(self) -> list[Host]:
         for attempt, _ in enumerate(self._gcloud.tries(CHANGE_SECONDS)):
-            found = self._look()
+            found = self._describe()
             if not found.obstacle:
                 say(f"connecting to {self}.")
                 return found.hosts()
@@ -44,14 +44,14 @@ class Existing(Cluster):
 
     def preview(self) -> tuple[list[str], list[Host]]:
         self._released = True
-        found = self._look()
+        found = self._describe()
         notes = [found.obstacle] if found.obstacle else []
         return [*notes, f"{found.title} would be left as it is."], found.unconnected_hosts()
 
     def preempted(self) -> bool:
         """They are never made again, but a job must not wait for machines that will not return."""
         try:
-            found = self._look()
+            found = self._describe()
         except NotFoundError:
             raise CommandError(f"{self} was deleted while the job ran.", LOST) from None
         except CommandError:  # It must not hide the job's own failure.
@@ -69,7 +69,7 @@ class Existing(Cluster):
     def _leave(self) -> None:
         """Says what still bills."""
         try:
-            say(self._look().bill())
+            say(self._describe().bill())
         except NotFoundError:
             if self._seen:
                 say(f"{self._seen.title} no longer exists, and does not bill.")

@@ -19,11 +19,11 @@ from podling_host.cluster import tpu_host
 from podling_host.storage import gcs
 
 
-class Trouble(enum.Enum):
+class ErrorKind(enum.Enum):
     """Each has a pattern for gcloud's message, and a remedy. The first that matches counts."""
 
     # Before LOGIN, because gcloud blames the login when it cannot reach the token server.
-    PASSING = (
+    TRANSIENT = (
         r"UNAVAILABLE|INTERNAL|DEADLINE_EXCEEDED|ABORTED|[Ii]nternal error|ConnectionError"
         r"|HTTPSConnectionPool|no answer within",
         "Check this machine's network, and try again.",
@@ -71,8 +71,8 @@ class Trouble(enum.Enum):
 
 class GcloudError(CommandError):
     def __init__(self, arguments: list[str], said: str, project: str, zone: str) -> None:
-        self.trouble = next(kind for kind in Trouble if re.search(kind.value[0], said))
-        remedy = self.trouble.value[1].format_map({"project": project, "zone": zone})
+        self.kind = next(kind for kind in ErrorKind if re.search(kind.value[0], said))
+        remedy = self.kind.value[1].format_map({"project": project, "zone": zone})
         last = "".join(f"\n  {line}" for line in said.strip().splitlines()[-12:])
         self.said, self.summary = said, f"`{shlex.join(arguments)}` failed:{last}"
         super().__init__(f"{self.summary}\n{remedy}".rstrip())
@@ -121,7 +121,7 @@ class Gcloud:
     zone: str
     # On the wall clock, which goes on while a laptop sleeps, as the bill does.
     deadline: float = math.inf
-    patience: float = 10  # seconds for which a failed read is tried again
+    retry_seconds: float = 10  # for which a failed read is tried again
 
     @property
     def expired(self) -> bool:
@@ -143,13 +143,13 @@ class Gcloud:
 
     def read(self, *words: str, regional: bool = False) -> Any:
         """A resource as JSON, or None if there is none of that name."""
-        for _ in self.tries(self.patience):
+        for _ in self.tries(self.retry_seconds):
             try:
                 return self.json(self.command(*words, regional=regional))
             except GcloudError as error:
-                if error.trouble is Trouble.MISSING:
+                if error.kind is ErrorKind.MISSING:
                     return None
-                if error.trouble is not Trouble.PASSING:
+                if error.kind is not ErrorKind.TRANSIENT:
                     raise
                 failure = error
         raise failure

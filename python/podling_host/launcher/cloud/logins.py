@@ -8,7 +8,7 @@ import re
 
 from podling_host.base.errors import CommandError
 from podling_host.launcher import ssh
-from podling_host.launcher.cloud.gcloud import Gcloud, GcloudError, Trouble
+from podling_host.launcher.cloud.gcloud import ErrorKind, Gcloud, GcloudError
 
 _UNATTENDED = ("-oBatchMode=yes", "-oConnectTimeout=20")
 _BOOT_SECONDS = 120
@@ -48,7 +48,7 @@ def shells(gcloud: Gcloud, *words: str) -> list[tuple[str, ...]]:
             # gcloud has waited for the key already, but not for a host that is still booting.
             if "Permission denied (" in error.said:
                 raise
-            if error.trouble not in (Trouble.SSH, Trouble.PASSING):
+            if error.kind not in (ErrorKind.SSH, ErrorKind.TRANSIENT):
                 raise
             failure = error
     else:

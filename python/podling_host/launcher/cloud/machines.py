@@ -9,7 +9,7 @@ from typing import Any
 
 from podling_host.base.errors import CommandError
 from podling_host.launcher.cloud import logins
-from podling_host.launcher.cloud.gcloud import Gcloud, GcloudError, Trouble
+from podling_host.launcher.cloud.gcloud import ErrorKind, Gcloud, GcloudError
 from podling_host.launcher.cluster import Host
 
 # Each gcloud is a large Python process. A ThreadPool, unlike an executor, does not delay Ctrl-C.
@@ -196,7 +196,11 @@ def find(gcloud: Gcloud, name: str, like: Machines | None) -> Machines:
                 return machines
         except GcloudError as error:
             # A project or a role may cover only one of the two APIs.
-            if like or error.trouble not in (Trouble.DISABLED, Trouble.PERMISSION, Trouble.INVALID):
+            if like or error.kind not in (
+                ErrorKind.DISABLED,
+                ErrorKind.PERMISSION,
+                ErrorKind.INVALID,
+            ):
                 raise
             refusal = refusal or error
     listing = shlex.join(gcloud.command("tpus", "tpu-vm", "list"))

@@ -1,13 +1,13 @@
-"""Decides, from where all replicas stand, whether the job can go on. It does no I/O."""
+"""Decides, from the status of every replica, whether the job can go on. It does no I/O."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from podling.job.watchdog.roster import Member, list_members
+from podling.job.watchdog.membership import Member, list_members
 
 
-class Meeting(NamedTuple):
+class CollectiveLaunch(NamedTuple):
     """One run of a program that all take part in."""
 
     collectives: int
@@ -19,18 +19,18 @@ class Meeting(NamedTuple):
 
 @dataclass(frozen=True)
 class Replica:
-    """One device's standing, or under SPMD one process's."""
+    """One device's status, or under SPMD one process's."""
 
     member: Member
-    count: int  # of its meetings
-    latest: list[Meeting]  # those that the judge has not yet agreed to
+    count: int  # of its collective launches
+    latest: list[CollectiveLaunch]  # those that have not yet been compared
     line: str
     # "running", "compiling", "device" (waits for it), "host" (waits for others) or "finished"
     doing: str
     reason: str = ""  # of waiting on the host
     waits: int = 0  # how often it has done so
 
-    def meeting(self, number: int) -> Meeting | None:
+    def launch(self, number: int) -> CollectiveLaunch | None:
         index = number - 1 - (self.count - len(self.latest))
         return self.latest[index] if 0 <= index < len(self.latest) else None
 
@@ -44,15 +44,15 @@ class Replica:
         }[self.doing]
 
 
-class Verdict(Exception):
+class JobError(Exception):
     pass
 
 
-class Desertion(Verdict):
+class EarlyExitError(JobError):
     """Some have left, perhaps with a status of their own that says why."""
 
 
-class Divergence(Verdict):
+class DivergenceError(JobError):
     """What the job has computed is wrong, even if all have finished."""
 
 
@@ -64,38 +64,42 @@ def _table(replicas: list[Replica], describe: Callable[[Replica], str]) -> str:
     return "".join(f"\n  {list_members(who)}: {text}" for text, who in groups.items())
 
 
-def _programs(replicas: list[Replica], number: int, digest: Callable[[Meeting], int]) -> str | None:
+def _programs(
+    replicas: list[Replica], number: int, digest: Callable[[CollectiveLaunch], int]
+) -> str | None:
     """A table of who ran what, if they differ."""
-    met = {id(it): meeting for it in replicas if (meeting := it.meeting(number))}
-    if len({digest(meeting) for meeting in met.values()}) < 2:
+    launches = {id(it): launch for it in replicas if (launch := it.launch(number))}
+    if len({digest(launch) for launch in launches.values()}) < 2:
         return None
     return _table(
-        [it for it in replicas if id(it) in met],
-        lambda it: f"program {digest(met[id(it)]) % 16**8:08x}, cut at {met[id(it)].line}",
+        [it for it in replicas if id(it) in launches],
+        lambda it: (
+            f"program {digest(launches[id(it)]) % 16**8:08x}, cut at {launches[id(it)].line}"
+        ),
     )
 
 
 def _compare_uploads(replicas: list[Replica], number: int) -> None:
     first: dict[str, tuple[Member, int]] = {}
     for replica in replicas:
-        meeting = replica.meeting(number) or Meeting(0, 0, "")
-        for place, what, digest in meeting.uploads:
+        launch = replica.launch(number) or CollectiveLaunch(0, 0, "")
+        for place, what, digest in launch.uploads:
             other, expected = first.setdefault(place, (replica.member, digest))
             if digest != expected:
-                raise Divergence(
+                raise DivergenceError(
                     f"{other} and {replica.member} give different values for {what} in step "
-                    f"{number}, cut at {meeting.line}. Under SPMD, hosts must agree on all that "
+                    f"{number}, cut at {launch.line}. Under SPMD, hosts must agree on all that "
                     "they both hold. Call torch.manual_seed with one seed on every host before "
                     "building the model, and load the same rows wherever the mesh repeats them."
                 )
 
 
 @dataclass
-class Judge:
+class HangDetector:
     timeout: float
     stall_timeout: float
     warn: Callable[[str], None]
-    agreed: int = 0  # so many meetings of every replica are equal
+    agreed: int = 0  # so many collective launches of every replica are equal
     _progress: object = None
     _since: float = 0
     _warned: set[str] = field(default_factory=set)
@@ -110,7 +114,7 @@ class Judge:
         oldest = min(it.count - len(it.latest) for it in replicas)
         for number in range(max(self.agreed, oldest) + 1, reached + 1):
             if table := _programs(replicas, number, lambda it: it.collectives):
-                raise Verdict(
+                raise JobError(
                     f"the ranks run different programs as their step {number}:{table}\n"
                     "All must make the same calls, with the same shapes. Look for a branch on the "
                     "rank, a tensor that only one reads, or batches of different sizes."
@@ -125,7 +129,7 @@ class Judge:
         self.agreed = max(self.agreed, reached)
 
     def review(self, replicas: list[Replica], now: float) -> None:
-        """Raises a Verdict if the job cannot go on."""
+        """Raises a JobError if the job cannot go on."""
         self._compare(replicas)
         progress = [(it.count, it.waits, it.doing) for it in replicas]
         if progress != self._progress:
@@ -142,14 +146,14 @@ class Judge:
             return waits_for_others or it.doing in ("host", "finished")
 
         if any(it.doing == "finished" for it in behind):
-            raise Desertion(
+            raise EarlyExitError(
                 f"some ranks have finished, and others run step {ahead}, which needs them:"
                 f"{where()}\nGive every rank the same number of batches."
             )
         if seconds <= self.timeout or all(it.doing == "finished" for it in replicas):
             return
         if all(is_blocked(it) for it in replicas):
-            raise Verdict(
+            raise JobError(
                 f"the ranks have waited for each other for {seconds:.0f} s:{where()}\n"
                 "All must make the same calls, in the same order."
             )
@@ -157,7 +161,7 @@ class Judge:
         if is_awaited or (ahead > 0 and all(it.doing == "device" for it in replicas)):
             stalled = f"step {ahead} has not ended after {seconds:.0f} s:{where()}"
             if seconds > self.stall_timeout:
-                raise Verdict(
+                raise JobError(
                     f"{stalled}\nIf that is as it should be, raise PODLING_STALL_TIMEOUT."
                 )
             self._warn_once(behind[0].line if behind else "", stalled)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from podling_host.launcher import running
-from podling_host.launcher.agent_pool import Crew, Unreachable
+from podling_host.launcher.agent_pool import AgentPool, UnreachableError
 from podling_host.launcher.console import Console
 from podling_host.launcher.records import Record
 
@@ -39,20 +39,20 @@ def _ask_hosts(record: Record, request: str, answer: str, **fields: object) -> i
     console, hosts = Console(None, {}), record.hosts()
     console.begin(hosts)
     waiting, losses, statuses = set(range(len(hosts))), [], {}
-    with Crew(hosts, _TIMEOUT) as crew:
+    with AgentPool(hosts, _TIMEOUT) as agents:
         for index in waiting:
-            crew.connect(index).send(request, mark=record.mark(index), **fields)
-        for index, message in crew.messages(lambda: not waiting):
+            agents.connect(index).send(request, mark=record.mark(index), **fields)
+        for index, message in agents.messages(lambda: not waiting):
             console.show(index, message)
             if message["kind"] == "exit":
                 statuses[index] = message["status"]
                 console.say(f"{hosts[index].name} has ended with status {message['status']}")
             if message["kind"] == "lost" and index in waiting:
-                losses.append(crew.describe_loss(index, message))
+                losses.append(agents.describe_loss(index, message))
             if message["kind"] in (answer, "lost"):
                 waiting.discard(index)
     if losses:
-        raise Unreachable("\n".join(losses))
+        raise UnreachableError("\n".join(losses))
     return next((it if it > 0 else 128 - it for it in statuses.values() if it), 0)
 
 
@@ -81,10 +81,10 @@ def stop(record: Record) -> None:
         return
     try:
         _ask_hosts(record, "stop", "stopped", grace=running.GRACE)
-    except Unreachable as error:
+    except UnreachableError as error:
         # They may have been deleted, and must not be taken for a running job for ever.
         record.update(is_out_of_reach=True)
-        raise Unreachable(f"{error}\nIf they come back: podling stop {record.name}") from None
+        raise UnreachableError(f"{error}\nIf they come back: podling stop {record.name}") from None
     finally:
         record.cluster().release()
     record.finish(128 + signal.SIGTERM)

@@ -1,29 +1,28 @@
 """This machine's proof that it created a TPU: a random token, which the TPU carries as a label."""
 
 import fcntl
-import os
 import secrets
 import urllib.parse
-from pathlib import Path
 from typing import IO, Any
 
-from podling_host.base.environment import variable
 from podling_host.base.errors import CommandError
+from podling_host.launcher.records import state_folder
+from podling_host.storage import urls
 
 LABEL = "podling-owner"
 
 
-class Receipt:
+class OwnerToken:
     def __init__(self, project: str, zone: str, name: str) -> None:
-        state = Path(variable("XDG_STATE_HOME") or Path.home() / ".local" / "state").absolute()
-        self._path = state / "podling" / "tpus" / urllib.parse.quote(project, "") / f"{zone}.{name}"
-        self._file: IO[str] | None = None
+        folder = state_folder("tpus").absolute() / urllib.parse.quote(project, "")
+        self._path = folder / f"{zone}.{name}"
+        self._lock: IO[str] | None = None
         earlier = self._read()
         # An earlier run's token is taken over, and with it the TPU that that run left.
         self.token = earlier if earlier.isascii() and earlier.isalnum() else secrets.token_hex(16)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_file": None}
+        return {**vars(self), "_lock": None}
 
     def _read(self) -> str:
         try:
@@ -34,13 +33,13 @@ class Receipt:
     def is_written(self) -> bool:
         return self._read() == self.token
 
-    def hold(self) -> bool:
-        """Until `let_go` or this process's end. False if another run holds it."""
-        if self._file:
+    def lock(self) -> bool:
+        """Until `unlock` or this process's end. False if another run holds it."""
+        if self._lock:
             return True
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            file = self._path.open("a")
+            file = open(f"{self._path}.lock", "a")  # noqa: SIM115
         except OSError as error:
             raise self._unwritable(error) from None
         try:
@@ -48,27 +47,24 @@ class Receipt:
         except BlockingIOError:
             file.close()
             return False
-        self._file = file
+        self._lock = file
         return True
 
-    def let_go(self) -> None:
-        if self._file:
-            self._file.close()
-            self._file = None
+    def unlock(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
 
     def write(self) -> None:
-        assert self._file
         try:
-            self._file.truncate(0)
-            os.write(self._file.fileno(), self.token.encode())
-            os.fsync(self._file.fileno())
+            with urls.atomic_write(self._path) as file:
+                file.write(self.token.encode())
         except OSError as error:
             raise self._unwritable(error) from None
 
     def erase(self) -> None:
         """So that a later TPU of this name gets a token that no earlier job knows."""
-        assert self._file
-        self._file.truncate(0)
+        self._path.unlink(missing_ok=True)
 
     def _unwritable(self, error: OSError) -> CommandError:
         return CommandError(

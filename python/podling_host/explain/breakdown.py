@@ -43,7 +43,7 @@ def _sampled_input(samples: list[Event], events: list[Event]) -> Iterator[Event]
             yield sample | {"kind": "input", "start": start, "duration": sample["end"] - start}
 
 
-class Accounts:
+class TimeBreakdown:
     def __init__(self, events: list[Event], samples: list[Event]) -> None:
         cuts = collections.Counter(it["thread"] for it in events if it["kind"] == "cut")
         thread = cuts.most_common(1)[0][0] if cuts else None

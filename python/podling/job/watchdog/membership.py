@@ -3,15 +3,14 @@
 import contextlib
 import json
 import socket
-import time
 from dataclasses import asdict, dataclass
 from importlib import metadata
 
 import torch
-import torch.distributed as dist
 
 import podling
-from podling.job import job
+from podling.job import job, network
+from podling.job.messages import Messages, await_readers
 from podling_host.base.environment import variable
 
 _RUNTIMES = ("libtpu", "jaxlib", "jax-cuda13-pjrt", "jax-cuda12-pjrt")
@@ -38,7 +37,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Roster:
+class Membership:
     members: list[Member]
     own: Member
     listener: socket.socket
@@ -79,35 +78,25 @@ def _difference(members: list[Member]) -> str | None:
     return None
 
 
-def _let_all_read(store: dist.Store, count: int) -> None:
-    """The store ends with rank 0, which is about to raise."""
-    with contextlib.suppress(dist.DistError):
-        store.add("roster/read", 1)
-        deadline = time.monotonic() + 5
-        while store.add("roster/read", 0) < count and time.monotonic() < deadline:
-            time.sleep(0.05)
-
-
-def assemble() -> Roster:
+def join() -> Membership:
     process, store, address = job.process(), job.store(), job.own_address()
-    listener = job.listen(address, 0)
+    listener = network.listen(address, 0)
     host = variable("PODLING_HOST_NAME") or socket.gethostname()
     own = Member(process.rank, host, address, listener.getsockname()[1], _facts())
-    store.set(f"roster/{process.rank}", json.dumps(asdict(own)))
+    messages = Messages(store, "members")
+    messages.put(process.rank, json.dumps(asdict(own)).encode())
     known: dict[int, Member] = {process.rank: own}
 
     def missing() -> list[int]:
         absent = [rank for rank in range(process.count) if rank not in known]
-        for rank in absent:
-            if store.check([f"roster/{rank}"]):
-                known[rank] = Member(**json.loads(store.get(f"roster/{rank}")))
+        known.update({r: Member(**json.loads(it)) for r, it in messages.poll(absent, 0).items()})
         members = [known[rank] for rank in sorted(known)]
         # Those that disagree on their number would wait for ever for the rest.
         counts = {member.facts["the number of processes"] for member in members}
         if (len(known) == process.count or len(counts) > 1) and (found := _difference(members)):
-            _let_all_read(store, process.count)
+            await_readers(store, process.count, 5)
             raise RuntimeError(found)
         return sorted({rank // process.local_count for rank in absent if rank not in known})
 
-    job.wait_for_hosts(missing)
-    return Roster([known[rank] for rank in range(process.count)], own, listener)
+    network.wait_for_hosts(missing)
+    return Membership([known[rank] for rank in range(process.count)], own, listener)

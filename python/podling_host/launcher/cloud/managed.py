@@ -9,10 +9,10 @@ from multiprocessing.pool import ThreadPool
 
 from podling_host.base.errors import CommandError
 from podling_host.cluster.tpu_types import TpuType
-from podling_host.launcher.cloud.existing import CHANGE_SECONDS, Existing
-from podling_host.launcher.cloud.gcloud import Gcloud, GcloudError, OutOfTimeError, Trouble
+from podling_host.launcher.cloud.existing import CHANGE_SECONDS, ExistingMachines
+from podling_host.launcher.cloud.gcloud import ErrorKind, Gcloud, GcloudError, OutOfTimeError
 from podling_host.launcher.cloud.machines import Machines, NotFoundError, Slice
-from podling_host.launcher.cloud.receipt import LABEL, Receipt
+from podling_host.launcher.cloud.ownership import LABEL, OwnerToken
 from podling_host.launcher.cluster import Host, say
 
 # How long each thing may take: capacity to come back, unless --max-hours says; a preemption to
@@ -24,7 +24,7 @@ _DELETION_SECONDS = 15 * 60
 
 
 @dataclass(frozen=True)
-class Order:
+class TpuRequest:
     tpu: TpuType
     spot: bool
     runtime_version: str
@@ -48,15 +48,17 @@ def _answers(host: Host) -> bool:
         return False
 
 
-class Rental(Existing):
+class ManagedTpu(ExistingMachines):
     """With no order it only takes over, for deletion, a TPU that an earlier run created."""
 
-    def __init__(self, gcloud: Gcloud, name: str, order: Order | None, delete_after: bool) -> None:
+    def __init__(
+        self, gcloud: Gcloud, name: str, order: TpuRequest | None, delete_after: bool
+    ) -> None:
         # Giving up on a short break in the network would cost money, or the job.
-        super().__init__(dataclasses.replace(gcloud, patience=60), name)
+        super().__init__(dataclasses.replace(gcloud, retry_seconds=60), name)
         self._order, self._delete_after = order, delete_after
         self._timed = gcloud  # keeps the deadline, which `release` lifts
-        self._receipt = Receipt(gcloud.project, gcloud.zone, name)
+        self._owner = OwnerToken(gcloud.project, gcloud.zone, name)
         self._hosts: list[Host] = []
         self._requesting = False  # gcloud has not said how a request to create it ended
         self._unused = False  # asked for, and not yet handed to the job
@@ -67,7 +69,7 @@ class Rental(Existing):
         self._seen = node or self._seen
         return node
 
-    def _look(self) -> Slice:
+    def _describe(self) -> Slice:
         if node := self._find():
             return node
         if self._seen:
@@ -81,7 +83,7 @@ class Rental(Existing):
         return self._seen or Slice(self._gcloud, self._name, {})
 
     def _owns(self, node: Slice) -> bool:
-        return node.labels.get(LABEL) == self._receipt.token
+        return node.labels.get(LABEL) == self._owner.token
 
     def _refusal(self, message: str) -> CommandError:
         self._refused = True
@@ -105,11 +107,11 @@ class Rental(Existing):
                 f"{shlex.join(self._order.flags())}. Delete it, or choose another name."
             )
 
-    def _creation(self, order: Order) -> list[str]:
-        label = f"--labels={LABEL}={self._receipt.token}"
+    def _creation(self, order: TpuRequest) -> list[str]:
+        label = f"--labels={LABEL}={self._owner.token}"
         return self._gcloud.command("tpus", "tpu-vm", "create", self._name, *order.flags(), label)
 
-    def _fate(self) -> str:
+    def _deletion_policy(self) -> str:
         if self._delete_after:
             return "It is deleted when the job ends, however it ends."
         if self._timed.deadline < math.inf:
@@ -118,26 +120,26 @@ class Rental(Existing):
 
     def preview(self) -> tuple[list[str], list[Host]]:
         self._released = True
-        node = self._find() if self._order else self._look()
+        node = self._find() if self._order else self._describe()
         if node:
             self._check(node)
         if node and not (node.lost and self._order):
             notes = [node.obstacle or f"{node.title} is left from an earlier run, and is used."]
-            return [*notes, self._fate()], node.unconnected_hosts()
+            return [*notes, self._deletion_policy()], node.unconnected_hosts()
         assert self._order
         commands = [*([node.deletion] if node else []), self._creation(self._order)]
         names = [f"{self._name}-{index}" for index in range(self._order.tpu.hosts)]
         hosts = [Host(name, ("ssh", name)) for name in names]
-        return [*map(shlex.join, commands), self._fate()], hosts
+        return [*map(shlex.join, commands), self._deletion_policy()], hosts
 
     def hosts(self) -> list[Host]:
-        if not self._receipt.hold():
+        if not self._owner.lock():
             raise self._refusal(
                 f"Another `podling run` on this machine is in charge of {self}. Wait for it, end "
                 f"it with `podling stop`, or choose another name."
             )
         while True:
-            self._obtain()
+            self._ensure_exists()
             try:
                 self._hosts = super().hosts()
             except OutOfTimeError:
@@ -150,10 +152,10 @@ class Rental(Existing):
                 self._unused = False
                 return self._hosts
 
-    def _obtain(self) -> None:
+    def _ensure_exists(self) -> None:
         first = self._seen is None
         # A TPU that vanishes under the job was deleted on purpose.
-        node = self._find() if first and self._order else self._look()
+        node = self._find() if first and self._order else self._describe()
         if node and node.state == "DELETING" and first and self._order:
             say(f"waiting until {node.title} is deleted.")
             for _ in self._gcloud.tries(CHANGE_SECONDS):
@@ -164,9 +166,9 @@ class Rental(Existing):
         if self._order and (node is None or node.lost):
             self._create(self._order, patient=not first)
         elif first and node:
-            say(f"using {node.title}, which an earlier run created. {self._fate()}")
+            say(f"using {node.title}, which an earlier run created. {self._deletion_policy()}")
 
-    def _create(self, order: Order, patient: bool) -> None:
+    def _create(self, order: TpuRequest, patient: bool) -> None:
         """Nobody watches a job that is preempted, so then it waits for capacity."""
         limit = _CAPACITY_SECONDS if self._timed.deadline == math.inf else math.inf
         said = None
@@ -181,24 +183,24 @@ class Rental(Existing):
                     self._delete()
                 if not attempt:
                     kind = f"{'spot ' * order.spot}{order.tpu.name}"
-                    say(f"creating a {kind} named {self._name}. {self._fate()}")
+                    say(f"creating a {kind} named {self._name}. {self._deletion_policy()}")
                 self._request(order)
                 return
             except GcloudError as error:
-                if error.trouble not in (Trouble.CAPACITY, Trouble.QUOTA, Trouble.PASSING):
+                if error.kind not in (ErrorKind.CAPACITY, ErrorKind.QUOTA, ErrorKind.TRANSIENT):
                     raise
-                if patient and error.trouble is not said:
+                if patient and error.kind is not said:
                     say(f"{error.summary}\nTrying again until it works or time runs out.")
-                failure, said = error, error.trouble
+                failure, said = error, error.kind
         raise failure
 
-    def _request(self, order: Order) -> None:
-        self._receipt.write()
+    def _request(self, order: TpuRequest) -> None:
+        self._owner.write()
         self._unused = self._requesting = True
         try:
             self._gcloud.run(self._creation(order), CHANGE_SECONDS)
         except GcloudError as error:
-            self._requesting = error.trouble in (Trouble.PASSING, Trouble.OTHER)
+            self._requesting = error.kind in (ErrorKind.TRANSIENT, ErrorKind.OTHER)
             raise
         self._requesting = False
 
@@ -217,7 +219,7 @@ class Rental(Existing):
                     return
             except GcloudError as error:
                 # A TPU may refuse while it is being created or updated.
-                if error.trouble not in (Trouble.PASSING, Trouble.MISSING, Trouble.OTHER):
+                if error.kind not in (ErrorKind.TRANSIENT, ErrorKind.MISSING, ErrorKind.OTHER):
                     raise
                 failure = error
         raise failure
@@ -251,17 +253,17 @@ class Rental(Existing):
 
     def _leave(self) -> None:
         try:
-            if not self._refused and self._receipt.hold() and self._finish():
+            if not self._refused and self._owner.lock() and self._finish():
                 return
         except CommandError as error:
-            if self._seen or self._receipt.is_written():
+            if self._seen or self._owner.is_written():
                 bill = self._last_known().bill("was NOT deleted, and may still bill")
                 raise CommandError(f"{error}\n{bill}", status=1) from None
         except KeyboardInterrupt:
             say(self._last_known().bill("may still bill, since its deletion was interrupted"))
             raise
         finally:
-            self._receipt.let_go()
+            self._owner.unlock()
         super()._leave()
 
     def _finish(self) -> bool:
@@ -281,6 +283,6 @@ class Rental(Existing):
             return False
         else:
             self._delete()
-            self._receipt.erase()
+            self._owner.erase()
             say(f"{node.title} is deleted, and no longer bills.")
         return True
