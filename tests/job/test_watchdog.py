@@ -56,6 +56,11 @@ def test_a_host_that_holds_the_gil_is_not_frozen_and_executions_are_logged(podli
     assert {(it[0], it[2]) for it in logged} == {("host0", "CPU:0,CPU:1"), ("host1", "CPU:2,CPU:3")}
 
 
+def test_watchdogs_that_seldom_get_the_gil_blame_nobody(podling):
+    run = podling(*arguments("busy", "spmd", timeout=4))
+    assert texts_of(run.stdout).count("total 8.0") == 2, run.stderr
+
+
 @pytest.mark.parametrize("mode", ["spmd", "replicas"])
 def test_different_steps_name_hosts_and_lines(podling, mode):
     run = podling(*arguments("branch", mode))

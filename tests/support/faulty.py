@@ -35,6 +35,9 @@ def work(_ordinal=0):
                 sys.exit(5)
             if fault == "gil":
                 ctypes.PyDLL(None).sleep(2 * int(os.environ["PODLING_TIMEOUT"]))
+            if sys.argv[1] == "busy":  # on every host, other threads get the GIL once a second
+                for _ in range(3 * int(os.environ["PODLING_TIMEOUT"])):
+                    ctypes.PyDLL(None).sleep(1)
         total = xm.all_reduce("sum", x).sum().item()  # common
     print("total", total)
 

@@ -1,7 +1,5 @@
 """One small training run, against which every way of using several devices is compared."""
 
-import threading
-
 import torch
 import torch.nn.functional as F
 
@@ -12,13 +10,11 @@ from torch_xla.debug import metrics
 from vit import VisionTransformer
 
 STEPS, BATCH = 10, 8
-_seeding = threading.Lock()  # replicas in threads share the CPU's generator
 
 
 def model(**options):
-    with _seeding:
-        torch.manual_seed(0)
-        return VisionTransformer(8, 8, 4, **{"width": 16, "depth": 1, "heads": 2, **options})
+    torch.manual_seed(0)
+    return VisionTransformer(8, 8, 4, **{"width": 16, "depth": 1, "heads": 2, **options})
 
 
 def batches(size=BATCH):

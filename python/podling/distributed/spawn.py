@@ -69,11 +69,12 @@ def _run_replicas(fn: Function, args: Sequence[Any]) -> None:
         return _run_replica(0, fn, args)
     termination.catch()
     thread_generators.install()
+    generators = thread_generators.clones(count)
     outcomes: queue.Queue[BaseException | None] = queue.Queue()
 
     def run(device: int) -> None:
         try:
-            thread_generators.begin()
+            thread_generators.use(generators[device])
             _run_replica(device, fn, args)
             outcomes.put(None)
         except BaseException as error:

@@ -56,9 +56,15 @@ def install() -> torch.library.Library:
     return library
 
 
-def begin() -> None:
-    """On a replica's thread. It goes on from where the process stands, as a fork would."""
-    _own.generator = _shared.clone_state()
+def clones(count: int) -> list[torch.Generator]:
+    """Each replica goes on from where the process stands, as a fork would. They are taken before
+    any replica runs, because one that seeds itself seeds the shared generator too."""
+    return [_shared.clone_state() for _ in range(count)]
+
+
+def use(generator: torch.Generator) -> None:
+    """On a replica's thread."""
+    _own.generator = generator
 
 
 def seed_other_threads(seed: int) -> None:

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -36,6 +37,24 @@ _SECONDS_TO_LINGER = 5
 error_file: Path | None = None
 
 
+class _TimedStore:
+    """Counts the seconds of the call in progress. A round of calls is no measure of the store:
+    each must win the GIL back, which on a loaded machine adds up to any timeout."""
+
+    def __init__(self, store: dist.Store) -> None:
+        self._store, self.is_in_call, self.seconds = store, False, 0.0
+
+    def __getattr__(self, name: str) -> Any:
+        def call(*arguments: Any) -> Any:
+            self.seconds, self.is_in_call = 0.0, True
+            try:
+                return getattr(self._store, name)(*arguments)
+            finally:
+                self.is_in_call = False
+
+        return call
+
+
 class Monitor:
     def __init__(self, membership: Membership) -> None:
         self.pid = os.getpid()
@@ -43,13 +62,13 @@ class Monitor:
         self._detector = HangDetector(self._timeout, network.stall_timeout(), self._warn)
         self._status = DeviceStatus()
         self.waiting = self._status.waiting
-        self._store = dist.PrefixStore("watch", job.current().connect())
+        self._store: Any = _TimedStore(dist.PrefixStore("watch", job.current().connect()))
         self._heartbeat = _engine.Heartbeat(
             job.current().connect(), f"watch/beat/{membership.own.rank}"
         )
 
         # It stands still while this process does, so that it never blames others for that.
-        self._clock = self._last_answer = 0.0
+        self._clock = 0.0
         self._beats = {member.rank: (b"", 0.0) for member in membership.members}
         self._changed = threading.Condition()
         self._agreed = self._admitting = 0
@@ -129,8 +148,12 @@ class Monitor:
             start = time.monotonic()
             with contextlib.suppress(OSError):
                 self._membership.listener.accept()[0].close()
-            self._clock += min(time.monotonic() - start, 2 * _INTERVAL)
-            if self._clock - self._last_answer > self._timeout:
+            passed = min(time.monotonic() - start, 2 * _INTERVAL)
+            self._clock += passed
+            self._store.seconds += passed
+            # Between calls it is this process that keeps the others waiting.
+            extra = 0 if self._store.is_in_call else self._detector.stall_timeout
+            if self._store.seconds > self._timeout + extra:
                 self._end(self._silence(self._membership.members[:1]))
 
     def _lost(self, members: list[Member]) -> str | None:
@@ -199,11 +222,9 @@ class Monitor:
                     seconds = 3 * _INTERVAL + (self._timeout if outcome[0] is None else 0)
                     is_first = self._membership.own.rank == 0
                     await_readers(self._store, len(self._membership.members), seconds * is_first)
-                    self._last_answer = self._clock
                     return self._end(*outcome)
                 with self._changed:
                     is_urgent = self._admitting or has_finished
-                self._last_answer = self._clock
                 self._agree(self._store.add("agreed", 0))
                 # Quick while something waits for the answer, unless that goes on for long.
                 pause = min(_INTERVAL, _SHORT_INTERVAL + waited / 10) if is_urgent else _INTERVAL
