@@ -69,7 +69,7 @@ def test_a_job_on_another_machine_keeps_its_folder(tmp_path, quick_leases):
     run(tmp_path, [1, 2], name="first")
     before, ended, url = files_in(tmp_path), threading.Event(), str(tmp_path / ELSEWHERE)
     lease._renew(url)
-    (first := threading.Thread(target=lease._keep, args=(url, ended))).start()
+    (first := threading.Thread(target=lease._renew_until, args=(url, ended))).start()
     try:
         with pytest.raises(OSError, match=f"another job, process {os.getpid()} on .*, is saving"):
             run(tmp_path, [2], resumes=1, keep=1)

@@ -96,7 +96,7 @@ def test_a_class_is_loaded_if_the_state_holds_it_or_it_is_declared_safe(tmp_path
 @pytest.mark.parametrize("module", ["podling._mesh", "podlings._mesh"])
 def test_a_class_of_podlings_is_found_in_whichever_module_it_was(tmp_path, monkeypatch, module):
     with monkeypatch.context() as earlier:
-        for name in (module.partition(".")[0], module):
+        for name in {module.partition(".")[0], module} - sys.modules.keys():
             earlier.setitem(sys.modules, name, sys.modules[Mesh.__module__])
         earlier.setattr(Mesh, "__module__", module)
         manager(tmp_path).save(0, {"mesh": get_1d_mesh("saved")})
