@@ -137,9 +137,10 @@ class Monitor:
             shutdown.leave_now(1)
 
     def _silence(self, members: list[Member]) -> str:
+        own = self._membership.own
         return (
-            f"{list_members(members)} has not answered {self._membership.own} for "
-            f"{self._timeout} s (PODLING_TIMEOUT): it is frozen, or they are cut off from each other."
+            f"{list_members(members)} has not answered {own} for {self._timeout} s "
+            "(PODLING_TIMEOUT): it is frozen, or they are cut off from each other."
         )
 
     def _keep_time(self) -> None:
