@@ -37,7 +37,7 @@ $(VENV)/.built: $(VENV)/.tools pyproject.toml packaging/torch_xla/pyproject.toml
 	touch $@
 
 demo: build
-	$(BIN)/python examples/resnet_cifar.py $(ARGS)
+	$(BIN)/python examples/resnet_cifar/train.py $(ARGS)
 
 test: build
 	cmake --build $(BUILD) --parallel $(JOBS) --target engine_check

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from vit import Block, VisionTransformer
+from vit_spmd.model import Block, VisionTransformer
 
 CLASSES = 10
 BERT_VOCABULARY, GPT2_VOCABULARY = 30522, 50257

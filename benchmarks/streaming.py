@@ -28,9 +28,9 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from podling.data import ShardedDataset, layout
-from podling.data.cache import format_size, parse_size
 from podling.data.pack.options import Options
 from podling.data.pack.writer import pack
+from podling_host.base.sizes import decimal_size, parse_size
 
 WORKERS, BATCH, SAMPLE_BYTES = 2, 64, 100_000
 MEMORY_TARGET = 1.05
@@ -113,15 +113,15 @@ def check_size(server: Server, total: int) -> bool:
         count, *memory = result.result()
         shutil.rmtree(cache)
         print(
-            f"{format_size(len(copies) * shard.size)} in {count:,} samples and "
-            f"{time.perf_counter() - started:.0f} s: downloaded {format_size(server.sent)}, cache "
-            f"at most {format_size(fullest)}, memory {memory[0] >> 20} MiB and "
+            f"{decimal_size(len(copies) * shard.size)} in {count:,} samples and "
+            f"{time.perf_counter() - started:.0f} s: downloaded {decimal_size(server.sent)}, cache "
+            f"at most {decimal_size(fullest)}, memory {memory[0] >> 20} MiB and "
             f"{memory[1] >> 20} MiB in a worker"
         )
         peaks.append(memory)
         is_bounded &= fullest <= bound
     growth = max(large / small for small, large in zip(*peaks, strict=True))
-    is_bounded = verdict(f"The cache stays within {format_size(bound)}", is_bounded)
+    is_bounded = verdict(f"The cache stays within {decimal_size(bound)}", is_bounded)
     claim = f"Memory is {growth:.3f} times as much for ten times the data, at most {MEMORY_TARGET}"
     return verdict(claim, growth <= MEMORY_TARGET) and is_bounded
 
@@ -178,7 +178,7 @@ def check_rate(server: Server, count: int, rounds: int) -> bool:
         write_pictures(server.root / f"{name} files", size, count)
         index = pack(server.root / f"{name} files", server.root / name, Options(shard_size="16MB"))
         names = [entry.name for entry in index.splits["train"]]
-        each = format_size(sum(entry.size for entry in index.splits["train"]) // count)
+        each = decimal_size(sum(entry.size for entry in index.splits["train"]) // count)
         places = {"disk": str(server.root / name), "HTTP": f"{server.url}/{name}"}
         for place, url in places.items():
             both = readers(url, names, server.root / "cache")

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import models
-from resnet import resnet20
+from common.models import resnet20
 
 LEARNING_RATE, MOMENTUM = 1e-3, 0.9
 

@@ -99,7 +99,7 @@ def tests(environment: Environment, run: Run) -> None:
 
 
 def demo(environment: Environment, run: Run) -> None:
-    command = [environment.python, "examples/resnet_cifar.py"]
+    command = [environment.python, "examples/resnet_cifar/train.py"]
     if environment.is_rehearsal:
         command += ["--epochs=1", "--batch-size=100"]
     lines = run.command(*command).splitlines()

@@ -15,8 +15,8 @@ from torchvision import datasets, transforms
 import torch_xla
 import torch_xla.core.xla_model as xm
 
-sys.path.append(str(Path(__file__).parents[1]))
-from resnet import resnet20
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common.models import resnet20
 
 
 def images(folder: Path | None, train: bool) -> datasets.ImageFolder | datasets.CIFAR10:

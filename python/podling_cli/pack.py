@@ -2,14 +2,16 @@
 
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from podling_host.base.errors import CommandError
+from podling_host.storage import defaults
 
 _INTERRUPTED = 130
 
 
 def pack(
+    context: Context,
     source: Annotated[
         str, Argument(metavar="SRC", help="A folder or URL, with a subfolder for each class.")
     ],
@@ -19,7 +21,7 @@ def pack(
     ] = None,
     file_column: Annotated[str | None, Option(help="The table's column of files.")] = None,
     label_column: Annotated[str | None, Option(help="The table's column of labels.")] = None,
-    encoding: Annotated[str, Option(help="The table's encoding.")] = "utf-8",
+    encoding: Annotated[str, Option(help="The table's encoding.")] = defaults.ENCODING,
     extensions: Annotated[
         str | None, Option(help="The kinds of file to pack, such as wav,flac. By default, images.")
     ] = None,
@@ -37,7 +39,7 @@ def pack(
         str | None,
         Option(help="Black and white in 16-bit and float images (0:4095), or each for their own."),
     ] = None,
-    shard_size: Annotated[str, Option(help="About how large.")] = "64MB",
+    shard_size: Annotated[str, Option(help="About how large.")] = defaults.SHARD_SIZE,
     seed: Annotated[int, Option(help="For the split and the order.")] = 0,
     skip_corrupt: Annotated[
         bool, Option("--skip-corrupt", help="List unreadable images and go on.")
@@ -56,24 +58,9 @@ def pack(
     from podling.data.pack import writer
     from podling.data.pack.options import Options
 
+    flags = {name: it for name, it in context.params.items() if name not in ("source", "dest")}
     try:
-        options = Options(
-            labels=labels,
-            file_column=file_column,
-            label_column=label_column,
-            encoding=encoding,
-            extensions=extensions,
-            test_fraction=test_fraction,
-            video=video,
-            resize=resize,
-            levels=levels,
-            shard_size=shard_size,
-            seed=seed,
-            skip_corrupt=skip_corrupt,
-            skip_unlabelled=skip_unlabelled,
-            overwrite=overwrite,
-        )
-        print(writer.describe(writer.pack(source, dest, options)))
+        print(writer.describe(writer.pack(source, dest, Options(**flags))))
     except (OSError, ValueError) as error:
         raise CommandError(str(error)) from error
     except KeyboardInterrupt:

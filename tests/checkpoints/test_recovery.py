@@ -21,7 +21,7 @@ from torch_xla.utils import serialization
 pytestmark = pytest.mark.long
 
 JOB = Path(__file__).parent / "pod_job.py"
-EXAMPLE = Path(__file__).parents[2] / "examples" / "frames_from_bucket.py"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "frames_from_bucket/train.py"
 KILLS = 10
 
 
@@ -163,7 +163,7 @@ def test_the_example_whose_hosts_all_vanish_with_their_disks(bucket, frames, tmp
 
 
 def test_the_example_says_in_one_line_what_is_missing(bucket, frames):
-    import frames_from_bucket
+    import frames_from_bucket.train as frames_from_bucket
 
     with pytest.raises(SystemExit, match=r"error: .*nowhere"):
         frames_from_bucket.main(["--data", f"{bucket.url}/nowhere", "--output", bucket.url])

@@ -188,7 +188,7 @@ def test_inductor_still_gets_the_graphs_of_the_cpu(monkeypatch):
 
 @pytest.mark.parametrize("compiler", ["torch", "torch_xla", "capture"])
 def test_the_example_learns_digits(compiler):
-    import compiling
+    import compiling.train as compiling
 
     before = compiles()
     with no_fallback():

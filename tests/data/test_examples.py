@@ -35,8 +35,8 @@ def summary(images, labels):
 
 
 def test_data_that_fits_in_memory(places, bucket):
-    from image_data import load_images
-    from text_data import read_texts
+    from common.images import load_images
+    from common.texts import read_texts
 
     local, *others = (load_images(str(place), 8) for place in places)
     for other in others:
@@ -44,7 +44,7 @@ def test_data_that_fits_in_memory(places, bucket):
         for ours, theirs in ((other.training, local.training), (other.held_out, local.held_out)):
             assert summary(ours.images, ours.labels) == summary(theirs.images, theirs.labels)
     urls.write(f"{places[1]}/train/a/bad.png", b"not one")
-    with pytest.raises(ValueError, match=f"{places[1]}/train/a/bad.png: not a readable image"):
+    with pytest.raises(ValueError, match=f"{places[1]}/train/a/bad.png is not a readable image"):
         load_images(places[1])
     with pytest.raises(ValueError, match="typo: no such folder"):
         load_images(f"{bucket.url}/typo")
@@ -53,8 +53,8 @@ def test_data_that_fits_in_memory(places, bucket):
 
 
 def test_data_that_streams(places):
-    import evaluation
-    from image_streams import loader_of, open_images
+    from common import evaluation
+    from common.streaming import loader_of, open_images
 
     class ByShade(torch.nn.Module):
         def forward(self, images):
@@ -62,7 +62,7 @@ def test_data_that_streams(places):
 
     found = []
     for place in places:
-        training, held_out, classes = open_images(place, 8, 0)
+        training, held_out, classes = open_images(str(place), 8, 0)
         images, labels = zip(*loader_of(training, 5, 4, range(5), workers=0), strict=True)
         found.append((summary(torch.cat(images), torch.cat(labels)), classes))
         assert evaluation.accuracy(ByShade(), held_out, 4) == 3 / 5  # those brighter than grey
@@ -71,7 +71,7 @@ def test_data_that_streams(places):
 
 
 def test_the_vit_trains_on_a_pack_on_two_hosts(places, tmp_path):
-    import vit_spmd
+    import vit_spmd.train as vit_spmd
 
     sizes = "--image-size 8 --patch-size 4 --width 8 --depth 1 --heads 2 --steps 4 --batch-size 4"
     result = run_script(

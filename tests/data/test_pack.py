@@ -71,7 +71,7 @@ def test_an_index_that_cannot_be_read_says_why(tmp_path):
 
 
 def test_the_command_packs_an_untidy_folder(tmp_path, bucket, monkeypatch, capsys):
-    from podling_cli import main
+    from podling_cli.main import main
 
     jpeg, cat = picture(kind="JPEG"), unicodedata.normalize("NFD", "kätzchen")
     files = {"Hund/a.JPG": jpeg, "Hund/a.png": picture(), f"{cat}/猫 v1.2.Jpeg": jpeg}

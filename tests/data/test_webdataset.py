@@ -142,7 +142,6 @@ def test_jpegs_have_the_pixels_that_pillow_opens(mode, options):
     noise = np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)
     Image.fromarray(noise).convert(mode).save(file := io.BytesIO(), "JPEG", **options)
     content = file.getvalue()
-    assert decoding._plain_jpeg_size(content) == ((53, 37) if mode == "RGB" else None)
     assert np.array_equal(decoding.open_image(content), Image.open(file).convert("RGB"))
     for end in (1, 20, 170, len(content) // 2, len(content) - 60):
         with pytest.raises(ValueError, match="it is not a readable image"):

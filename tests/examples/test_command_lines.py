@@ -1,20 +1,20 @@
 import pytest
 
-import resnet_cifar
-import stacked_xlmr
+import resnet_cifar.train as resnet_cifar
+import stacked_xlmr.train as stacked_xlmr
 
 
 @pytest.mark.parametrize(
     ("example", "reason"),
     [
-        (resnet_cifar, "no such folder; give digits, cifar10 or a folder"),
-        (stacked_xlmr, "No such file or directory"),
+        (resnet_cifar, "{}: no such folder; give digits, cifar10 or a folder"),
+        (stacked_xlmr, "cannot read {}: there is no such file or folder."),
     ],
 )
 def test_missing_data_ends_with_one_line(tmp_path, example, reason):
     with pytest.raises(SystemExit) as stop:
         example.main(["--device", "cpu", "--data", str(tmp_path / "missing")])
-    assert stop.value.code == f"error: {tmp_path / 'missing'}: {reason}"
+    assert stop.value.code == f"error: {reason.format(tmp_path / 'missing')}"
 
 
 @pytest.mark.parametrize(

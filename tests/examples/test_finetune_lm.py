@@ -9,8 +9,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-import finetune_lm
-import plain_text
+import finetune_lm.train as finetune_lm
 from support.parity import no_fallback
 from torch_xla.debug import metrics
 
@@ -79,12 +78,12 @@ def test_an_accelerator_gets_bfloat16(run, monkeypatch, capsys):
 )
 def test_how_a_file_was_saved_makes_no_difference(raw, tmp_path):
     (tmp_path / "text").write_bytes(raw)
-    assert plain_text.read(tmp_path / "text") == TEXT
+    assert finetune_lm.load_text(tmp_path / "text") == TEXT
 
 
 def test_a_long_text_keeps_every_word_and_its_end_is_held_out(llama):
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
-    training, held_out = plain_text.rows(f"{TEXT} " * 2570, tokenizer, 128)
+    training, held_out = finetune_lm.cut_into_rows(f"{TEXT} " * 2570, tokenizer, 128)
     assert (training.shape, held_out.shape) == ((180, 128), (20, 128))
     assert torch.cat([training, held_out]).flatten().tolist() == tokenizer.encode(TEXT) * 2560
 
@@ -93,7 +92,7 @@ def test_a_long_text_keeps_every_word_and_its_end_is_held_out(llama):
     ("raw", "message"),
     [
         (b" \n", "odd: the file is empty"),
-        (codecs.BOM_UTF8 * 2, "the text has 0 tokens"),
+        (codecs.BOM_UTF8 * 2, "odd: the file is empty"),
         (TEXT.encode(), "the text has 10 tokens, but .* need 256; give more text$"),
         (TEXT.encode("cp1252"), "line 1 is not utf-8 text; give --encoding"),
         (gzip.compress(TEXT.encode(), mtime=0), "unpack it as plain text"),

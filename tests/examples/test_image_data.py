@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from image_data import load_images
+from common.images import load_images
 
 
 def idx_bytes(values):
@@ -162,5 +162,5 @@ def test_a_corrupt_image_is_named(tmp_path, kept_bytes):
     write_images(tmp_path, dict.fromkeys(["cat/1.png", "dog/2.png", "dog/3.png"], grey(0)))
     path = tmp_path / "dog/2.png"
     path.write_bytes(path.read_bytes()[:kept_bytes])
-    with pytest.raises(ValueError, match=r"2\.png: not a readable image"):
+    with pytest.raises(ValueError, match=r"2\.png is not a readable image"):
         load_images(str(tmp_path))

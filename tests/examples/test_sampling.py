@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from sampling import accuracy, hold_out, share_of_batches, training_batches
+from common.sampling import accuracy, hold_out, share_of_batches, training_batches
 
 
 def test_a_fifth_of_each_class_is_held_out_whatever_the_seed():

@@ -1,6 +1,6 @@
 import pytest
 
-from text_data import movie_reviews, read_texts
+from common.texts import movie_reviews, read_texts
 
 CSV = 'text,label\n"Très bien, merci",good\n"a ""bad""\nday; 悪い",bad\nNA,good\n'
 SEMICOLONS = 'text;label\nTrès bien, merci;good\n"a ""bad""\nday; 悪い";bad\nNA;good\n'

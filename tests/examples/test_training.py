@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-import resnet_cifar
-import stacked_xlmr
+import resnet_cifar.train as resnet_cifar
+import stacked_xlmr.train as stacked_xlmr
 from support.jobs import run_script
 from support.tiny_xlmr import WORDS, save_reviews, save_tiny_xlmr
 from torch_xla.debug import metrics
@@ -73,7 +73,7 @@ def test_stacked_encoders_learn_verdicts_and_load_on_the_cpu(tmp_path, tiny_xlmr
 
 
 def on_two_devices(example, *flags):
-    script = Path(resnet_cifar.__file__).with_name(f"{example}.py")
+    script = Path(resnet_cifar.__file__).parents[1] / example / "train.py"
     run = run_script(script, *flags, CPU_NUM_DEVICES=2)
     assert run.returncode == 0, run.stderr
     assert "ran on the CPU" not in run.stderr

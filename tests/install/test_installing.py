@@ -33,7 +33,7 @@ def readme_lines(marker):
 
 def assert_demo_learns(environment):
     shutil.copytree(ROOT / "examples", environment.folder / "examples")
-    printed = environment.run("python examples/resnet_cifar.py --epochs 1")
+    printed = environment.run("python examples/resnet_cifar/train.py --epochs 1")
     assert "on xla" in printed
     assert "ran on the CPU" not in printed
     assert float(re.search(r"held-out accuracy: (\S+)%", printed)[1]) > 70, printed

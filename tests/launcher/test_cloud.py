@@ -257,7 +257,12 @@ def test_resnet_trains_in_bfloat16_on_four_hosts_through_xla_dist(cloud, start):
     variables |= {"CPU_NUM_DEVICES": "1", "TPU_SKIP_MDS_QUERY": "1"}
     cloud.set(host_variables=cloud["host_variables"] | variables)
     sizes = "--model resnet18 --img_dim 32 --batch_size 4 --num_epochs 1 --num_steps 2 --lr 0.001"
-    script = (EXAMPLES / "resnet_imagenet.py", "--fake_data", "--log_steps=1", "--num_workers=0")
+    script = (
+        EXAMPLES / "resnet_imagenet/train.py",
+        "--fake_data",
+        "--log_steps=1",
+        "--num_workers=0",
+    )
     command = (
         "--tpu=pod",
         "--env",

@@ -48,7 +48,7 @@ def images(tmp_path_factory):
 
 
 def vit(images, *flags):
-    script = EXAMPLES / "vit_spmd.py"
+    script = EXAMPLES / "vit_spmd/train.py"
     return script, f"--data={images}", "--steps=6", "--log-steps=1", *VIT.split(), *flags
 
 
@@ -143,7 +143,7 @@ def gke(index):
 
 
 def test_mnist_under_gke(images):
-    command = EXAMPLES / "mnist.py", f"--data={images}", "--batch-size=5", "--epochs=1"
+    command = EXAMPLES / "mnist/train.py", f"--data={images}", "--batch-size=5", "--epochs=1"
     first, second = without_a_launcher(command, gke(0), gke(1))
     assert "epoch 1 on 2 replica(s)" in first
     assert second == ""
@@ -152,13 +152,13 @@ def test_mnist_under_gke(images):
 def test_resnet_in_spmd_under_gke():
     import torchvision
 
-    from image_streams import FakeImages
-    from resnet_imagenet import IMAGENET_SIZE
-    from sampling import share_of_batches
+    from common.sampling import share_of_batches
+    from common.streaming import FakeImages
+    from resnet_imagenet.train import IMAGENET_SIZE
 
     flags = "--model=resnet18 --img_dim=32 --batch_size=4 --num_epochs=1 --num_steps=1"
     flags += " --fake_data --num_workers=0 --sharding=batch"
-    command = EXAMPLES / "resnet_imagenet.py", *flags.split()
+    command = EXAMPLES / "resnet_imagenet/train.py", *flags.split()
     first, second = without_a_launcher(command, gke(0), gke(1))
     assert second == ""
     (batch,) = share_of_batches(IMAGENET_SIZE, 8, 1, range(8))

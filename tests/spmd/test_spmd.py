@@ -15,7 +15,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-import vit_spmd
+import vit_spmd.train as vit_spmd
 from podling import _engine
 from support import workload
 from support.jobs import Job
@@ -25,7 +25,7 @@ from torch_xla.distributed.fsdp.wrap import transformer_auto_wrap_policy
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.distributed.spmd.debugging import visualize_tensor_sharding
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
-from vit import Block
+from vit_spmd.model import Block
 
 four = Job(__file__, "spmd", 4)
 eight = Job(__file__, "spmd", 8)

@@ -9,7 +9,7 @@ import podling
 import torch_xla
 from support.parity import compiles
 from torch_xla.debug import metrics
-from vit import VisionTransformer
+from vit_spmd.model import VisionTransformer
 
 STEPS, BATCH = 10, 8
 _seeding = threading.Lock()  # replicas in threads share the CPU's generator

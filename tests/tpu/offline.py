@@ -89,7 +89,7 @@ def record(kept, example, *flags):
 
     torch_xla.launch = launch
     _engine.start_keeping_modules()
-    runpy.run_path(str(EXAMPLES / f"{example}.py"))["main"](flags)
+    runpy.run_path(str(EXAMPLES / example / "train.py"))["main"](flags)
     Path(kept).write_text(json.dumps(list(dict.fromkeys(_engine.stop_keeping_modules()))))
 
 

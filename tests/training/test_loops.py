@@ -9,7 +9,7 @@ from torch import nn
 
 import torch_xla
 import torch_xla.core.xla_model as xm
-from resnet import resnet20
+from common.models import resnet20
 from support.parity import compiled_modules, compiles, no_fallback, run_python
 from torch_xla.debug import metrics
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from podling_host.base.environment import variable
+from podling_host.base.sizes import decimal_size, parse_size
 from podling_host.storage import urls
 
 Fill = Callable[[str], object]  # writes an entry's content to the path that it is given
@@ -23,22 +24,8 @@ Fill = Callable[[str], object]  # writes an entry's content to the path that it 
 DEFAULT_SIZE = "20GB"
 
 _ENTRY = re.compile(r"[0-9a-f]{40}(\.(?P<reserved>\d+)\.partial)?")
-_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 _BLOCK = 4096
 _POLL_SECONDS = 0.05
-
-
-def parse_size(what: str, size: int | float | str) -> int:
-    found = _SIZE.fullmatch(size if isinstance(size, str) else f"{size:.0f}")
-    if not found or float(found[1]) == 0:
-        raise ValueError(f"{what}: expected a size such as 500MB or 20GB, but got {size!r}.")
-    power = " kmgt".index((found[2] or " ").lower())
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
-
-
-def format_size(size: float) -> str:
-    power = min(4, (len(str(int(size))) - 1) // 3)
-    return f"{size / 1000**power:.4g} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def key_of(*identity: object) -> str:
@@ -145,8 +132,8 @@ class Cache:
         own = sum(_on_disk(path.stat().st_size) for path in self._own_files() if path.exists())
         if _on_disk(size) + own > self.size:
             raise ValueError(
-                f"{what} needs {format_size(_on_disk(size) + own)} of cache, but its size is "
-                f"{format_size(self.size)}. Raise cache_size or PODLING_DATA_CACHE_SIZE."
+                f"{what} needs {decimal_size(_on_disk(size) + own)} of cache, but its size is "
+                f"{decimal_size(self.size)}. Raise cache_size or PODLING_DATA_CACHE_SIZE."
             )
 
     def _own_files(self) -> list[Path]:
@@ -164,7 +151,7 @@ class Cache:
                 raise OSError(
                     errno.ENOSPC,
                     f"the disk of the cache {self.folder} is full. Lower cache_size, now "
-                    f"{format_size(self.size)}, or put cache_dir on another disk.",
+                    f"{decimal_size(self.size)}, or put cache_dir on another disk.",
                 ) from error
             raise
 

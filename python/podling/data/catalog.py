@@ -12,10 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from braceexpand import UnbalancedBracesError, braceexpand  # type: ignore[attr-defined]
 
 from podling.data import layout
-from podling.data.cache import Cache, format_size, key_of
+from podling.data.bit_depth import Levels
+from podling.data.cache import Cache, key_of
 from podling.data.decoding import is_clutter
-from podling.data.depth import Levels
 from podling.data.shards import Shard, is_gzipped
+from podling_host.base.sizes import decimal_size
 from podling_host.storage import urls
 
 Source = urls.Url | Sequence[urls.Url]
@@ -171,7 +172,7 @@ def _counted(shards: list[Shard], cache: Cache) -> list[Shard]:
     unknown = [shard for shard in shards if shard.samples is None and shard.key not in known]
     if (size := sum(shard.size for shard in unknown if shard.is_cached)) > _WORTH_AN_INDEX:
         warnings.warn(
-            f"these shards have no index, so each host first downloads all {format_size(size)} "
+            f"these shards have no index, so each host first downloads all {decimal_size(size)} "
             "to count their samples. Call podling.data.write_index(url) once to spare them that.",
             stacklevel=4,
         )

@@ -10,10 +10,10 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from podling import _engine
-from podling.data.passes import Cursor
+from podling.data.iteration import Cursor
 from podling.data.position import Position, is_replica
 
-_everyone: "weakref.WeakSet[Cursors]" = weakref.WeakSet()
+_instances: "weakref.WeakSet[Cursors]" = weakref.WeakSet()
 
 
 def callers() -> list[str | None]:
@@ -32,7 +32,7 @@ class Cursors:
         self._cursors: dict[tuple[int, int | None], Cursor] = {}
         self._forking = threading.local()
         self._passes_in_worker = 0
-        _everyone.add(self)
+        _instances.add(self)
 
     def own(self) -> Cursor:
         inherited = getattr(self._forking, "cursor", self._origin)
@@ -43,8 +43,8 @@ class Cursors:
         if key not in self._cursors:
             forked = [it for (owner, _), it in list(self._cursors.items()) if owner != pid]
             earlier = self._cursors.get((pid, None)) or inherited or next(reversed(forked), None)
-            self._cursors[key] = Cursor(earlier.beginning().start if earlier else Position())
-        self._cursors[key].board.refresh_place()
+            self._cursors[key] = Cursor(earlier.start_point().start if earlier else Position())
+        self._cursors[key].shared.refresh_place()
         return self._cursors[key]
 
     def is_split_by_accelerate(self) -> bool:
@@ -54,7 +54,7 @@ class Cursors:
     def number_in_worker(self, loaders_seed: int) -> int:
         """Of a pass that no loader has announced. A loader draws a seed when it starts workers."""
         self._passes_in_worker += 1
-        return self.own().board.number_of(hash((loaders_seed, self._passes_in_worker)))
+        return self.own().shared.number_of(hash((loaders_seed, self._passes_in_worker)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cursors, (self.own(), is_within_accelerate())
@@ -62,7 +62,7 @@ class Cursors:
 
 def _before_fork() -> None:
     # A DataLoader calls nothing of a wrapped dataset before it starts the workers.
-    for cursors in list(_everyone):
+    for cursors in list(_instances):
         cursors._forking.cursor = cursors.own()
 
 

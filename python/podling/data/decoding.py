@@ -1,10 +1,8 @@
 """Turns a file's bytes into a value, by its extension. Nothing here unpickles or runs code."""
 
-import contextlib
 import io
 import json
 import re
-import struct
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageFile, ImageOps
 
-from podling.data.depth import Levels, to_bytes
+from podling.data.bit_depth import Levels, to_bytes
 
 IMAGE_EXTENSIONS = frozenset(
     ("bmp", "gif", "jfif", "jpeg", "jpg", "pbm", "pgm", "png", "ppm", "tif", "tiff", "webp")
@@ -21,10 +19,6 @@ IMAGE_EXTENSIONS = frozenset(
 
 # Pillow would otherwise also take PostScript, which it hands to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF")
-_SEGMENT = struct.Struct(">HHBHHB")  # its marker and length, and then as a frame's header goes on
-_JPEG_FRAMES = (0xFFC0, 0xFFC2)  # baseline and progressive
-_JPEG_TABLES = (0xFFC4, 0xFFDB, 0xFFDD, 0xFFE0, 0xFFFE)  # with the JFIF header and comments
-_JPEG_SCAN = 0xFFDA
 _WIDE_COLOUR = re.compile(r"(RGB[AX]?|LA);16([BLN])")  # as Pillow names the bytes of a file
 _CLUTTER = ("__macosx", "desktop.ini", "thumbs.db", "icon\r", "$recycle.bin")
 
@@ -41,21 +35,6 @@ def extension_of(name: str) -> str:
 
 def is_image(name: str) -> bool:
     return extension_of(name) in IMAGE_EXTENSIONS
-
-
-def _plain_jpeg_size(content: bytes) -> tuple[int, int] | None:
-    """Width and height, if it is a JPEG of three 8-bit channels with no EXIF or the like."""
-    place, size = 2, None
-    while content.startswith(b"\xff\xd8") and place + 10 <= len(content):
-        marker, length, bits, height, width, channels = _SEGMENT.unpack_from(content, place)
-        if marker == _JPEG_SCAN:
-            return size
-        if marker in _JPEG_FRAMES and not size and (bits, channels) == (8, 3):
-            size = (width, height)
-        elif marker not in _JPEG_TABLES or length < 2:
-            break
-        place += 2 + length
-    return None
 
 
 def _open(content: bytes) -> ImageFile.ImageFile:
@@ -115,11 +94,6 @@ def open_image(
     content: bytes, at_least: int | None = None, levels: Levels | None = None
 ) -> Image.Image:
     """Upright and in RGB. With `at_least`, a JPEG may be decoded smaller, down to that side."""
-    size = None if at_least else _plain_jpeg_size(content)
-    if size and 0 < size[0] * size[1] <= (Image.MAX_IMAGE_PIXELS or 1 << 32):
-        # The same decoder, without `open`, which takes a quarter of a video frame's time.
-        with contextlib.suppress(ValueError):  # `open` says what is wrong
-            return Image.frombytes("RGB", size, content, "jpeg", "RGB", "")
     opened = _open(content)
     if at_least:
         opened.draft(None, (at_least, at_least))

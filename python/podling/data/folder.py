@@ -10,9 +10,9 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from podling.data import decoding, layout
+from podling.data.bit_depth import Levels, checked_levels
 from podling.data.cache import Cache
 from podling.data.catalog import version_of
-from podling.data.depth import Levels, checked_levels
 from podling.data.listing import list_files
 from podling.data.samples import Transform
 from podling_host.storage import urls

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Sequence
 from typing import IO, Any
 
+from podling.data.bit_depth import Levels, checked_levels
 from podling.data.decoding import is_clutter
-from podling.data.depth import Levels, checked_levels
 from podling_host.storage import urls
 
 FORMAT = "podling-pack"

@@ -40,7 +40,7 @@ class Position(NamedTuple):
         return Position(self.epoch, (*earlier, (world, taken + samples)))
 
 
-class Reading(NamedTuple):
+class IterationSpec(NamedTuple):
     """All that decides the samples of a pass."""
 
     place: Place
@@ -67,24 +67,24 @@ def find_place() -> Place:
     return Place(0, 1, 1)
 
 
-class Board:
+class SharedState:
     """The next pass, for persistent workers too."""
 
     def __init__(self) -> None:
         size = _REST + 4 + 2 * (MOST_STAGES + 1)
         self._values = torch.zeros(size, dtype=torch.int64, device="cpu").share_memory_()
 
-    def post(self, reading: Reading, is_tracked: bool = False) -> None:
-        place, (epoch, stages), attempt, step = reading
+    def publish(self, spec: IterationSpec, is_tracked: bool = False) -> None:
+        place, (epoch, stages), attempt, step = spec
         numbers = [number for stage in stages for number in stage]
         values = [*place, attempt, step, epoch, len(numbers), *numbers]
         self._values.numpy()[:_TOKENS] = is_tracked, 0
         self._values.numpy()[_PLACE : _PLACE + len(values)] = values
 
-    def reading(self) -> Reading:
+    def spec(self) -> IterationSpec:
         attempt, step, epoch, count, *numbers = self._values[_REST:].tolist()
         stages = tuple(zip(numbers[:count:2], numbers[1:count:2], strict=True))
-        return Reading(self.place, Position(epoch, stages), attempt, step)
+        return IterationSpec(self.place, Position(epoch, stages), attempt, step)
 
     @property
     def place(self) -> Place:

@@ -11,16 +11,17 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from podling.data import layout, order
-from podling.data.cache import Cache, format_size
-from podling.data.samples import Recipe
+from podling.data.cache import Cache
+from podling.data.samples import SampleDecoder
 from podling.data.shards import Shard
+from podling_host.base.sizes import decimal_size
 
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
     shards: list[Shard]
     cache: Cache
-    recipe: Recipe
+    decoder: SampleDecoder
     is_masked: bool  # each sample ends with whether it is real
 
     def may_prefetch(self, neighbours: int, at_a_time: int) -> bool:
@@ -33,9 +34,9 @@ class Reader:
         if self.cache.size < 2 * window:
             raise ValueError(
                 f"ShardedDataset: {neighbours} rank(s) on this host that each read "
-                f"{at_a_time} shard(s) of up to {format_size(max(sizes))} at a time need "
-                f"a cache of {format_size(2 * window)}, but it has {format_size(self.cache.size)}."
-                " Raise cache_size, lower shuffle_shards, or pack with a smaller --shard-size."
+                f"{at_a_time} shard(s) of up to {decimal_size(max(sizes))} at a time need a cache "
+                f"of {decimal_size(2 * window)}, but it has {decimal_size(self.cache.size)}. "
+                "Raise cache_size, lower shuffle_shards, or pack with a smaller --shard-size."
             )
         return self.cache.size >= 3 * window
 
@@ -72,7 +73,7 @@ class Reader:
             if number not in tables:
                 tables[number] = shard.rows(self.cache)
             members = shard.read(self.cache, tables[number][row])
-            values = self.recipe.values(members, tables[number][row]["key"], shard.url, seed)
+            values = self.decoder.values(members, tables[number][row]["key"], shard.url, seed)
             if self.is_masked:
                 values.append(window.real)
             yield tuple(values) if len(values) > 1 else values[0]

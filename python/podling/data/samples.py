@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from podling.data import decoding
-from podling.data.depth import Levels
+from podling.data.bit_depth import Levels
 from podling.data.layout import LABEL
 from podling.data.seeding import seeded
 
@@ -39,7 +39,7 @@ def _resolve(wanted: str, members: dict[str, bytes], what: str) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class SampleDecoder:
     fields: Sequence[str] | None
     decode: bool
     transform: Transform

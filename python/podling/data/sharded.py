@@ -12,13 +12,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from podling.data import catalog, order, seeding
+from podling.data.bit_depth import Levels, checked_levels
 from podling.data.cache import Cache, key_of
 from podling.data.cursors import Cursors, callers
-from podling.data.depth import Levels, checked_levels
-from podling.data.passes import Counted, Pass, unknown_position
-from podling.data.position import MOST_STAGES, Board, Place, Position, Reading
+from podling.data.iteration import CountingIterator, Iteration, unknown_position
+from podling.data.position import MOST_STAGES, IterationSpec, Place, Position, SharedState
 from podling.data.reading import Reader
-from podling.data.samples import Recipe, Transform
+from podling.data.samples import SampleDecoder, Transform
 from podling.runtime import ranks
 from podling_host.storage import urls
 
@@ -37,7 +37,7 @@ def _at_least(least: int, name: str, value: Any) -> int:
 
 
 class ShardedDataset(IterableDataset[Any]):
-    """This rank's part of the shards at `url`, as `(content, label)`. See docs/data.md.
+    """This rank's part of the shards at `url`, as `(content, label)`. See docs/guide/data.md.
 
     `batch_size` is the DataLoader's. `remainder` says what becomes of samples that do not fill a
     last step on every rank: they are kept as they are, padded with repeats, padded and each sample
@@ -80,8 +80,8 @@ class ShardedDataset(IterableDataset[Any]):
         cache = Cache(cache_dir, cache_size)
         found = catalog.find(url, split, cache)
         levels = found.levels if levels is None else checked_levels("levels", levels)
-        recipe = Recipe(fields, decode, transform, target_transform, levels)
-        self._reader = Reader(found.shards, cache, recipe, remainder == "mask")
+        decoder = SampleDecoder(fields, decode, transform, target_transform, levels)
+        self._reader = Reader(found.shards, cache, decoder, remainder == "mask")
         self._draws = bool(transform or target_transform)
         self._counts = [shard.samples or 0 for shard in found.shards]
         self.classes, self.splits, self.num_samples = found.classes, found.splits, sum(self._counts)
@@ -92,7 +92,7 @@ class ShardedDataset(IterableDataset[Any]):
         self._may_be_uneven = remainder == "keep"
         self._is_padded_last = False
         self._cursors = Cursors()
-        self._board: Board | None = None  # in the copy that a DataLoader reads
+        self._shared: SharedState | None = None  # in the copy that a DataLoader reads
 
     @property
     def epoch(self) -> int:
@@ -103,7 +103,7 @@ class ShardedDataset(IterableDataset[Any]):
         self._cursors.own().set_epoch(_at_least(0, "epoch", epoch))
 
     def _place(self) -> Place:
-        found, (rank, world) = self._cursors.own().board.place, self._given
+        found, (rank, world) = self._cursors.own().shared.place, self._given
         if rank is not None and world is not None:
             return found._replace(rank=rank, world=world)
         return found._replace(rank=0, world=1) if self._cursors.is_split_by_accelerate() else found
@@ -133,9 +133,9 @@ class ShardedDataset(IterableDataset[Any]):
         """This rank's samples in a whole epoch."""
         return self._stop(self.num_samples, self._place())
 
-    def _span(self, reading: Reading) -> tuple[order.Order, list[order.Piece], int, int]:
+    def _span(self, spec: IterationSpec) -> tuple[order.Order, list[order.Piece], int, int]:
         """What the ranks share in a pass, and where in its share this one starts and stops."""
-        place, position, attempt, _ = reading
+        place, position, attempt, _ = spec
         if self._remainder == "drop" and not self._stop(self.num_samples, place):
             raise ValueError(
                 f"ShardedDataset: the {self.num_samples} samples of {self._url} do not fill one "
@@ -147,12 +147,12 @@ class ShardedDataset(IterableDataset[Any]):
         pieces = plan.remaining(earlier)
         return plan, pieces, start, self._stop(order.size_of(pieces), place, start)
 
-    def _real_in_last_step(self, reading: Reading) -> int:
+    def _real_in_last_step(self, spec: IterationSpec) -> int:
         """On all ranks together; 0 if that is all of them."""
-        _, pieces, start, _ = self._span(reading)
-        step = reading.step * reading.place.world
-        left = order.size_of(pieces) - start * reading.place.world
-        is_cut = self._is_padded_last or (reading.place.world == 1 and self._remainder != "drop")
+        _, pieces, start, _ = self._span(spec)
+        step = spec.step * spec.place.world
+        left = order.size_of(pieces) - start * spec.place.world
+        is_cut = self._is_padded_last or (spec.place.world == 1 and self._remainder != "drop")
         return left % step if is_cut else 0
 
     def _refuse_uneven(self, left: int, world: int, step: int) -> None:
@@ -164,21 +164,23 @@ class ShardedDataset(IterableDataset[Any]):
                 "or remainder='keep' if each rank may loop on its own."
             )
 
-    def _begin(self, step: int | None, drop_last: bool = False, is_tracked: bool = False) -> Pass:
+    def _begin(
+        self, step: int | None, drop_last: bool = False, is_tracked: bool = False
+    ) -> Iteration:
         """A pass in a loader's batches of `step`, or without one. A pass that is opening serves."""
         place = self._place()
-        one = self._cursors.own().begin(is_tracked, place.world == 1 or not self._mix)
-        size = step or one.reading.step
-        one.reading = one.reading._replace(place=place, step=size)
-        _, pieces, start, stop = self._span(one.reading)
-        one.length = (stop - start + (0 if drop_last else size - 1)) // size
+        it = self._cursors.own().begin(is_tracked, place.world == 1 or not self._mix)
+        size = step or it.spec.step
+        it.spec = it.spec._replace(place=place, step=size)
+        _, pieces, start, stop = self._span(it.spec)
+        it.length = (stop - start + (0 if drop_last else size - 1)) // size
         if step and not is_tracked and self._remainder == "keep" and not self._may_be_uneven:
             self._refuse_uneven(order.size_of(pieces) - start * place.world, place.world, step)
-        return one
+        return it
 
-    def _samples(self, reading: Reading, turn: int) -> Iterator[Any]:
-        plan, pieces, start, stop = self._span(reading)
-        rank, world, neighbours = reading.place
+    def _samples(self, spec: IterationSpec, turn: int) -> Iterator[Any]:
+        plan, pieces, start, stop = self._span(spec)
+        rank, world, neighbours = spec.place
         last = max(start, stop - self._batch_size) if self._is_padded_last else stop
         windows = plan.windows(pieces, rank, world, start, last)
         if last < stop:
@@ -186,26 +188,26 @@ class ShardedDataset(IterableDataset[Any]):
         prefetch = self._reader.may_prefetch(neighbours, max(1, self._mix))
         return self._reader.samples(windows, turn, prefetch)
 
-    def _reading_in_worker(self, loaders_seed: int) -> Reading:
+    def _spec_in_worker(self, loaders_seed: int) -> IterationSpec:
         number, place = self._cursors.number_in_worker(loaders_seed), self._place()
-        start = self._cursors.own().board.reading().start
+        start = self._cursors.own().shared.spec().start
         if not number:
-            return Reading(place, start)
+            return IterationSpec(place, start)
         if place.world == 1:
-            return Reading(place, Position(start.epoch + number))
-        return Reading(place, Position(start.epoch), number)
+            return IterationSpec(place, Position(start.epoch + number))
+        return IterationSpec(place, Position(start.epoch), number)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._board:
-            reading = self._board.reading()
-            return self._samples(reading, reading.step)
+        if self._shared:
+            spec = self._shared.spec()
+            return self._samples(spec, spec.step)
         if info := get_worker_info():
-            return self._samples(self._reading_in_worker(info.seed - info.id), self._batch_size)
-        one = self._begin(None)
-        if one.counter is None:
-            one.is_wrapped = _FETCHER in callers() and callers()[0] != _FETCHER
-        counted = Counted(one)
-        counted.batches = self._samples(one.reading, 1)
+            return self._samples(self._spec_in_worker(info.seed - info.id), self._batch_size)
+        it = self._begin(None)
+        if it.counter is None:
+            it.is_wrapped = _FETCHER in callers() and callers()[0] != _FETCHER
+        counted = CountingIterator(it)
+        counted.batches = self._samples(it.spec, 1)
         counted.needs_loops_thread = self._draws and seeding.may_borrow()
         return counted
 
@@ -230,24 +232,24 @@ class ShardedDataset(IterableDataset[Any]):
         position as it is handed over, and after the last the next epoch begins."""
         step, cursor = self._step_of(loader), self._cursors.own()
         begun = cursor.take_over() if isinstance(loader, Iterator) else None
-        cursor.move((begun or cursor.beginning()).start)
-        one = self._begin(step, is_tracked=True)
-        one.reading = begun or one.reading
-        counted = Counted(one)
-        cursor.post(one.reading.start, is_tracked=True)
+        cursor.move((begun or cursor.start_point()).start)
+        it = self._begin(step, is_tracked=True)
+        it.spec = begun or it.spec
+        counted = CountingIterator(it)
+        cursor.publish(it.spec.start, is_tracked=True)
         try:
-            with cursor.opened(one):
+            with cursor.opened(it):
                 # A DataLoader draws a seed here, which a resumed run would draw once too often.
                 with torch.random.fork_rng([], seeding.may_borrow(), device_type="cpu"):
                     counted.batches = iter(loader)
                 for batch in counted:
-                    if not cursor.is_ahead(one):
+                    if not cursor.is_ahead(it):
                         raise RuntimeError("track: the epoch or position changed during a pass.")
                     yield batch
         finally:
-            one.is_left = True
-            if cursor.is_ahead(one):
-                cursor.post(one.position)
+            it.is_left = True
+            if cursor.is_ahead(it):
+                cursor.publish(it.position)
 
     def _identity(self) -> dict[str, Any]:
         shards = [

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from podling.data.passes import Counted
+from podling.data.iteration import CountingIterator
 from podling.data.position import Position
 from podling.data.sharded import ShardedDataset, is_sharded
 from podling.integrations import import_hooks
@@ -65,18 +65,18 @@ def _batches(original: Callable[..., Any], loader: Any, data: ShardedDataset) ->
     skipped, cursor = loader.skip_batches, data._cursors.own()
     if skipped and not cursor.opening:
         cursor.set_epoch(cursor.epoch)  # that of the pass that was left
-    one = data._begin(loader.batch_size or 1, loader.drop_last)
-    place, start, _, step = one.reading
+    it = data._begin(loader.batch_size or 1, loader.drop_last)
+    place, start, _, step = it.spec
     if skipped:  # the pass begins behind them, without reading them
         start = Position(start.epoch).after(skipped * step, place.world)
-        one.reading = one.reading._replace(start=start, attempt=0)
-    counted = Counted(one)
+        it.spec = it.spec._replace(start=start, attempt=0)
+    counted = CountingIterator(it)
     loader.iteration, loader.skip_batches, counted.batches = start.epoch, 0, original(loader)
     try:
-        with cursor.opened(one):
+        with cursor.opened(it):
             for batch in counted:
                 if loader.end_of_dataloader and loader.batch_size:
-                    loader.remainder = data._real_in_last_step(one.reading)
+                    loader.remainder = data._real_in_last_step(it.spec)
                 yield batch
     finally:
         loader.skip_batches = skipped

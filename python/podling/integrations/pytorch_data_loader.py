@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader
 from podling.data import seeding
 from podling.data.cache import key_of
 from podling.data.cursors import is_within_accelerate
-from podling.data.passes import Counted
-from podling.data.position import Board
+from podling.data.iteration import CountingIterator
+from podling.data.position import SharedState
 from podling.data.sharded import ShardedDataset, is_sharded
 
 
-class _LoaderIterator(Counted):
+class _LoaderIterator(CountingIterator):
     """Stands in for a DataLoader's own."""
 
     def __getattr__(self, name: str) -> Any:
@@ -33,22 +33,22 @@ def _iterate(original: Callable[..., Iterator[Any]], loader: DataLoader[Any]) ->
     data = loader.dataset
     if not is_sharded(data):
         return original(loader)
-    one = data._begin(loader.batch_size or 1, loader.drop_last)
+    it = data._begin(loader.batch_size or 1, loader.drop_last)
     if not getattr(loader, "in_order", True):
-        one.doubt = "its batches come in any order"
-    if one.counter is None and is_within_accelerate():
-        one.doubt = "Accelerate reads ahead of it"
+        it.why_inexact = "its batches come in any order"
+    if it.counter is None and is_within_accelerate():
+        it.why_inexact = "Accelerate reads ahead of it"
 
     # The pass has its own copy of the dataset, which persistent workers keep for later ones.
     told: Any = copy.copy(data) if loader._iterator is None else loader._iterator._dataset
-    told._board = told._board or Board()
-    told._board.post(one.reading)
+    told._shared = told._shared or SharedState()
+    told._shared.publish(it.spec)
     # The workers' seed would be drawn from the loop's generator, once too often after a restart.
-    seed = int(key_of(torch.initial_seed(), one.reading)[:15], 16)
+    seed = int(key_of(torch.initial_seed(), it.spec)[:15], 16)
     generator = loader.generator or torch.Generator().manual_seed(seed)
     inner = with_dataset(loader, told, generator=generator)
 
-    counted = _LoaderIterator(one)
+    counted = _LoaderIterator(it)
     counted.batches, loader._iterator = original(inner), inner._iterator
     counted.needs_loops_thread = not loader.num_workers and data._draws and seeding.may_borrow()
     return counted

@@ -5,10 +5,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from podling.data import decoding
-from podling.data.depth import Levels, Range
+from podling.data.bit_depth import Levels, Range
 from podling.data.pack.members import read
 from podling.data.pack.options import Options
-from podling.data.pack.progress import say
+from podling.data.pack.progress import log
 
 _MAY_BE_DEEP = ("png", "tif", "tiff", "pgm", "ppm")
 _THREADS = 8
@@ -23,8 +23,8 @@ def _range_of(url: str) -> Range | None:
     return None if pixels is None else Range.of(pixels)
 
 
-def _survey(urls: list[str]) -> Levels | None:
-    say("Some images have more than 8 bits. Reading them all, to scale them alike.")
+def _scan_levels(urls: list[str]) -> Levels | None:
+    log("Some images have more than 8 bits. Reading them all, to scale them alike.")
     urls = [url for url in urls if decoding.extension_of(url) in _MAY_BE_DEEP]
     with ThreadPoolExecutor(_THREADS) as pool:
         found = zip(urls, pool.map(_range_of, urls), strict=True)
@@ -40,11 +40,11 @@ def _survey(urls: list[str]) -> Levels | None:
             f"{ranges[flat[0]].high:g}). Give --levels each to scale every image by its own "
             f"values, or name black and white for all, as in --levels={black:g}:{white:g}."
         )
-    say(f"{black:g} becomes black and {white:g} white (see --levels).")
+    log(f"{black:g} becomes black and {white:g} white (see --levels).")
     return levels
 
 
-class Scale:
+class LazyLevels:
     """The source is surveyed when the first such image turns up, as most sources have none."""
 
     def __init__(self, urls: list[str], options: Options) -> None:
@@ -59,7 +59,7 @@ class Scale:
             if not self._is_settled:
                 self._is_settled = True
                 try:
-                    self.found = _survey(self._urls)
+                    self.found = _scan_levels(self._urls)
                 except Exception as error:  # the other readers must not survey again
                     self._error = error
         if self._error:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageOps
 
 from podling.data import decoding, layout
-from podling.data.depth import Levels
+from podling.data.bit_depth import Levels
 from podling_host.storage import urls
 
 _DRIVE_ERRORS = (errno.EIO, errno.ENOTCONN)

@@ -3,7 +3,8 @@
 import dataclasses
 import re
 
-from podling.data.depth import Levels, checked_levels
+from podling.data.bit_depth import Levels, checked_levels
+from podling_host.storage import defaults
 
 MOST_PIXELS = 16384
 
@@ -13,13 +14,13 @@ class Options:
     labels: str | None = None
     file_column: str | None = None
     label_column: str | None = None
-    encoding: str = "utf-8"
+    encoding: str = defaults.ENCODING
     extensions: str | None = None
     test_fraction: float = 0.0
     video: str | None = None
     resize: str | None = None
     levels: str | None = None
-    shard_size: int | str = "64MB"
+    shard_size: int | str = defaults.SHARD_SIZE
     seed: int = 0
     skip_corrupt: bool = False
     skip_unlabelled: bool = False

@@ -6,16 +6,17 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable
 
-from podling.data.cache import format_size, key_of
+from podling.data.cache import key_of
 from podling.data.catalog import version_of
 from podling.data.decoding import extension_of, is_image
 from podling.data.layout import SPLITS
 from podling.data.listing import list_files
+from podling.data.pack.labels import LabelRow, number_in, read_labels
 from podling.data.pack.options import Options
-from podling.data.pack.spreadsheet import Line, column_key, number_in, read_labels
+from podling.data.pack.progress import log
+from podling.data.tables import column_key
+from podling_host.base.sizes import decimal_size
 from podling_host.storage.urls import normalize
-
-Say = Callable[[str], None]
 
 MOST_FILE_BYTES = 10**9
 
@@ -30,14 +31,14 @@ class File:
     inner: str  # that path below the folders of its split and class
     split: str = "train"
     label: str | None = None
-    line: Line | None = None
+    line: LabelRow | None = None
 
 
 def _extension(name: str) -> str:
     return extension_of(name) if "." in name.rpartition("/")[2] else ""
 
 
-def _chosen(names: list[str], options: Options, say: Say) -> list[str]:
+def _chosen(names: list[str], options: Options) -> list[str]:
     if options.extensions:
         wanted = {it.strip(" .*").lower() for it in options.extensions.split(",")}
     else:
@@ -48,7 +49,7 @@ def _chosen(names: list[str], options: Options, say: Say) -> list[str]:
     left = collections.Counter(_extension(it) for it in names if _extension(it) not in wanted)
     if left:
         kinds = ", ".join(f"{count:,} .{kind}".rstrip(".") for kind, count in left.most_common(6))
-        say(f"Leaving out other kinds of file ({kinds}); --extensions chooses the kinds.")
+        log(f"Leaving out other kinds of file ({kinds}); --extensions chooses the kinds.")
     return [name for name in names if _extension(name) in wanted]
 
 
@@ -73,13 +74,13 @@ def _label_by_folder(files: list[File]) -> None:
         file.label = unicodedata.normalize("NFC", folder)
 
 
-def _label_by_table(files: list[File], url: str, options: Options, say: Say) -> list[File]:
+def _label_by_table(files: list[File], url: str, options: Options) -> list[File]:
     lines = read_labels(url, [file.name for file in files], options)
     if missing := [file.name for file in files if file.name not in lines]:
         problem = f"{url} gives no label to {len(missing):,} file(s), such as {missing[0]}."
         if not options.skip_unlabelled or not lines:
             raise ValueError(f"{problem} Add them, or give --skip-unlabelled.")
-        say(f"{problem} Leaving them out.")
+        log(f"{problem} Leaving them out.")
     labelled = [file for file in files if file.name in lines]
     for file in labelled:
         file.line = lines[file.name]
@@ -130,7 +131,7 @@ def _videos(files: list[File], video: str | None) -> tuple[list[str], str]:
     return videos, f"the column {video} names the videos"
 
 
-def _hold_out(files: list[File], options: Options, say: Say) -> None:
+def _hold_out(files: list[File], options: Options) -> None:
     """About that share of each class, in whole videos."""
     if any(file.split == "test" for file in files):
         raise ValueError("the source has a test split already. Leave out --test-fraction.")
@@ -154,10 +155,10 @@ def _hold_out(files: list[File], options: Options, say: Say) -> None:
         raise ValueError(
             f"--test-fraction: no class has two videos, if {rule}. Choose otherwise with --video."
         )
-    say(f"Testing on {held_out:,} of {len(videos):,} videos: {rule} (see --video).")
+    log(f"Testing on {held_out:,} of {len(videos):,} videos: {rule} (see --video).")
     tested = {file.label for file in files if file.split == "test"}
     if untested := {file.label for file in files} - tested:
-        say(f"Too few videos to test on: {', '.join(sorted(map(str, untested))[:10])}.")
+        log(f"Too few videos to test on: {', '.join(sorted(map(str, untested))[:10])}.")
 
 
 def classes_of(files: Iterable[File], options: Options) -> list[str] | None:
@@ -168,7 +169,7 @@ def classes_of(files: Iterable[File], options: Options) -> list[str] | None:
     return sorted(labels) or None
 
 
-def plan(source: str, dest: str, options: Options, say: Say) -> list[File]:
+def plan(source: str, dest: str, options: Options) -> list[File]:
     listing = list_files(source)
     table = normalize(options.labels) if options.labels else None
     urls = {name: f"{source}/{name}" for name in listing}
@@ -176,23 +177,23 @@ def plan(source: str, dest: str, options: Options, say: Say) -> list[File]:
     if not table and (
         found := next((it for it in names if re.fullmatch(r"(?i)[^/]*\.csv", it)), "")
     ):
-        say(f"If {found} holds the labels, give --labels {urls[found]}.")
+        log(f"If {found} holds the labels, give --labels {urls[found]}.")
     files = [
         File(name, listing[name]["size"], version_of(name, listing[name]), name)
-        for name in _chosen(names, options, say)
+        for name in _chosen(names, options)
     ]
     if not files:
         raise ValueError(f"{source} holds no files to pack.")
     if (largest := max(files, key=lambda file: file.size)).size > MOST_FILE_BYTES:
         raise ValueError(
-            f"{urls[largest.name]} has {format_size(largest.size)}, but a sample may have at most "
-            f"{format_size(MOST_FILE_BYTES)}. Cut it into frames or clips."
+            f"{urls[largest.name]} has {decimal_size(largest.size)}, but a sample may have at most "
+            f"{decimal_size(MOST_FILE_BYTES)}. Cut it into frames or clips."
         )
     _take_split_folders(files)
     if table:
-        files = _label_by_table(files, table, options, say)
+        files = _label_by_table(files, table, options)
     else:
         _label_by_folder(files)
     if options.test_fraction:
-        _hold_out(files, options, say)
+        _hold_out(files, options)
     return files

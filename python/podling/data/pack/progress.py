@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
-from podling.data.cache import format_size
+from podling_host.base.sizes import decimal_size
 
 LINE_SECONDS = 10
 
 
-def say(text: str) -> None:
+def log(text: str) -> None:
     print(text.encode(errors="backslashreplace").decode(), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
-def showing(total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(total: int) -> Iterator[Callable[[int], None]]:
     """A bar on a terminal, and else a line now and then."""
     console = Console(stderr=True)
     columns = (progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn())
@@ -34,7 +34,7 @@ def showing(total: int) -> Iterator[Callable[[int], None]]:
         bar.advance(task, size)
         if not is_live and time.monotonic() - shown > LINE_SECONDS:
             shown = time.monotonic()
-            say(f"{format_size(done)} of {format_size(total)} ({done / max(1, total):.0%})")
+            log(f"{decimal_size(done)} of {decimal_size(total)} ({done / max(1, total):.0%})")
 
     with bar if is_live else contextlib.nullcontext():
         yield advance

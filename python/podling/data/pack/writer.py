@@ -6,22 +6,22 @@ import dataclasses
 import io
 import json
 import os
-import re
 import tarfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from podling.data import decoding, layout
-from podling.data.cache import format_size, key_of, parse_size
+from podling.data.cache import key_of
 from podling.data.catalog import UNFINISHED
 from podling.data.layout import PACKED_NAME
 from podling.data.pack import planning
-from podling.data.pack.levels import Scale
+from podling.data.pack.levels import LazyLevels
 from podling.data.pack.members import key_for, prepare
 from podling.data.pack.options import Options
 from podling.data.pack.planning import File
-from podling.data.pack.progress import say, showing
+from podling.data.pack.progress import log, progress_bar
+from podling_host.base.sizes import decimal_size, parse_size
 from podling_host.storage import urls
 
 MOST_SHARD_BYTES = 2 * 10**9  # a few are in memory at a time
@@ -40,7 +40,7 @@ class _Shard:
 def _shards(files: list[File], numbers: dict[str, int], options: Options) -> Iterator[_Shard]:
     limit, sides = parse_size("--shard-size", options.shard_size), options.sides()
     if limit > MOST_SHARD_BYTES:
-        raise ValueError(f"--shard-size may be at most {format_size(MOST_SHARD_BYTES)}.")
+        raise ValueError(f"--shard-size may be at most {decimal_size(MOST_SHARD_BYTES)}.")
     resized = sides[0] * sides[-1] // 2 if sides else limit  # a guess at a JPEG's size
     splits: dict[str, list[list[File]]] = collections.defaultdict(list)
     filled: dict[str, int] = {}
@@ -64,7 +64,7 @@ def _shards(files: list[File], numbers: dict[str, int], options: Options) -> Ite
 
 class _Packer:
     def __init__(
-        self, source: str, dest: str, options: Options, numbers: dict[str, int], scale: Scale
+        self, source: str, dest: str, options: Options, numbers: dict[str, int], scale: LazyLevels
     ) -> None:
         self.source, self.dest, self.options, self.numbers = source, dest, options, numbers
         self.scale = scale
@@ -87,7 +87,7 @@ class _Packer:
                 if isinstance(member, ValueError):
                     if not self.options.skip_corrupt:
                         raise ValueError(f"{member} Or give --skip-corrupt. Packing then goes on.")
-                    say(f"Skipping: {member}")
+                    log(f"Skipping: {member}")
                     notes["skipped"].append(file.name)
                     continue
                 if member.is_deep:
@@ -159,15 +159,14 @@ class _Destination:
         list(pool.map(urls.remove, [urls.join(self.url, name) for name in tables]))
         if self.is_stale:
             self._mark(False)
-            say("If this is interrupted, leave out --overwrite to go on.")
+            log("If this is interrupted, leave out --overwrite to go on.")
 
     def finish(self, index: layout.Index) -> None:
         current = {entry.name for entries in index.splits.values() for entry in entries}
         for name in self.present:
-            if (
-                PACKED_NAME.fullmatch(name) and name.removesuffix(".json") not in current
-            ) or re.fullmatch(rf"\.{PACKED_NAME.pattern}\.\w+\.partial", name):
+            if PACKED_NAME.fullmatch(name) and name.removesuffix(".json") not in current:
                 urls.remove(urls.join(self.url, name))
+        urls.remove_partial_files(self.url)
         layout.write_index(self.url, index)
         urls.remove(urls.join(self.url, UNFINISHED))
 
@@ -194,9 +193,9 @@ def _write_shards(
     try:
         done = {summary[0].name: summary for summary in readers.map(found, shards) if summary}
         if done:
-            say(f"{len(done):,} of {len(shards):,} shards are there already.")
+            log(f"{len(done):,} of {len(shards):,} shards are there already.")
         missing = [shard for shard in shards if shard.name not in done]
-        with showing(sum(file.size for shard in missing for file in shard.files)) as advance:
+        with progress_bar(sum(file.size for shard in missing for file in shard.files)) as advance:
             for shard in missing:
                 built = packer.build(shard, readers, advance)
                 if shard is missing[0]:
@@ -215,7 +214,7 @@ def pack(source: urls.Url, dest: urls.Url, options: Options) -> layout.Index:
     if source == dest:
         raise ValueError(f"{dest} is the source. Give another folder for the shards.")
     urls.children(dest)  # a missing bucket should not have to wait for a drive's listing
-    files = planning.plan(source, dest, options, say)
+    files = planning.plan(source, dest, options)
     classes = planning.classes_of(files, options)
     numbers = {name: number for number, name in enumerate(classes or ())}
     shards = list(_shards(files, numbers, options))
@@ -223,8 +222,8 @@ def pack(source: urls.Url, dest: urls.Url, options: Options) -> layout.Index:
     if options.levels:
         plan = key_of(plan, options.black_and_white())
     destination = _Destination(dest, plan, options.overwrite)
-    scale = Scale([f"{source}/{file.name}" for file in files], options)
-    say(f"Packing {len(files):,} files ({format_size(sum(it.size for it in files))}) to {dest}")
+    scale = LazyLevels([f"{source}/{file.name}" for file in files], options)
+    log(f"Packing {len(files):,} files ({decimal_size(sum(it.size for it in files))}) to {dest}")
     summaries = _write_shards(_Packer(source, dest, options, numbers, scale), shards, destination)
 
     splits: dict[str, list[layout.Entry]] = {}
@@ -239,7 +238,7 @@ def pack(source: urls.Url, dest: urls.Url, options: Options) -> layout.Index:
 def describe(index: layout.Index) -> str:
     lines = [
         f"{split}: {sum(it.samples for it in entries):,} samples in {len(entries):,} shard(s), "
-        f"{format_size(sum(it.size for it in entries))}"
+        f"{decimal_size(sum(it.size for it in entries))}"
         for split, entries in index.splits.items()
     ]
     if index.classes:

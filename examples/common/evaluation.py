@@ -11,7 +11,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from image_streams import PackedImages
+from common.streaming import PackedImages
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 

@@ -1,21 +1,22 @@
-"""Reads IDX, the format of MNIST and its relatives."""
+"""Reads IDX, the format of MNIST. torchvision wants its own folders, and names no faulty file."""
 
 import gzip
 import math
 import struct
 import zlib
-from pathlib import Path
 
 import numpy as np
 import torch
+
+from torch_xla.utils import gcsfs
 
 GZIP_MAGIC = b"\x1f\x8b"
 UNSIGNED_BYTES_MAGIC = b"\x00\x00\x08"
 
 
-def read_idx(path: Path) -> torch.Tensor:
+def read_idx(path: str) -> torch.Tensor:
     """The uint8 array in a file. Gzip is told from the content, as browsers unpack downloads."""
-    raw = path.read_bytes()
+    raw = gcsfs.read(path)
     if raw.startswith(GZIP_MAGIC):
         try:
             raw = gzip.decompress(raw)

@@ -4,38 +4,37 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
 
-import arguments
-import evaluation
 import podling
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from image_streams import loader_of, open_images
-from remote import location
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
-from vit import Block, VisionTransformer
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import cli, evaluation
+from common.streaming import loader_of, open_images
+from vit_spmd.model import Block, VisionTransformer
 
 # The batch is split along the first. FSDP expects that name, and splits the weights along it too.
 AXES = ("fsdp", "model")
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add, count = parser.add_argument, arguments.at_least
-    add("--data", type=location, help="folder or URL of classes, or a pack; without it, fake data")
+    parser = cli.parser(__doc__)
+    add, count = parser.add_argument, cli.at_least
+    add("--data", help="folder or URL of classes, or a pack; without it, fake data")
     add("--sharding", choices=["data", "fsdp", "tensor"], default="fsdp", help="what to split")
     add("--model-axis", type=count(1), help="devices that share a matrix; 2 if their count is even")
     add("--steps", type=count(1), default=100, help="training steps")
     add("--batch-size", type=count(1), default=64, help="images per step, over all devices")
-    add("--lr", type=arguments.positive_float, default=1e-4, help="learning rate")
+    add("--lr", type=cli.positive_float, default=1e-4, help="learning rate")
     add("--log-steps", type=count(1), default=10, help="steps between lines of the log")
     add("--workers", type=count(0), default=0, help="loader processes")
     add("--image-size", type=count(1), default=224, help="side to scale the images to")
@@ -85,15 +84,13 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     xr.use_spmd()
     torch.manual_seed(0)
     samples = args.steps * args.batch_size
-    try:
+    with cli.exit_on_bad_input():
         training, held_out, classes = open_images(args.data, args.image_size, samples)
         mesh = make_mesh(args.sharding, args.model_axis)
         by_image = xs.ShardingSpec(mesh, ("fsdp", None, None, None), minibatch=True)
         rows = by_image.local_rows(args.batch_size)
         sizes = args.image_size, args.patch_size, args.width, args.depth, args.heads
         model = shard(VisionTransformer(classes, *sizes), mesh, args.sharding)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
     xm.master_print(f"{args.sharding} sharding on the mesh {dict(mesh.shape())}")
 
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)

@@ -1,11 +1,10 @@
 """Trains ResNet-20 with an ordinary PyTorch loop.
 
-Podling needs only `import torch_xla`, which `--device xla` does, and `.to(device)`.
+Podling needs only `import torch_xla`, which common/cli.py has, and `.to(device)`.
 """
 
 import argparse
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,10 @@ from pathlib import Path
 import torch
 from torch import nn
 
-import arguments
-import reporting
-import sampling
-from image_data import Samples, load_images
-from resnet import resnet20
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import cli, reporting, sampling
+from common.images import Samples, load_images
+from common.models import resnet20
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
@@ -30,17 +28,15 @@ class Result:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add, count = parser.add_argument, arguments.at_least
-    add("--device", type=arguments.device, default="xla", help="where to train")
+    parser = cli.parser(__doc__)
+    add, count = parser.add_argument, cli.at_least
+    add("--device", type=cli.device, default="xla", help="where to train")
     add("--data", default="digits", help="digits, cifar10, or a folder or URL of images")
     add("--download-to", type=Path, default="data", help="folder that keeps CIFAR-10")
     add("--image-size", type=count(8), default=32, help="side to scale an image folder's files to")
     add("--epochs", type=count(1), default=3, help="passes over the training images")
     add("--batch-size", type=count(1), default=50, help="images per step")
-    add("--lr", type=arguments.positive_float, default=0.1, help="peak learning rate")
+    add("--lr", type=cli.positive_float, default=0.1, help="peak learning rate")
     add("--shift", type=count(0), default=1, help="most pixels to move a training image by")
     add("--flip", action="store_true", help="mirror half of the training images")
     add("--seed", type=int, default=0, help="for the weights, the batches and their augmentation")
@@ -68,37 +64,28 @@ def augment(images: torch.Tensor, shift: int, flip: bool) -> torch.Tensor:
 def train(model: nn.Module, data: Samples, normalize: Transform, args: argparse.Namespace) -> float:
     """Trains the model and returns the images per second, compiling included."""
     batches = sampling.training_batches(len(data), args.batch_size, args.epochs)
-    steps = len(batches)
     optimizer = torch.optim.SGD(
         model.parameters(), args.lr, momentum=0.9, weight_decay=5e-4, nesterov=True
     )
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=steps)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, args.lr, total_steps=len(batches))
+
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        images = normalize(augment(data.images[batch], args.shift, args.flip)).to(args.device)
+        loss = nn.functional.cross_entropy(model(images), data.labels[batch].to(args.device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        return loss
 
     model.train()
-    start = time.perf_counter()
-    with reporting.progress_bar() as progress:
-        task = progress.add_task("starting", total=steps)
-        for step, batch in enumerate(batches, 1):
-            images = normalize(augment(data.images[batch], args.shift, args.flip)).to(args.device)
-            labels = data.labels[batch].to(args.device)
-            loss = nn.functional.cross_entropy(model(images), labels)
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            progress.advance(task)
-            # The last read also keeps the clock running until the device has finished.
-            if step % reporting.STEPS_PER_READ == 0 or step == steps:
-                progress.update(task, description=f"loss {loss.item():.3f}")
-        return batches.numel() / (time.perf_counter() - start)
+    return reporting.run_steps(step, batches)
 
 
 def main(argv: Sequence[str] | None = None) -> Result:
     args = parse_arguments(argv)
-    try:
+    with cli.exit_on_bad_input():
         data = load_images(args.data, args.image_size, args.download_to)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
     print(
         f"{len(data.training):,} training and {len(data.held_out):,} held-out images, "
         f"{len(data.classes)} classes, on {args.device}"

@@ -7,6 +7,7 @@ import argparse
 import math
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,29 +16,29 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
-import arguments
 import podling
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from podling.data import ShardedDataset
-from resnet import conv_norm
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 from torch_xla.experimental.distributed_checkpoint import CheckpointManager
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import cli
+from common.models import conv_norm
+
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add, count = parser.add_argument, arguments.at_least
+    parser = cli.parser(__doc__)
+    add, count = parser.add_argument, cli.at_least
     add("--data", required=True, help="folder or URL that `podling pack --test-fraction` wrote")
     add("--output", required=True, help="folder or URL for the checkpoints and model.pt")
     add("--model", choices=["tiny", "resnet18", "resnet50"], default="resnet18", help="to train")
     add("--image-size", type=count(8), default=224, help="side to crop the frames to")
     add("--epochs", type=count(1), default=10, help="passes over the training frames")
     add("--batch-size", type=count(2), default=64, help="frames per step on each device")
-    add("--lr", type=arguments.positive_float, default=1e-3, help="peak learning rate")
+    add("--lr", type=cli.positive_float, default=1e-3, help="peak learning rate")
     add("--workers", type=count(0), default=4, help="loader processes for each device")
     add("--save-every", type=count(1), default=500, help="steps between checkpoints")
     add("--log-every", type=count(1), default=50, help="steps between lines of the log")
@@ -149,11 +150,9 @@ def run(ordinal: int, args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
-    try:  # once, before each replica would report the same
+    with cli.exit_on_bad_input():  # once, before each replica would report the same
         open_data(args)
         CheckpointManager(args.output, 1, chkpt_on_preemption=False).all_steps()
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
     torch_xla.launch(run, (args,))
 
 

@@ -2,9 +2,10 @@
 
 import argparse
 import math
+import re
 import sys
 import tempfile
-import time
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,15 +13,17 @@ from pathlib import Path
 import torch
 import transformers
 
-import arguments
-import plain_text
-import remote
-import reporting
-import sampling
-import text_data
+import torch_xla.runtime as xr
+from podling.data import read_text
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import cli, reporting, sampling
+from common.texts import movie_reviews
 
 # The fused attention kernels work on blocks of this many tokens.
 BLOCK = 128
+# A tokenizer needs a hundred times its text's memory, so it gets pieces that end with a word.
+PIECE = re.compile(r".{1,100000}\S{0,1000}", re.DOTALL)
 
 LossOf = Callable[[torch.Tensor], torch.Tensor]
 
@@ -34,22 +37,20 @@ class Result:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add, count = parser.add_argument, arguments.at_least
-    add("--device", type=arguments.device, default="xla", help="where to train")
+    parser = cli.parser(__doc__)
+    add, count = parser.add_argument, cli.at_least
+    add("--device", type=cli.device, default="xla", help="where to train")
     add(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hugging Face name or folder"
     )
-    add("--data", type=remote.location, help="text file or URL; without it, movie reviews")
+    add("--data", help="text file or URL; without it, movie reviews")
     add("--encoding", default="utf-8", help="of a file that has no byte-order mark")
     add("--output", type=Path, default="finetuned_lm", help="folder to save the model in")
     add("--length", type=count(BLOCK), default=BLOCK, help=f"tokens a row, a multiple of {BLOCK}")
     add("--batch-size", type=count(1), default=2, help="rows per step")
     add("--steps", type=count(1), default=20, help="the text repeats if it is too short for them")
     add("--held-out-size", type=count(1), default=8, help="most rows to evaluate on")
-    add("--lr", type=arguments.positive_float, default=1e-4, help="the starting rate")
+    add("--lr", type=cli.positive_float, default=1e-4, help="the starting rate")
     add(
         "--precision",
         choices=["auto", "bfloat16", "float32"],
@@ -64,20 +65,34 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def is_accelerator(device: torch.device) -> bool:
-    if device.type != "xla":
-        return device.type != "cpu"
-    import torch_xla.runtime as xr
-
-    return xr.device_type() != "CPU"
+    return xr.device_type() != "CPU" if device.type == "xla" else device.type != "cpu"
 
 
-def load_text(args: argparse.Namespace) -> str:
-    if args.data is None:
+def load_text(path: str | None, encoding: str = "utf-8") -> str:
+    if path is None:
         # The package has all the praise first, so the held-out end would be only blame.
-        texts = text_data.movie_reviews().texts
+        texts = movie_reviews().texts
         order = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0))
         return "\n".join(texts[i] for i in order.tolist())
-    return plain_text.read(args.data, args.encoding)
+    # The tokenizer knows composed accents.
+    return unicodedata.normalize("NFC", read_text(path, encoding)).strip()
+
+
+def cut_into_rows(
+    text: str, tokenizer: transformers.PreTrainedTokenizerBase, length: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Training rows, and the last tenth as held-out ones. All are full, so none needs a mask."""
+    pieces = (tokenizer.encode(it[0], add_special_tokens=False) for it in PIECE.finditer(text))
+    tokens = torch.cat([torch.LongTensor(piece) for piece in pieces])
+    count = len(tokens) // length
+    if count < 2:
+        raise ValueError(
+            f"the text has {len(tokens):,} tokens, but one row to train on and one to hold out "
+            f"need {2 * length:,}; give more text{' or a smaller --length' * (length > BLOCK)}"
+        )
+    whole = tokens[: count * length].view(count, length)
+    held_out = max(count // 10, 1)
+    return whole[:-held_out], whole[-held_out:]
 
 
 def load_model(
@@ -119,35 +134,28 @@ def train(
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=args.steps)
 
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        loss = loss_of(rows[batch])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        return loss
+
     model.train()
-    start = time.perf_counter()
-    with reporting.progress_bar() as progress:
-        task = progress.add_task("starting", total=args.steps)
-        for step, batch in enumerate(batches, 1):
-            loss = loss_of(rows[batch])
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            progress.advance(task)
-            # The last read also keeps the clock running until the device has finished.
-            if step % reporting.STEPS_PER_READ == 0 or step == args.steps:
-                progress.update(task, description=f"loss {loss.item():.3f}")
-        return batches.numel() * args.length / (time.perf_counter() - start)
+    return reporting.run_steps(step, batches) * args.length
 
 
 def main(argv: Sequence[str] | None = None) -> Result:
     args = parse_arguments(argv)
     # The tokenizer would warn that the text is longer than a row may be.
     transformers.logging.set_verbosity_error()
-    try:
-        text = load_text(args)
+    with cli.exit_on_bad_input():
+        text = load_text(args.data, args.encoding)
         tokenizer, model = load_model(args.model, args.length)
-        training, held_out = plain_text.rows(text, tokenizer, args.length)
+        training, held_out = cut_into_rows(text, tokenizer, args.length)
         check_output(args.output)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
     held_out = held_out[: args.held_out_size]
     narrow = (
         is_accelerator(args.device) if args.precision == "auto" else args.precision != "float32"

@@ -4,32 +4,31 @@ import argparse
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torchvision
 from torch import nn
 
-import arguments
-import evaluation
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
-from image_streams import Images, loader_of, open_images
-from remote import location
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import cli, evaluation
+from common.streaming import Images, loader_of, open_images
 
 IMAGENET_SIZE = 1_281_167
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = cli.parser(__doc__)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--datadir", type=location, help="folder or URL of classes, or a pack")
+    source.add_argument("--datadir", help="folder or URL of classes, or a pack")
     source.add_argument("--fake_data", action="store_true", help="train on noise")
-    add, count = parser.add_argument, arguments.at_least
+    add, count = parser.add_argument, cli.at_least
     add("--sharding", choices=["batch"], help="run one SPMD program instead of replicas")
     add("--model", choices=["resnet18", "resnet50"], default="resnet50", help="from torchvision")
     add("--img_dim", type=count(32), default=224, help="side to scale the images to")
@@ -38,7 +37,7 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--num_steps", type=count(1), help="most steps in an epoch")
     add("--log_steps", type=count(1), default=20, help="steps between lines of the log")
     add("--num_workers", type=count(0), default=4, help="loader processes for each replica")
-    add("--lr", type=arguments.positive_float, default=0.1, help="peak learning rate")
+    add("--lr", type=cli.positive_float, default=0.1, help="peak learning rate")
     return parser.parse_args(argv)
 
 
@@ -94,10 +93,8 @@ def train(
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
-    try:
+    with cli.exit_on_bad_input():
         data = open_images(args.datadir, args.img_dim, IMAGENET_SIZE)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
     if args.sharding:
         xr.use_spmd()
         train(0, *data, args)

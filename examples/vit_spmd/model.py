@@ -5,7 +5,8 @@ from torch import nn
 
 
 class Block(nn.Module):
-    """Queries, keys and values have a matrix each, so that splitting its rows splits the heads."""
+    """Unlike torchvision's, it has a matrix each for queries, keys and values, so that splitting
+    its rows splits the heads."""
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()

@@ -1,16 +1,32 @@
-"""Types for the command-line arguments that the examples share."""
+"""The examples' command lines."""
 
 import argparse
+import contextlib
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 
 import torch
 
+import torch_xla  # noqa: F401 (it adds the device xla)
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+
+
+@contextlib.contextmanager
+def exit_on_bad_input() -> Iterator[None]:
+    """With one line that names the cause, and status 1."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
 
 def device(name: str) -> torch.device:
-    """The named device, with its backend loaded. Other devices work without Podling installed."""
-    if name.partition(":")[0] == "xla":
-        import torch_xla  # noqa: F401
     try:
         return torch.device(name)
     except RuntimeError:

@@ -3,7 +3,6 @@
 import argparse
 import sys
 import textwrap
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,48 +11,13 @@ import torch
 import transformers
 from torch import nn
 
-import arguments
-import remote
-import reporting
-import sampling
-import text_data
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
 
-
-class StackedEncoders(nn.Module):
-    """The second encoder reads the first one's hidden states in place of word embeddings."""
-
-    def __init__(self, pretrained: str, classes: int) -> None:
-        super().__init__()
-        self.first, self.second = (
-            transformers.AutoModel.from_pretrained(
-                pretrained,
-                dtype=torch.float32,
-                add_pooling_layer=False,
-                # Dropout would shift the statistics that `standardize` keeps for evaluation.
-                hidden_dropout_prob=0.0,
-                attention_probs_dropout_prob=0.0,
-            )
-            for _ in range(2)
-        )
-        # The vocabulary is two thirds of XLM-R's weights, and a small data set uses little of it.
-        self.first.get_input_embeddings().requires_grad_(False)
-        self.second.set_input_embeddings(None)
-        width = 2 * self.first.config.hidden_size
-        # XLM-R gives all texts nearly the same vector, and the head needs their differences.
-        self.standardize = nn.BatchNorm1d(width, momentum=0.3, affine=False)
-        self.head = nn.Linear(width, classes)
-        nn.init.zeros_(self.head.weight)
-
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> torch.Tensor:
-        # Transformers reads a 2-D mask to see if it is all ones, which would split the step.
-        visible = attention_mask.bool()[:, None, None]
-        lower = self.first(input_ids, attention_mask=visible).last_hidden_state
-        upper = self.second(inputs_embeds=lower, attention_mask=visible).last_hidden_state
-        # The second encoder was not pretrained on hidden states and at first loses most of what
-        # they say, so the head sees both outputs.
-        hidden = torch.cat([lower, upper], dim=-1)
-        mask = attention_mask.unsqueeze(-1).to(hidden.dtype)
-        return self.head(self.standardize((hidden * mask).sum(1) / mask.sum(1)))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import cli, reporting, sampling, texts
+from stacked_xlmr.model import StackedEncoders
 
 
 @dataclass(frozen=True)
@@ -65,18 +29,12 @@ class Result:
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add, count = parser.add_argument, arguments.at_least
-    add("--device", type=arguments.device, default="xla", help="where to train")
+    parser = cli.parser(__doc__)
+    add, count = parser.add_argument, cli.at_least
+    add("--device", type=cli.device, default="xla", help="where to train")
     add("--all-devices", action="store_true", help="split the weights and batches over all of xla")
     add("--model", default="FacebookAI/xlm-roberta-base", help="Hugging Face name or folder")
-    add(
-        "--data",
-        type=remote.location,
-        help="CSV or JSON Lines file or URL; without it, movie reviews",
-    )
+    add("--data", help="CSV or JSON Lines file or URL; without it, movie reviews")
     add("--text-column", default="text", help="column or key that holds the text")
     add("--label-column", default="label", help="column or key that holds the class")
     add("--encoding", default="utf-8", help="of a file that has no byte-order mark")
@@ -86,8 +44,8 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--max-length", type=count(3), default=32, help="tokens that each text is padded or cut to")
     add("--epochs", type=count(1), default=1, help="passes over the training texts")
     add("--batch-size", type=count(2), default=16, help="texts per step")
-    add("--lr", type=arguments.positive_float, default=1e-5, help="the encoders' starting rate")
-    add("--head-lr", type=arguments.positive_float, default=1e-3, help="the head's starting rate")
+    add("--lr", type=cli.positive_float, default=1e-5, help="the encoders' starting rate")
+    add("--head-lr", type=cli.positive_float, default=1e-3, help="the head's starting rate")
     add("--seed", type=int, default=0, help="for the head and the order of batches")
     args = parser.parse_args(argv)
     if args.all_devices and args.device != torch.device("xla"):
@@ -95,10 +53,10 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def load_data(args: argparse.Namespace) -> text_data.LabelledTexts:
+def load_data(args: argparse.Namespace) -> texts.LabelledTexts:
     if args.data is None:
-        return text_data.movie_reviews()
-    return text_data.read_texts(args.data, args.text_column, args.label_column, args.encoding)
+        return texts.movie_reviews()
+    return texts.read_texts(args.data, args.text_column, args.label_column, args.encoding)
 
 
 def load_model(
@@ -120,10 +78,6 @@ def load_model(
 
 def spread(model: nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
     """Splits the weights over all xla devices, and returns the function that splits a batch."""
-    import torch_xla.distributed.spmd as xs
-    import torch_xla.runtime as xr
-    from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullyShardedDataParallel
-
     xr.use_spmd()
     mesh = xs.get_1d_mesh("fsdp")
     SpmdFullyShardedDataParallel(model, mesh=mesh)  # marks the model's own parameters
@@ -139,28 +93,22 @@ def train(
 ) -> float:
     """Trains the model and returns the texts per second, compiling included."""
     batches = sampling.training_batches(len(labels), args.batch_size, args.epochs)
-    steps = len(batches)
     encoders = [*model.first.parameters(), *model.second.parameters()]
     optimizer = torch.optim.AdamW(
         [{"params": encoders}, {"params": model.head.parameters(), "lr": args.head_lr}], args.lr
     )
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=steps)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=len(batches))
+
+    def step(batch: torch.Tensor) -> torch.Tensor:
+        loss = nn.functional.cross_entropy(logits_of(batch), labels[batch].to(args.device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        return loss
 
     model.train()
-    start = time.perf_counter()
-    with reporting.progress_bar() as progress:
-        task = progress.add_task("starting", total=steps)
-        for step, batch in enumerate(batches, 1):
-            loss = nn.functional.cross_entropy(logits_of(batch), labels[batch].to(args.device))
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            progress.advance(task)
-            # The last read also keeps the clock running until the device has finished.
-            if step % reporting.STEPS_PER_READ == 0 or step == steps:
-                progress.update(task, description=f"loss {loss.item():.3f}")
-        return batches.numel() / (time.perf_counter() - start)
+    return reporting.run_steps(step, batches)
 
 
 def main(argv: Sequence[str] | None = None) -> Result:
@@ -168,15 +116,13 @@ def main(argv: Sequence[str] | None = None) -> Result:
     # It would list the checkpoint's language-model head, which is left out on purpose.
     transformers.logging.set_verbosity_error()
     torch.manual_seed(args.seed)
-    try:
+    with cli.exit_on_bad_input():
         data = load_data(args)
         training, held_out = sampling.hold_out(data.labels)
         if args.output.is_dir():
             raise ValueError(f"--output {args.output} is a folder; give the name of a file")
         args.output.parent.mkdir(parents=True, exist_ok=True)
         tokenizer, model = load_model(args.model, len(data.classes), args.max_length)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
     training, held_out = training[: args.train_size], held_out[: args.held_out_size]
     print(
         f"{len(training):,} training and {len(held_out):,} held-out texts of {len(data.texts):,}, "

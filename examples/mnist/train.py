@@ -3,26 +3,21 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-import arguments
-import evaluation
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from image_data import ImageData, load_images
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-
-def network(channels: int, classes: int) -> nn.Module:
-    return nn.Sequential(
-        *(nn.Conv2d(channels, 16, 5), nn.MaxPool2d(2), nn.ReLU()),
-        *(nn.Conv2d(16, 32, 5), nn.AdaptiveMaxPool2d(4), nn.ReLU()),
-        *(nn.Flatten(), nn.Dropout(0.2), nn.Linear(32 * 4 * 4, classes)),
-    )
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import cli, evaluation
+from common.images import ImageData, load_images
+from common.models import convnet
 
 
 def train(ordinal: int, data: ImageData, args: argparse.Namespace) -> None:
@@ -31,7 +26,7 @@ def train(ordinal: int, data: ImageData, args: argparse.Namespace) -> None:
         TensorDataset(part.images / 255, part.labels) for part in (data.training, data.held_out)
     )
     torch.manual_seed(args.seed)
-    model = network(data.training.images.shape[1], len(data.classes)).to(device)
+    model = convnet(data.training.images.shape[1], len(data.classes)).to(device)
     xm.broadcast_master_param(model)
     optimizer = torch.optim.Adam(model.parameters(), args.lr)
 
@@ -53,20 +48,16 @@ def train(ordinal: int, data: ImageData, args: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add, count = parser.add_argument, arguments.at_least
+    parser = cli.parser(__doc__)
+    add, count = parser.add_argument, cli.at_least
     add("--data", default="digits", help="digits, or a folder or URL of IDX files or images")
     add("--epochs", type=count(1), default=5, help="passes over the training images")
     add("--batch-size", type=count(1), default=25, help="images per step on each replica")
-    add("--lr", type=arguments.positive_float, default=3e-3, help="learning rate")
+    add("--lr", type=cli.positive_float, default=3e-3, help="learning rate")
     add("--seed", type=int, default=0, help="for the weights and dropout")
     args = parser.parse_args(argv)
-    try:
+    with cli.exit_on_bad_input():
         data = load_images(args.data, 28)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
     torch_xla.launch(train, (data, args))
 
 

@@ -1,7 +1,16 @@
-"""The small ResNet of He et al. (2015), section 4.2, for images of about 32 x 32 pixels."""
+"""The small networks that torchvision lacks."""
 
 import torch
 from torch import nn
+
+
+def convnet(channels: int, classes: int) -> nn.Module:
+    """For digits of 28 x 28 pixels."""
+    return nn.Sequential(
+        *(nn.Conv2d(channels, 16, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(16, 32, 5), nn.AdaptiveMaxPool2d(4), nn.ReLU()),
+        *(nn.Flatten(), nn.Dropout(0.2), nn.Linear(32 * 4 * 4, classes)),
+    )
 
 
 def conv_norm(in_channels: int, out_channels: int, kernel: int, stride: int = 1) -> nn.Sequential:
@@ -28,7 +37,7 @@ class ResidualBlock(nn.Module):
 
 
 def resnet20(in_channels: int = 3, classes: int = 10) -> nn.Sequential:
-    """Three stages of three blocks, from images [batch, in_channels, height, width] to logits."""
+    """The ResNet of He et al. (2015), section 4.2, for images of about 32 x 32 pixels."""
     layers: list[nn.Module] = [conv_norm(in_channels, 16, 3), nn.ReLU()]
     for before, width, stride in [(16, 16, 1), (16, 32, 2), (32, 64, 2)]:
         layers += [

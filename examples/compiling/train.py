@@ -1,25 +1,27 @@
-"""Trains the network of mnist.py under torch.compile, torch_xla.compile or capture."""
+"""Trains a small convolutional network under torch.compile, torch_xla.compile or capture."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import nn
 
-import arguments
 import podling
-import sampling
 import torch_xla
-from image_data import ImageData, load_images
-from mnist import network
 from torch_xla.debug import metrics
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import cli, sampling
+from common.images import ImageData, load_images
+from common.models import convnet
 
 
 def train(data: ImageData, args: argparse.Namespace) -> float:
     """Returns the held-out accuracy."""
     torch.manual_seed(0)
-    model = network(data.training.images.shape[1], len(data.classes)).to("xla")
+    model = convnet(data.training.images.shape[1], len(data.classes)).to("xla")
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     forward = torch.compile(model, backend="openxla") if args.compiler == "torch" else model
 
@@ -43,24 +45,15 @@ def train(data: ImageData, args: argparse.Namespace) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> float:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    add, count = parser.add_argument, arguments.at_least
-    add(
-        "--compiler",
-        choices=["torch", "torch_xla", "capture"],
-        default="torch",
-        help="which one",
-    )
+    parser = cli.parser(__doc__)
+    add, count = parser.add_argument, cli.at_least
+    add("--compiler", choices=["torch", "torch_xla", "capture"], default="torch", help="which one")
     add("--data", default="digits", help="digits, or a folder of IDX files or images")
     add("--epochs", type=count(1), default=3, help="passes over the training images")
     add("--batch-size", type=count(1), default=50, help="images per step")
     args = parser.parse_args(argv)
-    try:
+    with cli.exit_on_bad_input():
         data = load_images(args.data, 28)
-    except (OSError, ValueError) as error:
-        sys.exit(f"error: {error}")
     accuracy = train(data, args)
     print(f"held-out accuracy: {accuracy:.1%}")
     print(f"compiles:          {metrics.counter_value('UncachedCompile')}")

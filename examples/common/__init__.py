@@ -1,0 +1,1 @@
+"""What several examples share: flags, data, models and reports."""

@@ -1,0 +1,3 @@
+from stacked_xlmr.model import StackedEncoders
+
+__all__ = ["StackedEncoders"]
