@@ -186,6 +186,12 @@ def test_a_table_that_is_wrong_says_where(tmp_path, table, message):
     assert not (tmp_path / "pack").exists()
 
 
+def test_a_title_that_names_the_chosen_column_is_no_header(tmp_path):
+    files = {"v/1.png": picture(), "l.csv": "Art\n\nfile|Art|age\nv|chât|3\n".encode("utf-32")}
+    dest = packed(tmp_path, files, labels=f"{tmp_path}/source/l.csv", label_column="art")
+    assert contents(dest) == {"v/1": "chât"}
+
+
 def test_numbers_in_a_table_keep_their_order_and_other_files_their_bytes(tmp_path):
     table = b"name,target,split\na,1.0E+01,train\nb,2.0,train\nc,2.0,Test\n"
     files = {"a.wav": b"A", "b.wav": b"B", "c.wav": b"C", "l.csv": table}

@@ -48,6 +48,11 @@ def test_chosen_columns_and_encoding(read):
     assert (data.texts, data.classes) == (["café", "thé"], ["1", "5"])
 
 
+@pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_outranks_the_encoding(read, saved_as):
+    assert read(CSV.encode(saved_as), encoding="cp1252").texts[0] == "Très bien, merci"
+
+
 def test_a_whole_number_is_one_class_however_it_is_written(read):
     data = read("".join(f'{{"text": "a", "label": {x}}}\n' for x in ["0", "1", "1.0", '"1"']))
     assert (data.classes, data.labels.tolist()) == (["0", "1"], [0, 1, 1, 1])
@@ -73,6 +78,7 @@ def test_a_text_may_be_longer_than_the_csv_modules_limit(read):
         ('text,label\n"a\nb",x\nc,\n', "line 4 has no 'label'"),
         ("text,label\n,x\n", "line 2 has no 'text'"),
         ("text,label\nwell, fine,x\n", "line 2 has more fields than the header"),
+        ("text,label,\nwell, fine,x\n", "line 2 has more fields than the header"),
         ('text,label\n"a,x\nb,y\n', "line 2 has a stray or unclosed quote"),
         ("text,label\na,good\nb,good.\n", "line 3 has the label 'good.'"),
         ("text,label\na,good\nb,Good\n", "line 3 has the label 'Good'"),
