@@ -41,7 +41,7 @@ $(VENV)/.built: $(VENV)/.tools pyproject.toml packaging/torch_xla/pyproject.toml
 	touch $@
 
 demo: build
-	$(BIN)/python examples/resnet_cifar.py $(ARGS)
+	$(BIN)/python examples/resnet_cifar/train.py $(ARGS)
 
 # For a named Python or torch, the script fetches what it needs.
 NAMED := $(TORCH)$(filter-out file,$(origin PYTHON))
