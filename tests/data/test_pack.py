@@ -71,7 +71,7 @@ def test_an_index_that_cannot_be_read_says_why(tmp_path):
 
 
 def test_the_command_packs_an_untidy_folder(tmp_path, bucket, monkeypatch, capsys):
-    from podling_cli import main
+    from podling_cli.main import main
 
     jpeg, cat = picture(kind="JPEG"), unicodedata.normalize("NFD", "kätzchen")
     files = {"Hund/a.JPG": jpeg, "Hund/a.png": picture(), f"{cat}/猫 v1.2.Jpeg": jpeg}
@@ -184,6 +184,12 @@ def test_a_table_that_is_wrong_says_where(tmp_path, table, message):
     with pytest.raises(ValueError, match=message):
         packed(tmp_path, files, labels=f"{tmp_path}/source/l.csv")
     assert not (tmp_path / "pack").exists()
+
+
+def test_a_title_that_names_the_chosen_column_is_no_header(tmp_path):
+    files = {"v/1.png": picture(), "l.csv": "Art\n\nfile|Art|age\nv|chât|3\n".encode("utf-32")}
+    dest = packed(tmp_path, files, labels=f"{tmp_path}/source/l.csv", label_column="art")
+    assert contents(dest) == {"v/1": "chât"}
 
 
 def test_numbers_in_a_table_keep_their_order_and_other_files_their_bytes(tmp_path):

@@ -3,13 +3,11 @@
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from podling import _engine
 from podling.data.order import Stages
-from podling.distributed import exchange
 from podling.job import job
-from podling.runtime import ranks, topology
+from podling.runtime import ranks
 
 MOST_STAGES = 200
 
@@ -40,7 +38,7 @@ class Position(NamedTuple):
         return Position(self.epoch, (*earlier, (world, taken + samples)))
 
 
-class Reading(NamedTuple):
+class IterationSpec(NamedTuple):
     """All that decides the samples of a pass."""
 
     place: Place
@@ -54,37 +52,29 @@ def is_replica() -> bool:
 
 
 def find_place() -> Place:
-    """Without starting the runtime, which a job on plain torch.distributed does not want."""
-    if is_replica():
-        return Place(*exchange.place(), job.process().local_count * len(_engine.local_devices()))
-    if ranks.is_spmd() or job.has_given_rank():
-        process = job.process()
-        # By its devices, so that a row of the batch is the same wherever its host comes back.
-        rank = topology.process_index() if ranks.is_spmd() and _engine.started() else process.rank
-        return Place(rank, process.count, process.local_count)
-    if dist.is_available() and dist.is_initialized():
-        return Place(dist.get_rank(), dist.get_world_size(), 1)
-    return Place(0, 1, 1)
+    # Ranks follow the devices, so a row of the batch is the same wherever its host comes back.
+    own = job.current().known_place()
+    return Place(own.rank, own.count, own.local_count)
 
 
-class Board:
+class SharedState:
     """The next pass, for persistent workers too."""
 
     def __init__(self) -> None:
         size = _REST + 4 + 2 * (MOST_STAGES + 1)
         self._values = torch.zeros(size, dtype=torch.int64, device="cpu").share_memory_()
 
-    def post(self, reading: Reading, is_tracked: bool = False) -> None:
-        place, (epoch, stages), attempt, step = reading
+    def publish(self, spec: IterationSpec, is_tracked: bool = False) -> None:
+        place, (epoch, stages), attempt, step = spec
         numbers = [number for stage in stages for number in stage]
         values = [*place, attempt, step, epoch, len(numbers), *numbers]
         self._values.numpy()[:_TOKENS] = is_tracked, 0
         self._values.numpy()[_PLACE : _PLACE + len(values)] = values
 
-    def reading(self) -> Reading:
+    def spec(self) -> IterationSpec:
         attempt, step, epoch, count, *numbers = self._values[_REST:].tolist()
         stages = tuple(zip(numbers[:count:2], numbers[1:count:2], strict=True))
-        return Reading(self.place, Position(epoch, stages), attempt, step)
+        return IterationSpec(self.place, Position(epoch, stages), attempt, step)
 
     @property
     def place(self) -> Place:

@@ -1,7 +1,8 @@
 """Connects the engine to PyTorch and to the interpreter, once, at import."""
 
 import atexit
-from typing import Any
+import functools
+from typing import Any, Protocol
 
 import torch
 from torch.optim.optimizer import (
@@ -14,7 +15,8 @@ from podling.checkpoint import torch_save
 from podling.compile import kernels
 from podling.distributed import process_group
 from podling.integrations import import_hooks, pytorch
-from podling.job import compiles
+from podling.integrations.pytorch import dry_run as pytorch_dry_run
+from podling.job import compiles, job
 from podling.runtime import (
     attention_masks,
     decompositions,
@@ -27,31 +29,31 @@ from podling.runtime import (
     steps,
     tpu_info,
 )
-from podling_host.base.environment import variable
-
-_dry_run: Any = None
 
 
-def _start() -> Any:
+class DryRun(Protocol):
+    """What `podling fit` gives the runtime in place of the other ranks and the devices."""
+
+    job: job.Job
+
+    def client(self) -> Any: ...
+    def watch_steps(self) -> None: ...
+
+
+def _start(dry_run: DryRun | None) -> Any:
     pytorch.run_backward_on_callers_thread()
     import_hooks.report()
-    if _dry_run:
-        return _dry_run.client()
+    if dry_run:
+        return dry_run.client()
     choice = plugins.choose()
     disk_cache.start()
     diagnostics.follow_variables()
     return choice
 
 
-def _join_dry_run(folder: str) -> None:
-    global _dry_run
-    from podling.dry_run.recording import Recording
-
-    _dry_run = Recording(folder)
-
-
-def install() -> None:
-    _engine.install(_start, decompositions.find_decomposition, fallback.warn_of_fallback)
+def install(dry_run: DryRun | None) -> None:
+    start = functools.partial(_start, dry_run)
+    _engine.install(start, decompositions.find_decomposition, fallback.warn_of_fallback)
     _engine.on_compile(compiles.observe)
     _engine.seed_all(torch.initial_seed())
     _engine.on_round(steps.run_closures)
@@ -68,7 +70,9 @@ def install() -> None:
     diagnostics.install()
     tpu_info.announce_simulation()
     atexit.register(_engine.prepare_exit)
-    if folder := variable("PODLING_DRY_RUN"):
-        _join_dry_run(folder)
+    if dry_run:
+        job.use(dry_run.job)
+        pytorch_dry_run.apply()
+        dry_run.watch_steps()
     else:
         steps.finish_at_exit()
