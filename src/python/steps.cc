@@ -4,6 +4,7 @@
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "aten/tensor/access.h"
@@ -51,7 +52,31 @@ std::function<void(Args...)> above_autograd(std::function<void(Args...)> hook) {
   };
 }
 
+// None for what is on the device, or is no counter.
+py::object counter(py::handle value) {
+  if (THPVariable_Check(value.ptr())) {
+    const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+    return tensor.is_cpu() && tensor.numel() == 1 ? value.attr("item")() : py::none();
+  }
+  const bool is_number = py::isinstance<py::int_>(value) || py::isinstance<py::float_>(value);
+  return is_number ? py::reinterpret_borrow<py::object>(value) : py::none();
+}
+
+// Of an optimizer's state, by the id of each parameter. In Python it takes 4% of a step's host
+// time.
+py::dict counters_of(const py::dict& state) {
+  py::dict all;
+  for (const auto& [parameter, entries] : state) {
+    if (!py::isinstance<py::dict>(entries)) continue;
+    const py::dict own;
+    for (const auto& [key, value] : entries.cast<py::dict>()) own[key] = counter(value);
+    all[py::int_(reinterpret_cast<uintptr_t>(parameter.ptr()))] = own;
+  }
+  return all;
+}
+
 void bind_failures(py::module_& module) {
+  module.def("counters_of", counters_of);
   module.def(
       "position",
       [](int device) {

@@ -45,7 +45,7 @@ def device(index: int | None = None) -> torch.device:
 
 
 def is_xla(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == "xla"
+    return isinstance(value, torch.Tensor) and value.is_xla
 
 
 def require_xla(op: str, *values: Any) -> None:

@@ -13,14 +13,6 @@ from podling import _engine
 from podling.runtime.devices import is_xla
 from podling.runtime.steps import Position, drop_closures_after
 
-_KEPT = object()  # a value that is on the device, or is no counter
-
-
-def _counter(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.item() if value.is_cpu and value.numel() == 1 else _KEPT
-    return value if isinstance(value, int | float) else _KEPT
-
 
 @dataclass
 class _OptimizerStep:
@@ -45,7 +37,7 @@ class _OptimizerStep:
             for key in state.keys() - before.keys():
                 del state[key]
             for key, value in before.items():
-                if value is _KEPT:
+                if value is None:
                     continue
                 if isinstance(state.get(key), torch.Tensor):
                     state[key].fill_(value)
@@ -71,16 +63,13 @@ def before_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if device is None:
         return
     first_open = _engine.begin_optimizer_step(device)
-    counters = {
-        id(parameter): {key: _counter(value) for key, value in state.items()}
-        for parameter, state in optimizer.state.items()
-        if isinstance(state, dict)
-    }
+    state = optimizer.state  # a wrapper's may be any mapping
+    counters = _engine.counters_of(state if isinstance(state, dict) else dict(state))
     with _lock:
         steps = _open_steps[device]
         while steps and (steps[0].end is None or steps[0].end[0] < first_open):
             steps.popleft()
-        steps.append(_OptimizerStep(weakref.ref(optimizer), id(optimizer.state), counters))
+        steps.append(_OptimizerStep(weakref.ref(optimizer), id(state), counters))
 
 
 def after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

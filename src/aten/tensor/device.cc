@@ -44,7 +44,8 @@ struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   // Autograd asks at the first backward of any kind, starts a thread for each device, and from then
-  // on forbids fork. So there are none until the client has started; _patches.py does the rest.
+  // on forbids fork. So there are none until the client has started. The package sees to it that
+  // a pass that reaches xla needs none.
   c10::DeviceIndex deviceCount() const noexcept override {
     return static_cast<c10::DeviceIndex>(graph::started_devices().size());
   }

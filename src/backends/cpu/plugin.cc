@@ -10,9 +10,18 @@
 namespace podling::cpu {
 namespace {
 
+// The plugin allocates a program's scratch memory and results anew for each run. By default malloc
+// maps and unmaps blocks of that size, so every page of them would be faulted in at every step.
+void keep_freed_memory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TOP_PAD, 64 << 20);  // a whole heap of a thread's arena, which then stays mapped
+  mallopt(M_TRIM_THRESHOLD, 256 << 20);
+}
+
 runtime::Tuning tune(const runtime::Plugin& plugin) {
   const bool is_connected = connect_host_calls(plugin);
   if (runtime::flag("PODLING_ONLY_XLA")) return {};
+  keep_freed_memory();
   // Without it XLA copies each weight, lest the update overtake the backward pass that reads it.
   return {runtime::flag_override("xla_cpu_copy_insertion_use_region_analysis", true), is_connected,
           // The compiler needs the memory, and the new program has other sizes.
