@@ -14,7 +14,7 @@ from gpu_check.running import PartError, Run
 
 LEFT_OUT = {
     **dict.fromkeys(
-        ("benchmarks", "cli", "diagnostics", "engine", "runtime"), "they are about the CPU"
+        ("benchmarks", "cli", "diagnostics", "docs", "engine", "runtime"), "they are about the CPU"
     ),
     **dict.fromkeys(("checkpoints", "data", "storage"), "they need the storage emulator"),
     **dict.fromkeys(("install", "integrations"), "they need a network"),

@@ -8,6 +8,7 @@
 #include "passes/gathered_weights.h"
 #include "passes/safeguards.h"
 #include "passes/site.h"
+#include "passes/stationary_weights.h"
 
 namespace podling::passes {
 namespace {
@@ -69,6 +70,8 @@ class Partitioner {
       rewrite_look_up(it, std::move(operands));
     } else if (is_grouped_convolution(it)) {
       convolve_on_each_device(it, operands);
+    } else if (const auto axes = around_stationary_weight(it, propagation_)) {
+      multiply_as(it, std::move(operands), *axes);
     } else if (!add_partial_sums(it)) {
       const int weight = propagation_.weight_operand(it);
       if (weight >= 0 && it.form() != Form::kBroadcast) {
@@ -76,6 +79,16 @@ class Partitioner {
       }
       rewriter_.keep(it, std::move(operands));
     }
+  }
+
+  void multiply_as(const Instruction& it, Values operands, const std::array<Axes, 3>& axes) {
+    for (size_t i = 0; i < 2; ++i) {
+      operands[i] = constrained(pinned(operands[i], it.operands[i]), axes[i]);
+    }
+    rewriter_.keep(it, std::move(operands));
+    // A sum over the devices is left to be scattered.
+    Value& result = rewriter_[it.results[0]];
+    if (is_split(axes[2])) result = constrained(result, axes[2]);
   }
 
   void convolve_on_each_device(const Instruction& it, const Values& operands) {

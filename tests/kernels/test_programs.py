@@ -229,6 +229,33 @@ def test_weights_are_gathered_again_when_the_device_has_no_room():
 
 
 @four
+def test_a_weight_that_is_far_larger_than_the_rows_stays_where_it_is():
+    client = gpu()
+    torch.manual_seed(0)
+    x, weight, labels = randn(4, 6, 2048), randn(16384, 2048) / 45, torch.randint(16384, (24,))
+    for shape, rows, split in (
+        ((4, 1), ("x", None, None), ("x", None)),
+        ((2, 2), (("x", "y"), None, None), (("x", "y"), None)),
+        ((2, 2), ("x", None, None), ("x", "y")),
+    ):
+        mesh, found = xs.Mesh(range(4), shape, ("x", "y")), {}
+        for device in ("cpu", "xla"):
+            a, w = (it.detach().to(device, copy=True).requires_grad_() for it in (x, weight))
+            if a.is_xla:
+                xs.mark_sharding(a, mesh, rows)
+                xs.mark_sharding(w, mesh, split)
+            loss = F.cross_entropy(F.linear(a, w).flatten(0, 1), labels.to(device))
+            loss.log().backward()  # which keeps the logits out of chunks
+            torch.optim.SGD([w], 10).step()
+            torch_xla.sync(wait=True)
+            found[device] = a.grad.cpu(), w.detach().cpu()
+        torch.testing.assert_close(found["xla"], found["cpu"])
+        for kind in ("all-gather", "all-reduce", "reduce-scatter"):
+            for it in collectives(client.last_hlo, kind):
+                assert torch.Size(map(int, re.findall(r"[\[,](\d+)", it))).numel() < 1 << 20, it
+
+
+@four
 def test_a_split_sequence_stays_split_through_linear_layers():
     client, mesh = gpu(), xs.Mesh(range(4), (2, 2), ("x", "y"))
 

@@ -94,10 +94,10 @@ class Client(jaxlib.Client):
             _engine.DeviceInfo(id, 0, "H100", {"compute_capability": "9.0"}) for id in self._by_id
         ]
 
-    def compile(self, module, options, device_ids):
+    def compile(self, module, options, device_ids, signature):
         if "__cudnn" in module and not self.has_cudnn:
             raise RuntimeError("No execution plans support the graph.")
-        executable = super().compile(_with_formulas(module), options, device_ids)
+        executable = super().compile(_with_formulas(module), options, device_ids, signature)
         self.last_hlo = executable._loaded.hlo_modules()[0].to_string()
         return executable
 

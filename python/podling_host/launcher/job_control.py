@@ -86,6 +86,6 @@ def stop(record: Record) -> None:
         record.update(is_out_of_reach=True)
         raise UnreachableError(f"{error}\nIf they come back: podling stop {record.name}") from None
     finally:
-        record.cluster().release()
+        record.release()
     record.finish(128 + signal.SIGTERM)
     print("podling: the job was stopped", file=sys.stderr)

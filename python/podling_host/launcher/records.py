@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from podling_host.base.environment import variable
 from podling_host.base.errors import CommandError
-from podling_host.launcher.cluster import Cluster, Host
+from podling_host.launcher.cluster import Cluster, Host, say
 from podling_host.storage import urls
 
 
@@ -72,9 +72,15 @@ class Record:
     def hosts(self) -> list[Host]:
         return [Host(it["name"], it["shell"] and tuple(it["shell"])) for it in self["hosts"]]
 
-    def cluster(self) -> Cluster:
-        cluster: Cluster = pickle.loads((self.folder / "cluster.pickle").read_bytes())
-        return cluster
+    def release(self) -> None:
+        try:
+            cluster = pickle.loads((self.folder / "cluster.pickle").read_bytes())
+        except (ImportError, AttributeError):
+            return say(
+                f"another release of Podling started this job, so {self['cluster']} is left as it "
+                "is. To delete a TPU that it created: podling run --tpu NAME --delete-after -- true"
+            )
+        cluster.release()
 
     def supervise(self) -> None:
         """Say that this process runs the job, until it ends or calls `finish`."""
