@@ -118,7 +118,7 @@ def test_only_a_google_vm_may_ask_the_metadata_server(tmp_path, monkeypatch):
     for name in ("STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
-    monkeypatch.setattr(gcs._tpu, "chips", list)
+    monkeypatch.setattr(gcs.tpu, "chips", list)
     monkeypatch.setattr(gcs, "PRODUCT_NAME", tmp_path / "product")
     assert gcs.token() == "anon"
     (tmp_path / "product").write_text("Google Compute Engine\n")
