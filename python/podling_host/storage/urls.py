@@ -183,11 +183,11 @@ def atomic_write(path: Url) -> Iterator[IO[bytes]]:
     partial = os.path.join(folder, f".{name[:40]}.{pids.own()}_{uuid.uuid4().hex[:8]}.partial")
     try:
         with open(partial, "wb") as file:
+            with contextlib.suppress(OSError):  # there is none, or the disk has no modes
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        with contextlib.suppress(OSError):  # there is none, or the disk has no modes
-            shutil.copymode(path, partial)
         os.replace(partial, path)
     except BaseException as error:
         with contextlib.suppress(OSError):
