@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -47,25 +48,18 @@ def frames(bucket, tmp_path, monkeypatch):
 
 def machine(folder):
     """The variables of a host with a new disk."""
-    for name in ("home", "tmp"):
-        (folder / name).mkdir(parents=True)
+    (folder / "home").mkdir(parents=True)
+    # Beside the test's own folder: a loader's worker has a socket there, whose path must be short.
+    own = next(it for it in folder.parents if it.name.startswith("test_"))
+    short = tempfile.mkdtemp(dir=own.parent)
     caches = {"XDG_CACHE_HOME": folder / "cache", "PODLING_DATA_CACHE": folder / "cache" / "data"}
-    return {"HOME": folder / "home", "XDG_STATE_HOME": folder, "TMPDIR": folder / "tmp", **caches}
+    return {"HOME": folder / "home", "XDG_STATE_HOME": folder, "TMPDIR": short, **caches}
 
 
 def test_a_job_that_is_killed_at_ten_random_moments(bucket, frames, tmp_path):
     def run(name, plan):
         result = run_script(
-            *(
-                "-m",
-                "podling_cli",
-                "run",
-                "--simulate",
-                "2x2",
-                "--max-restarts",
-                len(plan),
-                "--",
-            ),
+            *("-m", "podling_cli", "run", "--simulate", "2x2", "--max-restarts", len(plan), "--"),
             *(sys.executable, JOB, frames, f"{bucket.url}/{name}", json.dumps(plan)),
             timeout=3000,
             **machine(tmp_path / name),
