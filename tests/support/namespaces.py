@@ -108,3 +108,38 @@ class Network:
         for name in self._made:
             self.switch_off(name)
             _run("ip", "netns", "delete", f"{self._prefix}-{name}")
+
+
+class Cluster(Network):
+    """Hosts with no sshd, but each with its own name, /etc/hosts, /run and table of processes.
+    What a scheduler looks up, leaves behind or kills by name therefore stays on its host."""
+
+    def __init__(self, folder, names):
+        super().__init__(folder, names)
+        self._inits = {}
+
+    def name_hosts(self, name, names):
+        """Write a host's /etc/hosts from a dict of names and addresses."""
+        lines = [f"{address} {known}\n" for known, address in names.items()]
+        (self.folder / name / "hosts").write_text("127.0.0.1 localhost\n" + "".join(lines))
+
+    def boot(self, name):
+        folder = self.folder / name
+        self.name_hosts(name, self.addresses)
+        (folder / "nsswitch.conf").write_text("passwd: files\ngroup: files\nhosts: files\n")
+        init = (
+            'hostname "$0" && mount --bind hosts /etc/hosts && '
+            "mount --bind nsswitch.conf /etc/nsswitch.conf && mount -t tmpfs -o mode=755 run /run "
+            "&& mount -t tmpfs shm /dev/shm && echo up && while :; do sleep infinity & wait; done"
+        )
+        unshare = "unshare", "--uts", "--pid", "--mount-proc", "--kill-child"
+        command = [*super().inside(name), *unshare, "bash", "-c", init, name]
+        self._servers[name] = server = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE)
+        with server.stdout:
+            if not server.stdout.readline():
+                raise RuntimeError(f"the host {name} has not started")
+        self._inits[name] = _run("ps", "-o", "pid=", "--ppid", server.pid).strip()
+
+    def inside(self, name):
+        kinds = "--net", "--uts", "--pid", "--mount"
+        return "nsenter", f"--target={self._inits[name]}", *kinds, f"--wd={self.folder}"
