@@ -29,6 +29,8 @@ def host(tmp_path):
         ("v5litepod-16", 16, 4, 16, "v5e:4x4", 16, 197),
         ("v5p-8", 4, 1, 4, "v5:2x2x1", 95, 459),
         ("v6e-1", 1, 1, 1, "v6e:1x1", 32, 918),
+        ("tpu7x-8", 4, 1, 8, "tpu7x:2x2x1", 96, 1153.5),
+        ("tpu7x-128", 64, 16, 128, "tpu7x:4x4x4", 96, 1153.5),
     ],
 )
 def test_types(name, chips, hosts, devices, topology, gib, teraflops):

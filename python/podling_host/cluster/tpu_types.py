@@ -28,6 +28,7 @@ _GENERATIONS = {
     "v5e": _Generation(1, 1, 16, 197, "TPU v5 lite", "v5e", f"1x1 2x2 2x4 {_SQUARES}"),
     "v5p": _Generation(2, 1, 95, 459, "TPU v5", "v5", f"{_CUBES} 16x16x16 16x16x24"),
     "v6e": _Generation(1, 1, 32, 918, "TPU v6 lite", "v6e", f"1x1 2x2 2x4 {_SQUARES}"),
+    "7x": _Generation(2, 2, 192, 2307, "TPU7x", "tpu7x", f"{_CUBES} 16x16x16"),
 }
 
 
@@ -61,7 +62,7 @@ def _describe(generation: str, shape: str) -> TpuType:
     chips = x * y * z
     # A v5e or v6e of up to eight chips is one host. Every other host has four.
     own = (x, y, z) if facts.counted == 1 and chips <= 8 else (2, 2, 1)
-    name = f"{generation}-{chips * facts.counted}"
+    name = f"{'tpu' * (generation == '7x')}{generation}-{chips * facts.counted}"
     return TpuType(
         name=name,
         accelerator_type=name.replace("v5e", "v5litepod"),
@@ -89,8 +90,8 @@ def find(name: str) -> TpuType | None:
 
 def known() -> str:
     return "; ".join(
-        f"{generation}-" + ", -".join(it.name.partition("-")[2] for it in types)
-        for generation, types in itertools.groupby(_ALL, lambda it: it.generation)
+        f"{family}-" + ", -".join(it.name.partition("-")[2] for it in types)
+        for family, types in itertools.groupby(_ALL, lambda it: it.name.partition("-")[0])
     )
 
 
