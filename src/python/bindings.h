@@ -20,7 +20,7 @@ void bind_runtime(py::module_& module);
 void bind_termination(py::module_& module);
 
 // Over a torch.distributed.Store, which it uses without the GIL.
-std::shared_ptr<runtime::KeyValueStore> adopt_store(const py::object& store);
+std::shared_ptr<runtime::KeyValueStore> adopt_store(const py::object& store, std::string secret);
 // Over an object like podling.runtime.jaxlib.Client.
 std::unique_ptr<runtime::Client> adopt_client(const py::object& client);
 

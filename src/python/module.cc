@@ -30,9 +30,10 @@ graph::ClientMaker ask_for_client(const std::function<py::object()>& choose) {
     return [client] { return std::move(*client); };
   }
   const py::object store = choice.attr("store");
+  const auto secret = choice.attr("secret").cast<std::string>();
   return [path = choice.attr("path").cast<std::string>(),
           options = choice.attr("options").cast<runtime::Attributes>(),
-          shared = store.is_none() ? nullptr : adopt_store(store)] {
+          shared = store.is_none() ? nullptr : adopt_store(store, secret)] {
     return runtime::make_pjrt_client(path, options, shared);
   };
 }

@@ -1,10 +1,12 @@
 // What uses the job's store without the GIL, which a user's long call may hold for minutes.
+#include <c10/util/hash.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <condition_variable>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "hlo/ir/error.h"
 #include "python/bindings.h"
 
 namespace podling {
@@ -13,11 +15,15 @@ namespace {
 using namespace std::chrono_literals;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
+// Values are signed, as in podling/job/signing.py. A plugin's threads may not wait for the GIL.
 class TorchStore : public runtime::KeyValueStore {
  public:
-  explicit TorchStore(StorePtr store) : store_(std::move(store)) {}
+  TorchStore(StorePtr store, std::string secret)
+      : store_(std::move(store)), secret_(std::move(secret)) {}
 
-  void put(const std::string& key, const std::string& value) override { store_->set(key, value); }
+  void put(const std::string& key, const std::string& value) override {
+    store_->set(key, tag(key, value) + value);
+  }
 
   // Polls, because a store that waits serves no other thread meanwhile.
   std::optional<std::string> get(const std::string& key,
@@ -27,11 +33,23 @@ class TorchStore : public runtime::KeyValueStore {
       if (std::chrono::steady_clock::now() >= deadline) return std::nullopt;
       std::this_thread::sleep_for(10ms);
     }
-    return store_->get_to_str(key);
+    const std::string stored = store_->get_to_str(key);
+    std::string value = stored.substr(std::min(kTagSize, stored.size()));
+    hlo::require(stored.starts_with(tag(key, value)),
+                 "the value {} in the job's store is not signed with this rank's PODLING_JOB_KEY",
+                 key);
+    return value;
   }
 
  private:
+  static constexpr size_t kTagSize = 40;
+
+  std::string tag(const std::string& key, const std::string& value) const {
+    return c10::sha1(secret_ + c10::sha1(secret_ + c10::sha1(key).str() + value).str()).str();
+  }
+
   StorePtr store_;
+  std::string secret_;
 };
 
 // Counts a key up twice a second, until it is stopped or the store is gone.
@@ -66,8 +84,8 @@ class Heartbeat {
 
 }  // namespace
 
-std::shared_ptr<runtime::KeyValueStore> adopt_store(const py::object& store) {
-  return std::make_shared<TorchStore>(store.cast<StorePtr>());
+std::shared_ptr<runtime::KeyValueStore> adopt_store(const py::object& store, std::string secret) {
+  return std::make_shared<TorchStore>(store.cast<StorePtr>(), std::move(secret));
 }
 
 void bind_store(py::module_& module) {

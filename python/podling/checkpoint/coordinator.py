@@ -9,8 +9,10 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch.distributed.checkpoint import planner
 
-from podling.job import job, network, watchdog
+from podling.checkpoint import files, variants
+from podling.job import job, network, unpickling, watchdog
 from podling.job.messages import Messages
 
 T = TypeVar("T")
@@ -31,6 +33,13 @@ class _Failure:
     def of(error: Exception, prefix: str = "") -> "_Failure":
         kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
         return _Failure(kind, f"{prefix}{error}")
+
+
+def _load(message: bytes) -> Any:
+    """A job may have no key, so only what the ranks have to tell each other."""
+    plans = (planner.SavePlan, planner.WriteItem, planner.WriteItemType, planner.TensorWriteData)
+    own = (planner.BytesIOWriteData, files.Record, variants.Variant, _Failure, RuntimeError)
+    return unpickling.load_records(message, (*files.PARTS_OF_AN_INDEX, *plans, *own, *_KINDS))
 
 
 def _gave_up(absent: list[int], timeout: timedelta) -> RuntimeError:
@@ -116,18 +125,18 @@ class Coordinator:
     ) -> Any:
         """The leader's message is the outcome, and each other's is its result."""
         store, (leader, *others) = self.connect(), self.members
-        messages = Messages(store, name)
+        messages = Messages(store, f"{self._prefix}/{name}")
         if self.is_leader:
             if absent := messages.absent(others, timeout):
                 messages.put(leader, pickle.dumps(_Failure.of(_gave_up(absent, timeout))))
                 raise _gave_up(absent, timeout)
-            outcome = conclude([result, *map(pickle.loads, messages.get(others))])
+            outcome = conclude([result, *map(_load, messages.get(others))])
             messages.put(leader, pickle.dumps(outcome))
         else:
             messages.put(self.rank, pickle.dumps(result))
             if absent := messages.absent([leader], timeout + _LEAVING):
                 raise _gave_up(absent, timeout + _LEAVING)
-            outcome = pickle.loads(*messages.get([leader]))
+            outcome = _load(*messages.get([leader]))
             messages.delete([self.rank])
         # Nobody leaves until all have heard, because the store may end with the first who does.
         if messages.release([leader], readers=len(self.members)):

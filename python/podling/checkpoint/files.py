@@ -12,16 +12,23 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
+from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import CURRENT_DCP_VERSION, _StorageInfo
 from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
-from podling.checkpoint import structure, torch_save, unpickling
+from podling.checkpoint import structure, torch_save
+from podling.job import unpickling
 from podling.runtime import ranks
 from podling_host.storage import urls
 
 VERSION = 2
 INDEX = ".metadata"
+PARTS_OF_AN_INDEX = (
+    *(Metadata, MetadataIndex, TensorProperties, _StorageInfo, dcp._MEM_FORMAT_ENCODING),
+    *(dcp.StorageMeta, dcp.BytesStorageMetadata, dcp.TensorStorageMetadata),
+    dcp.ChunkStorageMetadata,
+)
 
 Content = torch.Tensor | io.BytesIO
 
@@ -140,7 +147,7 @@ class Checkpoint:
         url = urls.join(folder, INDEX)
         data, is_sealed = _read_index(url)
         try:
-            self.metadata: Metadata = unpickling.load_index(data)
+            self.metadata: Metadata = unpickling.load_records(data, PARTS_OF_AN_INDEX)
             self.files = {it.relative_path for it in self.metadata.storage_data.values()}
             self._own = vars(self.metadata).get("podling", {"version": 1})
             version = self._own["version"]

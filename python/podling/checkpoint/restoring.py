@@ -12,7 +12,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from podling import _engine
-from podling.checkpoint import shards, structure, unpickling
+from podling.checkpoint import shards, structure
+from podling.job import unpickling
 from podling.checkpoint.files import Checkpoint
 from podling.checkpoint.structure import Path, Tree, dotted, is_stateful
 from podling.runtime.devices import is_xla

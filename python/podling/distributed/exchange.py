@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from podling.distributed import batches
-from podling.job import job, watchdog
+from podling.job import job, signing, unpickling, watchdog
 from podling.runtime import ranks, steps
 
 T = TypeVar("T")
@@ -64,8 +64,20 @@ def mesh_reduce(tag: str, data: Any, reduce_fn: Callable[[list[Any]], T]) -> T:
     steps.sync()
     file = io.BytesIO()
     torch.save(batches.to_cpu(data), file)
-    payloads = gather(tag, file.getvalue())
-    return reduce_fn([torch.load(io.BytesIO(it), weights_only=False) for it in payloads])
+    return reduce_fn(list(map(_load, gather(tag, file.getvalue()))))
+
+
+def _load(payload: bytes) -> Any:
+    if signing.has_key() or job.current().is_dry_run or job.current().place().count == 1:
+        return torch.load(io.BytesIO(payload), weights_only=False)
+    try:
+        return unpickling.Loader().value(memoryview(payload))
+    except unpickling.NotAllowedError as error:
+        raise TypeError(
+            f"mesh_reduce: a job with no key exchanges only tensors, arrays and plain data, but "
+            f"{error}. Set PODLING_JOB_KEY to one secret on every host, or start the job with "
+            "`podling run`, which does."
+        ) from None
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from podling.job import network, shutdown, watchdog
+from podling.job import network, shutdown, signing, watchdog
 from podling.job.watchdog import monitor
 from podling_host.base import supervisor
 from podling_host.cluster import discovery
@@ -86,7 +86,8 @@ def _first_failure(processes: list[Any], terminated: threading.Event) -> int | N
 def run(main: Callable[..., None], work: Any, count: int, daemon: bool, start_method: str) -> None:
     """Call `main(*work)` in `count` processes, which join those of the other hosts."""
     pod = discovery.pod()
-    host, port = (pod.addresses[0], pod.port) if len(pod.addresses) > 1 else (network.LOOPBACK, 0)
+    is_only_host = len(pod.addresses) == 1
+    host, port = (network.LOOPBACK, 0) if is_only_host else network.first_host()
     with contextlib.ExitStack() as stack:
         # Listening before the processes start, and serving after, keeps threads out of a fork.
         listener = stack.enter_context(network.listen(host, port)) if pod.index == 0 else None
@@ -95,6 +96,7 @@ def run(main: Callable[..., None], work: Any, count: int, daemon: bool, start_me
             "WORLD_SIZE": str(count * len(pod.addresses)),
             "LOCAL_WORLD_SIZE": str(count),
             "NODE_RANK": str(pod.index),  # Composer asks for it
+            **(signing.key_for_children() if is_only_host else {}),
         }
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         arguments = (pod.index * count, variables, folder, main, work)

@@ -19,9 +19,10 @@ import torch
 from podling import _engine
 from podling.distributed import exchange, replica_processes, thread_generators
 from podling.job import job, termination
-from podling.runtime import default_seed, plugins, ranks, steps
+from podling.runtime import default_seed, plugins, ranks, steps, tpu_info
 from podling.runtime.devices import index_of, is_xla
 from podling_host.base.environment import variable
+from podling_host.cluster import tpu
 
 T = TypeVar("T")
 Function = Callable[..., Any]
@@ -95,6 +96,7 @@ def _check_start(start_method: str) -> None:
             "spawn: SPMD drives all of a host's devices from one process. Call the function "
             "directly, or leave out use_spmd() and XLA_USE_SPMD."
         )
+    tpu.require_one_slice(tpu_info.slice_count())
     if _engine.started() and (
         start_method == "fork" or _engine.platform() == "tpu" or job.process().count > 1
     ):

@@ -43,7 +43,7 @@ _is_imported = False
 
 @functools.cache
 def _has_tpu() -> bool:
-    return bool(tpu_host.chips())
+    return tpu_host.has_tpu()
 
 
 def is_wanted() -> bool:

@@ -97,10 +97,7 @@ def own_address() -> str:
     """By which the other processes reach this one: loopback in a job of one host."""
     if process().local_count == process().count:
         return network.LOOPBACK
-    # The first host's own name may stand for loopback there, so it asks the way to another.
-    pod = discovery.pod()
-    is_first = pod.index == 0 and len(pod.addresses) > 1
-    return address_towards(pod.addresses[-1] if is_first else network.store_address()[0])
+    return address_towards(network.store_address()[0])
 
 
 def _open() -> dist.Store:

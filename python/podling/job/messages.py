@@ -7,18 +7,21 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from podling.job import signing
+
 _CHUNK = 4 << 20  # the store refuses values of 8 MiB
 _POLL_SECONDS = 0.02
 
 
 class Messages:
-    """At most one from each rank, under one name."""
+    """At most one from each rank, under one name. They are signed."""
 
     def __init__(self, store: dist.Store, name: str) -> None:
-        self._store = dist.PrefixStore(name, store)
+        self._name, self._store = name, dist.PrefixStore(name, store)
 
     def put(self, rank: int, message: bytes) -> None:
-        starts = range(0, len(message) or 1, _CHUNK)
+        message = signing.sign(f"{self._name}/{rank}", message)
+        starts = range(0, len(message), _CHUNK)
         for index, start in enumerate(starts):
             self._store.set(f"{rank}/{index}", message[start : start + _CHUNK])  # type: ignore[arg-type]
         self._store.set(str(rank), str(len(starts)))
@@ -29,7 +32,10 @@ class Messages:
 
     def get(self, ranks: Sequence[int]) -> list[bytes]:
         """It waits for them."""
-        return [b"".join(self._store.multi_get(keys)) for keys in self._chunks(ranks)]
+        return [
+            signing.verify(f"{self._name}/{rank}", b"".join(self._store.multi_get(keys)))
+            for rank, keys in zip(ranks, self._chunks(ranks), strict=True)
+        ]
 
     def absent(self, ranks: Sequence[int], timeout: timedelta) -> list[int]:
         """Those whose messages have not come in time."""

@@ -1,6 +1,7 @@
 """Where the job's store is, serving it, and how long to wait for a host."""
 
 import contextlib
+import functools
 import ipaddress
 import socket
 import sys
@@ -12,8 +13,11 @@ import torch.distributed as dist
 from podling_host.base import supervisor
 from podling_host.base.environment import variable, whole_number
 from podling_host.cluster import discovery
+from podling_host.launcher.agent.network import address_towards
 
 LOOPBACK = "127.0.0.1"
+# Reserved for documentation, so the way to them is the default route. Nothing is sent.
+_NOWHERE = ("198.51.100.1", "2001:db8::1")
 
 
 def timeout() -> int:
@@ -26,26 +30,72 @@ def stall_timeout() -> int:
     return whole_number("PODLING_STALL_TIMEOUT", 1800, least=1)
 
 
+def _resolve(host: str) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except OSError:
+        return []
+    return [str(it[4][0]) for it in sorted(found, key=lambda it: it[0] != socket.AF_INET)]
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+@functools.cache
+def _address_towards_any(hosts: tuple[str, ...]) -> str:
+    for host in hosts:
+        with contextlib.suppress(OSError):
+            return address_towards(host)
+    return LOOPBACK
+
+
+def outward_address() -> str:
+    """This host's, on its way to another of the job, or else on its default route."""
+    pod = discovery.pod()
+    others = [it for index, it in enumerate(pod.addresses) if it and index != pod.index]
+    return _address_towards_any((*others[-1:], *_NOWHERE))
+
+
+def _reachable(host: str) -> str:
+    """On Debian a host's own name stands for loopback, where the others would not find it."""
+    if host.partition(".")[0] == "localhost":
+        return LOOPBACK
+    found = _resolve(host)
+    is_own_name = found and host not in found and all(map(_is_loopback, found))
+    return outward_address() if is_own_name or host == "0.0.0.0" else host
+
+
+def first_host() -> tuple[str, int]:
+    pod = discovery.pod()
+    return _reachable(pod.addresses[0]), pod.port
+
+
 def store_address() -> tuple[str, int]:
     if own := variable("PODLING_STORE"):
         host, _, port = own.rpartition(":")
         return host, int(port)
-    pod = discovery.pod()
     if variable("WORLD_SIZE") and (master := variable("MASTER_ADDR")):
-        return master, whole_number("MASTER_PORT", pod.port, most=65535)
-    return pod.addresses[0], pod.port
+        return _reachable(master), whole_number("MASTER_PORT", discovery.pod().port, most=65535)
+    return first_host()
+
+
+def _family(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def _is_own(address: str) -> bool:
+    with contextlib.suppress(OSError), socket.socket(_family(address)) as probe:
+        probe.bind((address, 0))
+        return True
+    return False
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """On that address only, unless it is a name or one that this machine does not own."""
+    """On one address: the host's, unless that is translated or its name is not yet known."""
+    address = next(filter(_is_own, _resolve(host)), None) or outward_address()
     try:
-        with contextlib.suppress(ValueError, OSError):
-            address = ipaddress.ip_address(LOOPBACK if host == "localhost" else host)
-            family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
-            return socket.create_server((str(address), port), family=family, backlog=1024)
-        if host == "localhost" or host.startswith("127."):
-            return socket.create_server((LOOPBACK, port), backlog=1024)
-        return socket.create_server(("", port), backlog=1024)
+        return socket.create_server((address, port), family=_family(address), backlog=1024)
     except OSError as error:
         raise RuntimeError(
             f"cannot serve the job's store on port {port}: {error.strerror}. If an earlier job "
@@ -56,9 +106,8 @@ def listen(host: str, port: int) -> socket.socket:
 def serve(listener: socket.socket) -> dist.Store:
     """The job's store. Left to itself, it would listen on every interface."""
     host, port = listener.getsockname()[:2]
-    reachable = LOOPBACK if host == "0.0.0.0" else host
     return dist.TCPStore(
-        reachable, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
+        host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
@@ -69,8 +118,8 @@ def wait_for_hosts(missing: Callable[[], list[int]]) -> None:
         waited = time.monotonic() - start
         if waited > 1 and hosts != told:
             supervisor.tell(waits_for=(told := hosts))
-        addresses = discovery.pod().addresses
-        names = ", ".join(f"{i} ({addresses[i]})" if i < len(addresses) else str(i) for i in hosts)
+        known = dict(enumerate(discovery.pod().addresses))
+        names = ", ".join(f"{i} ({known[i]})" if known.get(i) else str(i) for i in hosts)
         where = "{}:{}".format(*store_address())
         if waited > stall_timeout():
             raise RuntimeError(

@@ -26,8 +26,11 @@ def name_of(number: int) -> str:
 
 def device_attributes() -> list[dict[str, Any]]:
     """Of each device of the job. Those that play a TPU have its coordinates."""
-    tpu = tpu_info.simulated()
-    played = tpu_types.device_attributes(tpu) if tpu and topology.count() <= tpu.devices else []
+    tpu, slices = tpu_info.simulated(), tpu_info.simulated_slices()
+    fits = tpu and topology.count() <= slices * tpu.devices
+    played = tpu_types.device_attributes(tpu) if tpu and fits else []
+    if slices > 1:
+        played = [it | {"slice_index": index} for index in range(slices) for it in played]
     return [
         {**(played[number] if played else {}), **info.attributes, "name": name_of(number)}
         for number, info in enumerate(_engine.global_devices())

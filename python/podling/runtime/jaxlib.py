@@ -15,6 +15,7 @@ from jaxlib import _jax, version, xla_client
 
 from podling import _engine
 from podling.job import job, network, shutdown
+from podling.job.messages import Messages
 
 _DTYPES = {
     "i1": np.bool_,
@@ -87,7 +88,7 @@ class Client:
     compiler_version = f"jaxlib {version.__version__}"
 
     def __init__(self, device_count: int) -> None:
-        process, store, host = job.process(), job.store(), job.own_address()
+        process, host, told = job.process(), job.own_address(), Messages(job.store(), "jaxlib")
         if process.rank == 0:
             with network.listen(host, 0) as free:
                 address = f"[{host}]" if ":" in host else host
@@ -95,9 +96,9 @@ class Client:
             self._service = _jax.get_distributed_runtime_service(
                 address, process.count, _NO_HEARTBEAT, _SECONDS_TO_START, _SECONDS_TO_LEAVE
             )
-            store.set("jaxlib", address)
+            told.put(0, address.encode())
         self._coordinator = _jax.get_distributed_runtime_client(
-            store.get("jaxlib").decode(),
+            told.get([0])[0].decode(),
             process.rank,
             init_timeout=_SECONDS_TO_START,
             shutdown_timeout=_SECONDS_TO_LEAVE,

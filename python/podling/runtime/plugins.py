@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from podling import _engine
-from podling.job import job, watchdog
+from podling.job import job, signing, watchdog
 from podling.runtime import default_seed
-from podling_host.base.environment import variable, whole_number
-from podling_host.cluster import tpu, tpu_flags, tpu_types
+from podling_host.base.environment import flag, fraction, variable, whole_number
+from podling_host.cluster import tpu, tpu_flags, tpu_host, tpu_types
 
 Options = dict[str, bool | int | float | str | list[int]]
 
@@ -45,7 +45,12 @@ def _cpu_options() -> Options:
 def _cuda_options() -> Options:
     # By default XLA takes most of the GPU's memory at once, which PyTorch may be sharing.
     # Even so it would stop at three quarters, which is less than `podling fit` counts on.
-    options: Options = {"preallocate": False, "memory_fraction": 0.95}
+    options: Options = {
+        "preallocate": flag("PJRT_ALLOCATOR_PREALLOCATE"),
+        "memory_fraction": fraction("PJRT_ALLOCATOR_FRACTION", 0.95),
+    }
+    if flag("PJRT_ALLOCATOR_CUDA_ASYNC"):
+        options["allocator"] = "cuda_async"
     if (process := job.process()).count > 1:
         options |= {"node_id": process.rank, "num_nodes": process.count}
         if process.local_count > 1:
@@ -58,7 +63,8 @@ def _tpu_options() -> Options:
     library = variable("PJRT_LIBRARY_PATH") or _PLUGINS["TPU"].find()
     if library and (generation := tpu.generation()):
         os.environ["LIBTPU_INIT_ARGS"] = tpu_flags.init_args(generation, library)
-    return {}
+    # By default a launch would block until the program before it has ended.
+    return {"max_inflight_computations": 32}
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ _PLUGINS = {
     "TPU": _Plugin(
         "libtpu",
         (("libtpu", "libtpu.so"),),
-        lambda: bool(tpu.chips()),
+        tpu_host.has_tpu,
         _tpu_options,
         path_variable="TPU_LIBRARY_PATH",
     ),
@@ -116,6 +122,8 @@ def device_type() -> str:
     named = named_device()
     if _engine.started() or (variable("PJRT_LIBRARY_PATH") and not named):
         return _engine.platform().upper()
+    if named is None and tpu_host.has_tpu():  # it bills, so the CPU never stands in unasked
+        return "TPU"
     if named is None:
         present = (name for name, it in _PLUGINS.items() if it.has_hardware() and it.find())
         return next(present, "CPU")
@@ -149,6 +157,7 @@ def host() -> Host:
         return Host(count, count)
     kind = "unknown" if variable("PJRT_LIBRARY_PATH") and not named_device() else device_type()
     if kind == "TPU":
+        _find_library("TPU")
         return Host(tpu.device_count(), tpu.process_count())
     if kind == "CUDA":
         count = max(torch.cuda.device_count(), 1)
@@ -185,7 +194,8 @@ def import_before_fork() -> None:
 class Choice:
     path: str
     options: Options
-    store: Any
+    store: Any = None
+    secret: str = ""  # which signs what the plugin keeps in the store
 
 
 _starting = threading.Lock()
@@ -196,7 +206,7 @@ def choose() -> Any:
     """A Choice, or jaxlib's client. Several threads may ask; the engine takes one answer."""
     global _jaxlib_client
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")  # XLA's warnings, without its chatter
-    if not tpu.chips():
+    if not tpu_host.has_tpu():
         # Any plugin named by a path may be libtpu, which would ask the cloud's metadata server.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     if job.process().rank == 0:
@@ -206,9 +216,9 @@ def choose() -> Any:
     if job.mode() == _engine.Mode.SPMD:
         default_seed.seed_spmd_host()
     if job.process().count == 1:
-        return Choice(*_find_plugin(), None)
+        return Choice(*_find_plugin())
     if variable("PJRT_LIBRARY_PATH") or device_type() != "CPU":
-        return Choice(*_find_plugin(), job.current().connect())
+        return Choice(*_find_plugin(), job.current().connect(), signing.tag("PJRT").hex())
     _require_jaxlib()
     from podling.runtime import jaxlib
 
@@ -226,17 +236,24 @@ def _find_plugin() -> tuple[str, Options]:
         is_cpu = Path(path).name == _PLUGINS["CPU"].files[0][1]
         options = known.options() if known else _cpu_options() if is_cpu else {}
         return os.path.abspath(path), options
-
     name = device_type()
+    return _find_library(name), _PLUGINS[name].options()
+
+
+def _find_library(name: str) -> str:
     plugin = _PLUGINS[name]
-    path = plugin.find()
+    if name == "TPU":
+        tpu_host.require_known_chips()
+    path = variable("PJRT_LIBRARY_PATH") or plugin.find()
     if path is None:
+        instead = "" if named_device() else " To use the CPU instead, set PJRT_DEVICE=CPU."
         raise RuntimeError(
-            f"the PJRT plugin for {name} is not installed. Run: pip install {plugin.requirement}"
+            f"the PJRT plugin for {name} is not installed.{instead} "
+            f"Run: pip install {plugin.requirement}"
         )
     if not plugin.has_hardware():
         raise RuntimeError(
             f"PJRT_DEVICE is {name}, but this machine has no {name} device. "
             "Unset it, or set PJRT_DEVICE=CPU."
         )
-    return path, plugin.options()
+    return path

@@ -10,7 +10,7 @@ import sys
 
 from podling.job import job
 from podling.runtime import plugins
-from podling_host.base.environment import variable
+from podling_host.base.environment import variable, whole_number
 from podling_host.cluster import discovery, tpu, tpu_host, tpu_types
 
 
@@ -20,6 +20,16 @@ def simulated() -> tpu_types.TpuType | None:
         return tpu_types.parse(name) if name else None
     except ValueError as error:
         raise RuntimeError(f"PODLING_SIMULATE: {error}") from None
+
+
+def simulated_slices() -> int:
+    return whole_number("MEGASCALE_NUM_SLICES", 1, least=1) if simulated() else 1
+
+
+def slice_count() -> int:
+    is_real = tpu.chips() and (plugins.named_device() or "TPU").upper() == "TPU"
+    found = tpu.slices() if is_real else None
+    return found.count if found else simulated_slices()
 
 
 def announce_simulation() -> None:
@@ -39,8 +49,10 @@ def device_type() -> str:
 
 
 def devices_per_chip() -> int:
-    kind = simulated()
-    return kind.devices // kind.chips if kind else tpu.devices_per_chip()
+    """As the PCI bus has it, where each half of a 7x counts as a chip."""
+    if kind := simulated():
+        return 2 if kind.generation in ("v2", "v3") else 1
+    return tpu.devices_per_chip()
 
 
 def device_count() -> int:
@@ -62,10 +74,13 @@ def process_count() -> int:
 def description() -> dict[str, str]:
     """As the metadata server's `tpu-env`. It raises OSError on a host with no TPU."""
     if kind := simulated():
+        pod = discovery.pod()
+        size = max(len(pod.addresses) // simulated_slices(), 1)
+        first = pod.index // size * size
         return {
             "ACCELERATOR_TYPE": kind.accelerator_type,
-            "WORKER_ID": str(discovery.pod().index),
-            "TPU_WORKER_HOSTNAMES": ",".join(discovery.pod().addresses),
+            "WORKER_ID": str(pod.index - first),
+            "TPU_WORKER_HOSTNAMES": ",".join(pod.addresses[first : first + size]),
             "TPU_PROCESS_BOUNDS": ",".join(map(str, kind.host_grid)),
             "TPU_CHIPS_PER_PROCESS_BOUNDS": ",".join(map(str, kind.host_chip_grid)),
         }

@@ -1,5 +1,6 @@
 """Every environment variable that Podling reads. docs/reference/configuration.md describes each."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 VARIABLES = (
     # The runtime
     "CPU_NUM_DEVICES",
+    "PJRT_ALLOCATOR_CUDA_ASYNC",
+    "PJRT_ALLOCATOR_FRACTION",
+    "PJRT_ALLOCATOR_PREALLOCATE",
     "PJRT_DEVICE",
     "PJRT_LIBRARY_PATH",
     "PODLING_DEVICES_PER_PROCESS",
@@ -42,6 +46,7 @@ VARIABLES = (
     "LOCAL_WORLD_SIZE",
     "MASTER_ADDR",
     "MASTER_PORT",
+    "PODLING_JOB_KEY",
     "PODLING_STORE",
     "RANK",
     "TORCHELASTIC_RESTART_COUNT",
@@ -68,7 +73,9 @@ VARIABLES = (
     "CLOUD_TPU_TASK_ID",
     "GCE_METADATA_HOST",
     "LIBTPU_INIT_ARGS",
+    "MEGASCALE_COORDINATOR_ADDRESS",
     "MEGASCALE_NUM_SLICES",
+    "MEGASCALE_SLICE_ID",
     "SLURM_JOB_ID",
     "SLURM_LOCALID",
     "SLURM_NODEID",
@@ -111,6 +118,14 @@ def whole_number(name: str, default: int, least: int = 0, most: int = 2**31) -> 
             f"{name} is {text!r}, but must be a whole number from {least} to {most}."
         )
     return int(text)
+
+
+def fraction(name: str, default: float) -> float:
+    text = variable(name) or str(default)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise RuntimeError(f"{name} is {text!r}, but must be a number above 0 and at most 1.")
 
 
 def getenv_as(name: str, type: Callable[[str], Any], defval: Any = None) -> Any:

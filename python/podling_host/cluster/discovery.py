@@ -10,7 +10,7 @@ DEFAULT_PORT = 12355
 
 @dataclass(frozen=True)
 class Pod:
-    addresses: tuple[str, ...]
+    addresses: tuple[str, ...]  # empty for those of other slices, unless a launcher names them
     index: int
     port: int  # of the job's store, on the first host
     source: str  # what named the hosts, for messages
@@ -30,24 +30,29 @@ def _index(name: str, addresses: tuple[str, ...]) -> int:
     return whole_number(name, 0, most=len(addresses) - 1)
 
 
-def _tpu_slice() -> tpu_host.Slice | None:
+def _tpu_pod() -> Pod | None:
     # One who asks for another device on a host of a pod does not mean to wait for the others.
     device = "CPU" if variable("PODLING_SIMULATE") else variable("PJRT_DEVICE") or "TPU"
     wanted = variable("TPU_WORKER_HOSTNAMES") or device.upper() == "TPU"
-    found = tpu_host.own_slice() if wanted else None
-    if found and found.count > 1:
-        raise RuntimeError(
-            f"the job has {found.count} TPU slices, but {found.source} names the hosts of only "
-            "one. Set PODLING_HOSTS to the hosts of all, and PODLING_HOST_INDEX on each."
-        )
-    return found if found and len(found.addresses) > 1 else None
+    own = tpu_host.own_slice() if wanted else None
+    if own is None:
+        return None
+    slices, size = tpu_host.multislice(), len(own.addresses)
+    if tpu_host.is_limited_to_this_host() if size > 1 else slices is None:
+        return None
+    if slices is None:
+        return Pod(own.addresses, own.worker, _port(), own.source)
+    first = slices.index * size
+    addresses = ("",) * first + own.addresses + ("",) * (slices.count * size - first - size)
+    source = f"{own.source} and MEGASCALE_NUM_SLICES"
+    return Pod((slices.coordinator, *addresses[1:]), first + own.worker, _port(), source)
 
 
 def pod() -> Pod:
     if addresses := tuple(tpu_host.listed(variable("PODLING_HOSTS"))):
         return Pod(addresses, _index("PODLING_HOST_INDEX", addresses), _port(), "PODLING_HOSTS")
-    if (found := _tpu_slice()) and not tpu_host.is_limited_to_this_host():
-        return Pod(found.addresses, found.worker, _port(), found.source)
+    if found := _tpu_pod():
+        return found
     if addresses := slurm.hosts():
         index = _index("SLURM_NODEID", addresses)
         reached = addresses if len(addresses) > 1 else ("localhost",)

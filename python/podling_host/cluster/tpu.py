@@ -40,12 +40,45 @@ def _hosts() -> tuple[tuple[str, ...], int]:
         return ("localhost",), 0
     if found is None:
         return pod.addresses, pod.index
-    if len(found.addresses) * found.count != len(pod.addresses):
+    if len(pod.addresses) % len(found.addresses):
         raise RuntimeError(
             f"{pod.source} names {len(pod.addresses)} hosts, but by {found.source} this TPU "
-            f"slice has {len(found.addresses)}. Run the job on all hosts of one slice."
+            f"slice has {len(found.addresses)}. Run the job on all hosts of each slice."
         )
     return found.addresses, found.worker
+
+
+def slices() -> tpu_host.Multislice | None:
+    """Of a job that has several. Its hosts tell, so they need not have been created together."""
+    pod, size = discovery.pod(), len(_hosts()[0])
+    if len(pod.addresses) == size:
+        return None
+    count, told = len(pod.addresses) // size, tpu_host.multislice()
+    if told and told.count == count:
+        return told
+    index = pod.index // size
+    own = [place // size for place, it in enumerate(pod.addresses) if it in _hosts()[0]]
+    if set(own) - {index}:
+        raise RuntimeError(f"{pod.source} mixes the hosts of TPU slices. List them slice by slice.")
+    return tpu_host.Multislice(count, index, pod.addresses[0])
+
+
+def require_one_slice(count: int) -> None:
+    if count > 1:
+        raise RuntimeError(
+            f"the job has {count} TPU slices, which only SPMD can join. Start one process on each "
+            "host, and call xr.use_spmd() in place of torch_xla.launch or torchrun's replicas."
+        )
+
+
+def _megascale(local_count: int, alone: bool) -> dict[str, str]:
+    """libtpu waits for as many slices as these variables say, or else as the metadata does."""
+    found, told = None if alone else slices(), tpu_host.multislice()
+    if found is None:
+        return {"MEGASCALE_NUM_SLICES": "1", "MEGASCALE_SLICE_ID": "0"} if told else {}
+    if local_count > 1:
+        require_one_slice(found.count)
+    return {} if found == told else found.variables()
 
 
 def process_count() -> int:
@@ -178,7 +211,8 @@ def prepare(local_rank: int, local_count: int, alone: bool = False) -> None:
     What is preset stays, unless it contradicts the number of processes."""
     if not chips():
         return
-    os.environ.update(process_variables(local_rank, local_count, alone))
+    megascale = _megascale(local_count, alone)
+    os.environ.update(process_variables(local_rank, local_count, alone) | megascale)
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     if generation() == "v4":
         os.environ.setdefault("TPU_MEGACORE", "megacore_dense")

@@ -1,10 +1,11 @@
 """What a TPU host knows before libtpu starts: its chips, and the slice that it is part of."""
 
+import contextlib
 import functools
 import math
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from podling_host.base.environment import variable
@@ -24,6 +25,10 @@ GENERATIONS = {
 }
 
 _GOOGLE = "0x1ae0"
+_TPU_8 = ("0x0083", "0x007c")
+# "Processing accelerator" and "unassigned". Google's network cards and disks have other classes.
+_TPU_CLASSES = ("0x12", "0xff")
+_MEGASCALE = ("MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID", "MEGASCALE_COORDINATOR_ADDRESS")
 _ATTEMPTS = 3
 _SECONDS_TO_ANSWER = 3.0
 _SECONDS_BETWEEN = 0.2
@@ -31,20 +36,39 @@ _MOST_BYTES = 1 << 20  # the server holds values of up to 256 KiB
 
 
 def is_chip(vendor: str, model: str) -> bool:
-    return vendor == _GOOGLE and model in GENERATIONS
+    return vendor == _GOOGLE and (model in GENERATIONS or model in _TPU_8)
+
+
+def _any_chips() -> list[str]:
+    found = []
+    for device in PCI_DEVICES.glob("*"):
+        with contextlib.suppress(OSError):
+            vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
+            if is_chip(vendor, model) or (
+                vendor == _GOOGLE and (device / "class").read_text().startswith(_TPU_CLASSES)
+            ):
+                found.append(model)
+    return found
+
+
+def has_tpu() -> bool:
+    """Of any generation, even one that is newer than Podling."""
+    return bool(_any_chips())
 
 
 def chips() -> list[str]:
-    """The PCI device number of each."""
-    found = []
-    for device in PCI_DEVICES.glob("*"):
-        try:
-            vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
-        except OSError:
-            continue
-        if is_chip(vendor, model):
-            found.append(model)
-    return found
+    """The PCI device number of each that Podling knows."""
+    return [model for model in _any_chips() if model in GENERATIONS]
+
+
+def require_known_chips() -> None:
+    if has_tpu() and not chips():
+        model = _any_chips()[0]
+        raise RuntimeError(
+            f"this host has a TPU{' 8' * (model in _TPU_8)} (PCI device {model}), which this "
+            "release of Podling does not know. Upgrade Podling, or set PJRT_DEVICE=CPU to use the "
+            "CPU. To try it in one process, unset PJRT_DEVICE and set PJRT_LIBRARY_PATH to libtpu.so."
+        )
 
 
 def listed(text: str | None) -> list[str]:
@@ -143,7 +167,6 @@ def _variables() -> dict[str, str]:
             "TPU_CHIPS_PER_PROCESS_BOUNDS",
             "TPU_CHIPS_PER_HOST_BOUNDS",
         ],
-        "MEGASCALE_NUM_SLICES": ["MEGASCALE_NUM_SLICES"],
     }
     found = {key: next(filter(None, map(variable, names)), None) for key, names in sources.items()}
     return {key: value for key, value in found.items() if value}
@@ -159,7 +182,6 @@ class Slice:
     addresses: tuple[str, ...]  # in the order of the worker ids
     worker: int
     source: str
-    count: int  # of slices in the job
 
 
 def own_slice() -> Slice | None:
@@ -174,8 +196,33 @@ def own_slice() -> Slice | None:
             f"{source} names {len(addresses)} hosts, but this one's worker id is {worker!r}. "
             f"Set TPU_WORKER_HOSTNAMES, and TPU_WORKER_ID to a number below {len(addresses)}."
         )
-    count = variable("MEGASCALE_NUM_SLICES") or described.get("MEGASCALE_NUM_SLICES", "")
-    return Slice(addresses, int(worker), source, int(count) if count.isdecimal() else 1)
+    return Slice(addresses, int(worker), source)
+
+
+@dataclass(frozen=True)
+class Multislice:
+    count: int
+    index: int
+    coordinator: str  # the first host of the first slice
+
+    def variables(self) -> dict[str, str]:
+        return dict(zip(_MEGASCALE, map(str, astuple(self)), strict=True))
+
+
+def multislice() -> Multislice | None:
+    """As GKE's variables or a queued resource's metadata describe the job's slices."""
+    described = description()
+    count, index, coordinator = (variable(it) or described.get(it, "") for it in _MEGASCALE)
+    if count in ("", "1"):
+        return None
+    if not (count.isdecimal() and index.isdecimal() and int(index) < int(count) and coordinator):
+        raise RuntimeError(
+            f"MEGASCALE_NUM_SLICES is {count!r}, so MEGASCALE_SLICE_ID must be a number below it, "
+            "and MEGASCALE_COORDINATOR_ADDRESS the first host of the first slice. They are "
+            f"{index!r} and {coordinator!r}."
+        )
+    has_port = coordinator.count(":") == 1
+    return Multislice(int(count), int(index), coordinator.split(":")[0] if has_port else coordinator)
 
 
 def is_limited_to_this_host() -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import secrets
 import shlex
 import signal
 import threading
@@ -46,7 +47,7 @@ class _Job:
         self._cluster, self._options, self._record = cluster, options, record
         self._console = Console(Path(record["logs"]), options.variables)
         self._deadline = time.time() + 3600 * (options.max_hours or math.inf)
-        self._attempt = 0
+        self._attempt, self._key = 0, secrets.token_hex(32)
         self._has_started = self._is_prepared = False
         self._leave_terminal: Callable[[], None] | None = None
 
@@ -74,7 +75,10 @@ class _Job:
 
     def _command_spec(self, index: int, host: Host, addresses: list[str], port: int) -> Any:
         options, mark = self._options, self._record.mark(index)
+        # A host alone may be one of a pod whose others have launchers of their own.
+        key = {"PODLING_JOB_KEY": self._key} if len(addresses) > 1 else {}
         variables = {
+            **key,
             "PODLING_HOSTS": ",".join(addresses),
             "PODLING_HOST_INDEX": str(index),
             "PODLING_HOST_NAME": host.name,
@@ -91,6 +95,7 @@ class _Job:
             host,
             commands.command(options, mark, variables),
             variables=variables,
+            secrets=key | options.variables,
             clean_up=commands.clean_up(options, mark),
             is_detached=options.detach,
         )

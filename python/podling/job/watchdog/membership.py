@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 import podling
-from podling.job import job, network
+from podling.job import job, network, signing
 from podling.job.messages import Messages, await_readers
 from podling_host.base.environment import variable
 
@@ -98,5 +98,9 @@ def join() -> Membership:
             raise RuntimeError(found)
         return sorted({rank // process.local_count for rank in absent if rank not in known})
 
-    network.wait_for_hosts(missing)
+    try:
+        network.wait_for_hosts(missing)
+    except signing.ForgedError:
+        await_readers(store, process.count, 5)
+        raise
     return Membership([known[rank] for rank in range(process.count)], own, listener)

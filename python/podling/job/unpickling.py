@@ -1,4 +1,4 @@
-"""Unpickles data, and no code: a file can name only what is listed here, and imports nothing."""
+"""Unpickles data, and no code: a pickle can name only what is listed here, and imports nothing."""
 
 import argparse
 import collections
@@ -22,7 +22,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import _weights_only_unpickler as weights_only
-from torch.distributed.checkpoint import filesystem, metadata
 
 _PATHS = (pathlib.Path, pathlib.PosixPath, pathlib.PurePosixPath, pathlib.PureWindowsPath)
 
@@ -62,18 +61,6 @@ def _plain_data() -> dict[tuple[str, str], Any]:
     )
 
 
-@functools.cache
-def _parts_of_an_index() -> dict[tuple[str, str], Any]:
-    return _by_package(
-        [
-            *(metadata.Metadata, metadata.MetadataIndex, metadata.StorageMeta),
-            *(metadata.BytesStorageMetadata, metadata.TensorStorageMetadata),
-            *(metadata.ChunkStorageMetadata, metadata.TensorProperties),
-            *(metadata._MEM_FORMAT_ENCODING, filesystem._StorageInfo, *_PATHS),
-        ]
-    )
-
-
 def _own_name(module: str, name: str) -> str:
     """Podling's classes go by their package, because its releases move them between modules."""
     return f"podling:{name}" if module.partition(".")[0] == "podling" else f"{module}.{name}"
@@ -90,13 +77,15 @@ def _find(module: str, name: str, own: dict[str, Any], table: dict[tuple[str, st
     raise NotAllowedError(f"it names {module}.{name}")
 
 
-class _IndexUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return _find(module, name, {}, _parts_of_an_index())
+def load_records(data: bytes, classes: Iterable[Any]) -> Any:
+    """Quickly, for what holds only these, paths and PyTorch's own types."""
+    table = _by_package([*classes, *_PATHS])
 
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return _find(module, name, {}, table)
 
-def load_index(data: bytes) -> Any:
-    return _IndexUnpickler(io.BytesIO(data)).load()
+    return Unpickler(io.BytesIO(data)).load()
 
 
 class _ValueUnpickler(pickle._Unpickler):
