@@ -34,6 +34,8 @@ def login(tmp_path_factory):
         raise RuntimeError("these tests need Debian's slurm-wlm")
     folder = tmp_path_factory.mktemp("slurm")
     (configuration := folder / "slurm.conf").write_text(CONFIGURATION)
+    # Version 2 would have slurmd ask this machine's systemd for a cgroup, though it uses none.
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     (key := folder / "munge.key").write_bytes(secrets.token_bytes(128))
     key.chmod(0o600)
     munged = "munged", "--force", f"--key-file={key}", "--log-file=/run/log", "--seed-file=/run/s"
@@ -63,8 +65,7 @@ def sbatch(login, folder, *lines):
     [
         ("", "replicas", 4),
         ("", "spmd", 2),
-        ("--ntasks-per-node=2", "replicas", 4),
-        ("--ntasks=4 --distribution=cyclic", "replicas", 4),
+        ("--ntasks-per-node=2 --distribution=cyclic", "replicas", 4),
     ],
 )
 def test_srun(login, tmp_path, flags, how, processes):
@@ -97,7 +98,8 @@ def test_srun_starts_torchrun(login, tmp_path):
 
 
 def test_tasks_spread_unevenly_are_refused(login, tmp_path):
-    step = login("srun", "--nodes=2", "--ntasks=3", "python", SCRIPT, "replicas", tmp_path)
+    """Slurm fills the first node first, so of these four it gets three."""
+    step = login("srun", "--nodes=2", "--ntasks=4", "python", SCRIPT, "replicas", tmp_path)
     assert "Give it --ntasks-per-node" in step.fail()
 
 

@@ -4,8 +4,15 @@ import pytest
 
 from schedulers.hosts import NAMES, SCRIPT, Command, assert_as_on_one_device
 from schedulers.training import FAULTY_STEP
+from support.namespaces import Cluster
 
 pytestmark = pytest.mark.long
+
+
+@pytest.fixture
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster"), NAMES) as hosts:
+        yield hosts
 
 
 def static(rank):
@@ -35,6 +42,7 @@ def test_it_trains_as_one_device_does(cluster, tmp_path, rendezvous, how, each):
 def test_hosts_whose_own_names_stand_for_loopback(cluster, tmp_path):
     for name in NAMES:  # as Debian and Ubuntu install themselves
         cluster.name_hosts(name, cluster.addresses | {name: "127.0.1.1"})
+        cluster.ip(name, "route add default via 192.0.2.1")  # the hub, which leads nowhere
     for agent in torchrun(cluster, static, SCRIPT, "spmd", tmp_path):
         agent.succeed()
     assert_as_on_one_device(tmp_path, 2)
@@ -51,8 +59,16 @@ def test_a_failing_rank_ends_the_job_on_the_other_host(cluster, tmp_path, fault,
 
 @pytest.mark.parametrize("rendezvous", [static, c10d])
 def test_a_restart_resumes(cluster, tmp_path, rendezvous):
-    """With c10d, the agent that only follows the other's restart does not count it."""
     words = "--max-restarts=1", SCRIPT, "replicas", tmp_path, "die"
     for agent in torchrun(cluster, rendezvous, *words):
         agent.succeed()
     assert_as_on_one_device(tmp_path, 2, devices=2, resumed=FAULTY_STEP - 1)
+
+
+@pytest.mark.parametrize("rendezvous", [static, c10d])
+def test_a_restart_that_only_one_agent_counts(cluster, tmp_path, rendezvous):
+    """A rank fails before it has joined, so no rank on the other host fails with it."""
+    words = "--max-restarts=1", SCRIPT, "replicas", tmp_path, "early"
+    for agent in torchrun(cluster, rendezvous, *words):
+        agent.succeed()
+    assert_as_on_one_device(tmp_path, 2, devices=2)

@@ -1,6 +1,6 @@
 """A small training run that resumes from its checkpoints, and knows nothing of schedulers.
 
-python training.py replicas|spmd FOLDER [raise|die]
+python training.py replicas|spmd FOLDER [raise|die|early]
 """
 
 import json
@@ -41,9 +41,9 @@ def weights(model):
 
 
 def _fail_once(folder, fault):
-    """In one process of the second host."""
+    """For jobs with one process on each host."""
     mark = Path(folder, "failed")
-    if socket.gethostname() == "node2" and xr.local_ordinal() == 0 and not mark.exists():
+    if socket.gethostname() == "node2" and not mark.exists():
         mark.touch()
         if fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -95,4 +95,6 @@ def spmd(folder, fault=None):
 
 if __name__ == "__main__":
     how, *arguments = sys.argv[1:]
+    if arguments[-1] == "early":
+        _fail_once(*arguments)
     spmd(*arguments) if how == "spmd" else torch_xla.launch(replica, arguments)
