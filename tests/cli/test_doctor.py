@@ -10,9 +10,11 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 import pytest
+import torch
 
 from podling.runtime import plugins
-from podling_cli.doctor import machine, remedies, trials
+from podling_cli.doctor import comparing, examining, machine, operations, remedies, trials
+from podling_cli.doctor.findings import Finding
 from podling_host.cluster import tpu_host
 from support.jobs import PATHS, environment, run_script
 from support.tpu_host import cloud_tpu, fake_tpu_host
@@ -149,9 +151,40 @@ def test_a_wrong_result_fails(monkeypatch):
     metrics.clear_all()
     monkeypatch.setenv("XLA_USE_BF16", "1")
     assert "XLA_USE_BF16" in next(machine.variables()).detail
-    with pytest.raises(trials.WrongResult, match="on xla:0 differs from the CPU's") as raised:
+    with pytest.raises(comparing.WrongResult, match="on xla:0 differs from the CPU's") as raised:
         trials.computation()
     assert "Do not train" in remedies.raised("computation", "WrongResult", str(raised.value)).remedy
+
+
+@pytest.mark.parametrize(
+    ("trial", "wide", "narrow"),
+    [
+        (operations.int64, torch.int64, torch.int32),
+        (operations.float64, torch.float64, torch.float32),
+    ],
+)
+def test_a_device_that_keeps_only_32_bits_fails(monkeypatch, trial, wide, narrow):
+    metrics.clear_all()
+    trial()
+    move = torch.Tensor.to
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda x, device: move(x.type(narrow).type(wide), device)
+    )
+    with pytest.raises(comparing.WrongResult, match="arithmetic"):
+        trial()
+
+
+def test_a_check_that_fails_does_not_hide_the_later_ones(monkeypatch):
+    def probe(checks, *_):
+        for check in checks:
+            yield Finding(check, "failed" if check in ("kernels", "cache") else "ok", "")
+            if check in ("kernels", "cache"):
+                return
+
+    monkeypatch.setattr(examining, "_probe", probe)
+    found = [(it.check, it.status) for it in examining.examine(True, 1)]
+    assert [it for it in found if it[1] != "ok"] == [("kernels", "failed"), ("cache", "failed")]
+    assert (len(found), len(dict(found)), found[-1][0]) == (16, 16, "unequal")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,15 @@ from support.jobs import run_script
 pytestmark = pytest.mark.long
 
 DOCTOR = "-m", "podling_cli", "doctor"
-FULL = "devices", "computation", "training", "sharding", "collectives"
+FULL = (
+    *("devices", "computation", "training", "kernels", "int64", "float64", "linalg", "cache"),
+    *("sharding", "collectives", "unequal"),
+)
+
+
+@pytest.fixture(autouse=True)
+def _reports_go_to_a_folder_of_the_tests(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
 
 
 def examine(*flags, **variables):
@@ -32,10 +40,17 @@ def plugin(folder, body):
     return folder / "plugin.so"
 
 
-def test_one_device_passes_whatever_mode_the_variables_ask_for():
-    found = examine("--full", "--timeout=600", CPU_NUM_DEVICES=1, XLA_USE_BF16=1, XLA_USE_SPMD=1)
-    assert [found[check]["status"] for check in FULL] == ["ok"] * 3 + ["skipped"] * 2
+def test_one_device_passes_whatever_mode_the_variables_ask_for(tmp_path):
+    variables = {"XLA_USE_BF16": 1, "XLA_USE_SPMD": 1, "PODLING_CACHE_MB": 0, "CPU_NUM_DEVICES": 1}
+    variables |= {"PODLING_INTERPRET_KERNELS": 1, "PODLING_JOB_KEY": "a secret"}
+    found = examine("--full", "--timeout=600", **variables)
+    assert [found[check]["status"] for check in FULL] == ["ok"] * 8 + ["skipped"] * 3
     assert found["variables"]["status"] == "warning"
+    assert "through splash_attention and megablox" in found["kernels"]["detail"]
+    (file,) = tmp_path.glob("podling-doctor-*.json")
+    report = json.loads(file.read_text())
+    assert {it["check"]: it for it in report["checks"]} == found
+    assert (report["variables"]["XLA_USE_BF16"], "a secret" in file.read_text()) == ("1", False)
 
 
 def test_every_host_of_a_pod_checks_the_whole(tmp_path):
@@ -45,12 +60,13 @@ def test_every_host_of_a_pod_checks_the_whole(tmp_path):
     assert run.returncode == 0, run.stdout + run.stderr
     assert sorted(re.findall(rf"\bok +({'|'.join(FULL)})", run.stdout)) == sorted(FULL * 2)
     assert run.stdout.count("training as 2 replicas") == 2
+    assert len([*tmp_path.glob("podling-doctor-*-host?.json")]) == 2
 
 
 def test_a_plugin_that_crashes(tmp_path):
     crashing = plugin(tmp_path, "raise(SIGSEGV); return nullptr;")
     found = examine("--full", "--timeout=600", PJRT_LIBRARY_PATH=crashing)
-    assert [found[check]["status"] for check in FULL] == ["failed"] + ["skipped"] * 4
+    assert [found[check]["status"] for check in FULL] == ["failed"] + ["skipped"] * 10
     assert "crashed: Segmentation fault" in found["devices"]["detail"]
     assert "PJRT_LIBRARY_PATH" in found["devices"]["remedy"]
 

@@ -136,7 +136,7 @@ def test_bounds_can_keep_a_job_to_one_host_of_a_pod(host, variables):
         ({"PODLING_PORT": "70000"}, "PODLING_PORT is '70000'"),
         ({"TPU_WORKER_HOSTNAMES": "a,b"}, "names 2 hosts, but this one's worker id is ''"),
         ({"TPU_WORKER_HOSTNAMES": "a,b", "TPU_WORKER_ID": "-1"}, "worker id is '-1'"),
-        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, "2 TPU slices.*PODLING_HOSTS"),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, "MEGASCALE_SLICE_ID must be"),
         *(
             ({"SLURM_STEP_NODELIST": text}, "must be a list such as")
             for text in ("a[1-", "a[3-1]", "a[x]", "a,,b", "a[1-99999999999]", "a[1-999][1-999]")

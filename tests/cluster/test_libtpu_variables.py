@@ -79,6 +79,11 @@ def test_a_pod(host, generation, kind, hosts, host_grid, grid):
     assert told(0, 1) == (None,) * 6  # libtpu's own default is a process for each host
 
 
+def test_a_pod_of_7x_has_a_process_for_each_half_of_a_chip(host):
+    host.has("7x", 8, cloud_tpu("tpu7x-16", 2, 1))
+    assert told(3, 8) == ("1,1,1", "2,2,2,2", "11", "3", "8479", peers(["10.0.0.0", "10.0.0.1"], 8))
+
+
 @pytest.mark.parametrize(
     "variables",
     [

@@ -63,6 +63,19 @@ def test_a_tpu_that_nothing_describes_is_known_by_its_chips(host, generation, ch
     assert tpu.get_worker_ips() == ["localhost"]
 
 
+@pytest.mark.parametrize(("generation", "chips", "name"), [("v3", 4, "v3-8"), ("7x", 8, "tpu7x-8")])
+def test_a_simulation_counts_as_the_real_host_does(host, monkeypatch, generation, chips, name):
+    def counts():
+        return tpu.num_available_devices(), tpu.num_available_chips(), tpu.get_tpu_type()
+
+    monkeypatch.delenv("CPU_NUM_DEVICES")
+    with monkeypatch.context() as simulating:
+        simulating.setenv("PODLING_SIMULATE", name)
+        played = counts()
+    host.has(generation, chips, TPU_SKIP_MDS_QUERY=1)
+    assert played == counts() == (8, chips, name)
+
+
 @pytest.mark.usefixtures("_no_runtime")
 def test_a_simulated_pod_before_the_runtime_starts(host, monkeypatch):
     monkeypatch.delenv("CPU_NUM_DEVICES")

@@ -2,7 +2,10 @@
 
 import io
 import itertools
+import os
+import re
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +20,7 @@ import torch_xla.runtime as xr
 from podling import _engine
 from support import workload
 from support.jobs import Job
-from support.parity import no_fallback
+from support.parity import compiled_modules, no_fallback
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 processes = Job(__file__, "fork", 4)
@@ -81,6 +84,44 @@ def test_all_reduce():
     ]
     assert [tensor.tolist() for tensor in mixed] == [[64], [68], [], [72], [True]]
     assert x.tolist() == [1 + 10 * rank, 2 + 10 * rank]
+
+
+@processes
+def test_collectives_along_every_dimension():
+    rank, whole = xr.global_ordinal(), torch.arange(4.0 * 4 * 8 * 12).view(4, 4, 8, 12)
+    x, results, expected = whole[rank].to("xla"), [], []
+    for dim in range(3):
+        results += [xm.all_gather(x, dim), xm.reduce_scatter("sum", x, 1, dim, 4)]
+        expected += [torch.cat([*whole], dim), whole.sum(0).chunk(4, dim)[rank]]
+        for other in range(3):
+            results += [xm.all_to_all(x, dim, other, 4)]
+            expected += [torch.cat([it.chunk(4, dim)[rank] for it in whole], other)]
+    torch_xla.sync()
+    torch.testing.assert_close([it.cpu() for it in results], expected, rtol=0, atol=0)
+
+
+@processes
+def test_what_travels_has_only_one_layout():
+    x = own([1, 2], [3, 4], [5, 6], [7, 8])
+    with compiled_modules() as modules:
+        results = [
+            xm.all_reduce("sum", x, pin_layout=False),
+            xm.all_gather(x, 1),
+            xm.reduce_scatter("sum", x, 1, 0, 4),
+            xm.all_to_all(x, 0, 1, 4),
+            xm.collective_permute(x, [[0, 1]]),
+        ]
+        torch_xla.sync(wait=True)
+    (text,) = modules
+    barriers = re.findall(r"(%\w+) = .stablehlo.optimization_barrier.*-> \(?tensor<8xf32>", text)
+    sent = re.findall(r'"stablehlo\.(?:all_\w+|reduce_scatter|collective_permute)"\((%\w+)\)', text)
+    assert len([it for it in sent if it in barriers]) == len(results), text
+
+
+@processes
+def test_a_launch_on_one_host_has_a_key_and_exchanges_any_object():
+    assert len(set(everyone(os.environ["PODLING_JOB_KEY"]))) == 1
+    assert everyone(Path(str(xr.global_ordinal())).is_file)[3].__self__ == Path("3")
 
 
 @processes

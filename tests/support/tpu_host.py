@@ -46,16 +46,16 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 class TpuHost:
     def __init__(self, bus):
         self.bus, self.attributes, self.requests, self.faults = bus, {}, [], []
-        self._plug("network", "0x0042")  # Google's, but no TPU
+        self.plug("0x0042", "0x020000")  # Google's network card
 
-    def _plug(self, name, model):
-        (self.bus / name).mkdir(parents=True)
-        (self.bus / name / "vendor").write_text("0x1ae0\n")
-        (self.bus / name / "device").write_text(f"{model}\n")
+    def plug(self, model, kind):
+        (device := self.bus / f"0000:00:{len([*self.bus.glob('*')]):02}.0").mkdir(parents=True)
+        for name, value in {"vendor": "0x1ae0", "device": model, "class": kind}.items():
+            (device / name).write_text(f"{value}\n")
 
     def has(self, generation, chips, attributes=None, **variables):
-        for number in range(chips):
-            self._plug(f"0000:00:{number:02}.0", MODELS[generation])
+        for _ in range(chips):
+            self.plug(MODELS[generation], "0xff0000")
         self.attributes = attributes or {}
         os.environ.update({name: str(value) for name, value in variables.items()})
         return self

@@ -13,9 +13,9 @@ from torch.distributed.checkpoint.planner import LoadItemType, ReadItem
 
 from podling import _engine
 from podling.checkpoint import shards, structure
-from podling.job import unpickling
 from podling.checkpoint.files import Checkpoint
 from podling.checkpoint.structure import Path, Tree, dotted, is_stateful
+from podling.job import unpickling
 from podling.runtime.devices import is_xla
 
 # Puts what was read in its place, and returns the restored value.

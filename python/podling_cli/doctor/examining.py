@@ -17,6 +17,7 @@ from podling_host.base.environment import variable
 
 _MOST_OUTPUT = 1 << 16
 _WITHOUT_RUNTIME = ("installation", "variables", "plugins", "chips", "hosts")
+_BASIC = (*_WITHOUT_RUNTIME, "devices", "computation")  # which all others need
 
 
 def _tail(path: Path) -> str:
@@ -35,7 +36,7 @@ def _started(
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            env=variables | dict(os.environ),
+            env=os.environ | variables,
             start_new_session=True,
         )
     try:
@@ -81,24 +82,33 @@ def _probe(
                 return
 
 
-def examine(full: bool, seconds: int) -> Generator[Finding, None, None]:
-    # Replicas need the chips for themselves, so they start from a process of their own.
-    rounds = [[*_WITHOUT_RUNTIME, "devices", "computation"]]
-    if full:
-        rounds = [[*rounds[0], "training", "sharding"], ["collectives"]]
-    variables = {"CPU_NUM_DEVICES": "2"} if full and not variable("PODLING_SIMULATE") else {}
+def _examine(
+    rounds: list[list[str]], variables: dict[str, str], seconds: int
+) -> Generator[Finding, None, None]:
     found: dict[str, Finding] = {}
-    blocker = None
+    reason = None
     for checks in rounds:
-        if blocker is None and "sharding" in found and found["sharding"].status == "skipped":
-            yield Finding("collectives", "skipped", found["sharding"].detail)
-            return
-        if blocker is None:
+        while checks and reason is None:  # after a failure, a new process takes the rest
             with contextlib.closing(_probe(checks, variables, seconds)) as findings:
                 for finding in findings:
                     found[finding.check] = finding
-                    blocker = blocker or (finding.check if finding.status == "failed" else None)
+                    if finding.status == "failed" and finding.check in (*_BASIC, "shutdown"):
+                        reason = reason or f"It needs `{finding.check}` to pass."
+                    elif (finding.check, finding.status) == ("sharding", "skipped"):
+                        reason = finding.detail
                     yield finding
-        for check in checks:
-            if check not in found and check not in _WITHOUT_RUNTIME:
-                yield Finding(check, "skipped", f"It needs `{blocker}` to pass.")
+            checks = [it for it in checks if it not in (*found, *_WITHOUT_RUNTIME)]
+        yield from (Finding(it, "skipped", str(reason)) for it in checks)
+
+
+def examine(full: bool, seconds: int) -> Generator[Finding, None, None]:
+    rounds = [list(_BASIC)]
+    if full:
+        # The cache is read by a later process, and replicas need the chips for themselves.
+        rounds[0] += ["training", "kernels", "int64", "float64", "linalg"]
+        rounds += [["cache", "sharding"], ["collectives", "unequal"]]
+    variables = {}
+    if full and not (variable("PODLING_SIMULATE") or variable("CPU_NUM_DEVICES")):
+        variables["CPU_NUM_DEVICES"] = "2"
+    with tempfile.TemporaryDirectory() as cache:  # so that each program is really compiled
+        yield from _examine(rounds, variables | {"XLA_PERSISTENT_CACHE_PATH": cache}, seconds)

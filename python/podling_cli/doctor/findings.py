@@ -7,12 +7,18 @@ import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import metadata
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
+
+from podling_host.base.environment import VARIABLES, variable
+from podling_host.base.errors import CommandError
+from podling_host.storage import urls
 
 _PACKAGES = (
     *("podling", "torch_xla", "torch", "numpy"),
     *("xla-cpu-pjrt", "libtpu", "jax-cuda13-pjrt", "jax-cuda12-pjrt", "jax", "jaxlib"),
 )
+_REPORTED = ("CPU_", "LIBTPU_", "MEGASCALE_", "PJRT_", "PODLING_SIMULATE", "TPU_", "XLA_")
 _INDENT = " " * 23
 
 
@@ -43,7 +49,22 @@ def versions() -> dict[str, str]:
     return found
 
 
-def show(findings: Iterable[Finding], as_json: bool) -> int:
+def _save(report: dict[str, Any], path: Path) -> None:
+    """With what a bug report needs of the machine, and no variable that may hold a secret."""
+    settings = {
+        name: value
+        for name in VARIABLES
+        if name.startswith(_REPORTED) and (value := variable(name))
+    }
+    whole = report | {"system": platform.platform(), "variables": settings}
+    try:
+        with urls.atomic_write(path) as file:
+            file.write(json.dumps(whole, indent=2).encode())
+    except OSError as error:
+        raise CommandError(f"cannot write the report to {path}: {error.strerror}.") from None
+
+
+def show(findings: Iterable[Finding], as_json: bool, file: Path | None = None) -> int:
     """Print each as it comes, and return the exit status."""
     installed, seen = versions(), []
     if not as_json:
@@ -54,9 +75,13 @@ def show(findings: Iterable[Finding], as_json: bool) -> int:
         if not as_json:
             print(finding, flush=True)
     failed = [it.check for it in seen if it.status == "failed"]
+    report = {"ok": not failed, "versions": installed, "checks": [*map(dataclasses.asdict, seen)]}
     if as_json:
-        checks = list(map(dataclasses.asdict, seen))
-        print(json.dumps({"ok": not failed, "versions": installed, "checks": checks}, indent=2))
+        print(json.dumps(report, indent=2))
     else:
         print(f"\nFailed: {', '.join(failed)}." if failed else "\nNothing failed.")
+    if file:
+        _save(report, file)
+        if not as_json:
+            print(f"To report a bug, attach {file.absolute()}")
     return 1 if failed else 0

@@ -15,7 +15,7 @@ from podling_cli.doctor.findings import Finding
 from podling_cli.doctor.remedies import split_remedy
 from podling_host.base.environment import flag, variable
 from podling_host.base.errors import REBUILD
-from podling_host.cluster import discovery, tpu
+from podling_host.cluster import discovery, tpu, tpu_host
 
 DEVICE_FILES = Path("/dev")
 HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -64,7 +64,6 @@ def plugins() -> Iterator[Finding]:
                 "plugins", "ok", f"{name}: {path}" + ", with no device" * (not is_present)
             )
         elif is_present:
-            # A script would use the CPU without a word, while the TPU is paid for.
             is_needed = named == name or (not named and name == "TPU")
             yield Finding(
                 "plugins",
@@ -93,9 +92,17 @@ def _holders(files: list[Path]) -> list[str]:
 
 
 def chips() -> Iterator[Finding]:
-    generation, files = tpu.generation(), _chip_files()
-    if generation is None or (named_device() or "TPU").upper() != "TPU":
+    if not tpu_host.has_tpu() or (named_device() or "TPU").upper() != "TPU":
         return
+    try:
+        tpu_host.require_known_chips()
+    except RuntimeError as error:
+        detail, remedy = split_remedy(str(error), "")
+        yield Finding(
+            "chips", "warning" if variable("PJRT_LIBRARY_PATH") else "failed", detail, remedy
+        )
+        return
+    generation, files = tpu.generation(), _chip_files()
     name = "v2 or v3" if generation == "v3" else generation
     found = f"{len(tpu.chips())} TPU {name} chips"
     if not files:
@@ -136,7 +143,11 @@ def hosts() -> Finding:
     played = f", where the CPU plays a TPU {tpu.name}" if tpu else ""
     if len(pod.addresses) == 1:
         return Finding("hosts", "ok", f"This host alone{played}")
-    shown = pod.addresses if len(pod.addresses) <= 4 else (pod.addresses[0], "...")
+    shown = (
+        pod.addresses
+        if len(pod.addresses) <= 4 and all(pod.addresses)
+        else (pod.addresses[0], "...")
+    )
     found = f"Host {pod.index} of {len(pod.addresses)} ({', '.join(shown)}), from {pod.source}"
     alone = "\nThe checks use only this one. For all: podling run --tpu NAME -- podling doctor"
     return Finding("hosts", "ok", found + played + alone * (not spans_hosts()))

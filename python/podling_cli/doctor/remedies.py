@@ -16,7 +16,11 @@ _REBUILD = f"See that `import torch` works, then build Podling again:\n  {REBUIL
 _BY_MESSAGE = {
     r"WrongResult": (
         "Do not train on this setup. Unset XLA_FLAGS and LIBTPU_INIT_ARGS, and try another "
-        "release of the plugin. If it stays, report it with the output of --json."
+        "release of the plugin. If it stays, report it with the report of --full."
+    ),
+    r"CacheMiss": (
+        "Training is right, but each run compiles again. See that TMPDIR has room, and try another "
+        "release of the plugin."
     ),
     r"[Uu]nknown (command line )?flag|parse flags?|XLA_FLAGS|LIBTPU_INIT_ARGS": (
         "Take the flag out of XLA_FLAGS or LIBTPU_INIT_ARGS. Each release of a plugin has its own."

@@ -24,39 +24,26 @@ from podling.distributed.collectives import (
 )
 from podling.job import topology
 from podling.runtime import devices as xla_devices
-from podling.runtime import metrics, plugins, ranks, steps
+from podling.runtime import metrics, plugins, ranks, steps, tpu_info
 from podling.spmd.mesh import get_1d_mesh
 from podling.spmd.sharding import mark_sharding
-from podling_cli.doctor import machine
+from podling_cli.doctor import machine, operations
+from podling_cli.doctor.comparing import WrongResult, compare
 from podling_cli.doctor.findings import Finding
+from podling_host.cluster import tpu
 
-# The trials choose the mode and the precision, must really compile, and report their own failures.
+# The trials choose the mode and the precision, and report their own failures.
 _LEFT_OUT = (
-    *("XLA_USE_SPMD", "XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_PERSISTENT_CACHE_PATH"),
-    *("WORLD_SIZE", "PODLING_STORE", "PODLING_AGENT", "XRT_TPU_CONFIG"),
+    *("XLA_USE_SPMD", "XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_PERSISTENT_CACHE_READ_ONLY"),
+    *("WORLD_SIZE", "PODLING_STORE", "PODLING_AGENT", "XRT_TPU_CONFIG", "PODLING_CACHE_MB"),
 )
-# A TPU's exp and tanh are less exact than a CPU's; a wrong result is off by far more.
-_TOLERANCE = 1e-3
 _STEPS = 4
 _ROWS = 4  # of a batch, on each device
 _WIDTH = 16
 
 
-class WrongResult(Exception):
+class CacheMiss(Exception):
     pass
-
-
-def _compare(what: str, actual: torch.Tensor, expected: torch.Tensor) -> float:
-    """The largest difference, relative to the largest value."""
-    found, expected = actual.detach().cpu(), expected.detach()
-    if ops := metrics.executed_fallback_ops():
-        raise WrongResult(f"{what} ran {', '.join(ops)} on the CPU instead of the device")
-    if found.shape != expected.shape:
-        raise WrongResult(f"{what} has shape {list(found.shape)}, not {list(expected.shape)}")
-    error = float((found - expected).abs().max() / expected.abs().max().clamp(min=1e-6))
-    if not error <= _TOLERANCE:
-        raise WrongResult(f"{what} differs from the CPU's by {error:.2g} of its size")
-    return error
 
 
 def devices() -> str:
@@ -73,10 +60,19 @@ def computation() -> str:
     x = torch.randn(128, 128, generator=torch.Generator().manual_seed(0)) / 8
     expected = value_and_gradient(x.clone())
     errors = [
-        _compare(f"the result on {device}", value_and_gradient(x.to(device)), expected)
+        compare(f"the result on {device}", value_and_gradient(x.to(device)), expected)
         for device in xla_devices.devices()
     ]
     return f"A matrix product and its gradient on {len(errors)} device(s), within {max(errors):.0e}"
+
+
+def cache() -> str:
+    """In a later process than `computation`."""
+    found = computation().rpartition(", ")[2]
+    hits, misses = (metrics.counter_value(f"PersistentCache{it}") or 0 for it in ("Hit", "Miss"))
+    if misses or not hits:
+        raise CacheMiss(f"{hits} program(s) came from the disk cache, and {misses} did not")
+    return f"{hits} program(s) that another process had compiled, {found}"
 
 
 class _Model(nn.Module):
@@ -129,7 +125,7 @@ def _compare_training(
 ) -> str:
     actual = _train(models[1], _ROWS * count, place, average)
     expected = _train(models[0], _ROWS * count, lambda x: x, False)
-    return f"within {_compare('the change of the weights', actual, expected):.0e}"
+    return f"within {compare('the change of the weights', actual, expected):.0e}"
 
 
 def training() -> str:
@@ -175,17 +171,60 @@ def _on_replica(own: int, file: Path) -> None:
     }
     steps.sync()
     for name, (actual, expected) in results.items():
-        _compare(f"{name} on replica {own}", actual, expected)
+        compare(f"{name} on replica {own}", actual, expected)
     found = _compare_training(_models(), count, lambda x: x.chunk(count)[own].to(device), True)
     exchange.rendezvous("every replica has passed")
     if ranks.is_master_ordinal():
         file.write_text(f"{len(results)} collectives, and training as {count} replicas, {found}")
 
 
-def collectives() -> str:
+def _transposed(x: torch.Tensor) -> torch.Tensor:
+    return 0.9 * x.transpose(0, -1).contiguous()
+
+
+def _on_unequal_replica(own: int, file: Path) -> None:
+    """The first replica's further work would have XLA lay out its gradients in another way."""
+    _use_full_precision()
+    count, device = ranks.world_size(), xla_devices.device()
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(count, 8, 24, 8, 8, generator=generator)
+    weights = torch.randn(136, 24, 3, 3, generator=generator) / 16
+
+    def gradient(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        y = nn.functional.conv2d(x, weight.requires_grad_()).tanh()
+        return torch.autograd.grad(y.square().sum(), weight)[0]
+
+    whole = gradient(images.flatten(0, 1), weights.clone())
+    total = all_reduce("sum", gradient(images[own].to(device), weights.to(device)))
+    gathered = all_gather(total[:4].flatten(1))
+    results = {
+        "all_reduce": (total, whole),
+        "all_gather": (gathered, whole[:4].flatten(1).repeat(count, 1)),
+    }
+    if own == 0:
+        for name, (actual, expected) in list(results.items()):
+            results[f"{name}, transposed"] = _transposed(actual), _transposed(expected)
+    steps.sync()
+    errors = [compare(f"{name} on replica {own}", *pair) for name, pair in results.items()]
+    exchange.rendezvous("every replica has passed")
+    if ranks.is_master_ordinal():
+        file.write_text(
+            f"Collectives of {count} replicas, one with more work, within {max(errors):.0e}"
+        )
+
+
+def _launch(on_replica: Callable[[int, Path], None]) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        spawn.launch(_on_replica, (file := Path(folder, "shown"),))
+        spawn.launch(on_replica, (file := Path(folder, "shown"),))
         return file.read_text()
+
+
+def collectives() -> str:
+    return _launch(_on_replica)
+
+
+def unequal() -> str:
+    return _launch(_on_unequal_replica)
 
 
 def _use_full_precision() -> None:
@@ -200,10 +239,16 @@ def run(check: str) -> Finding:
     _use_full_precision()
     if check == "sharding" and topology.count() == 1:
         return Finding(check, "skipped", "There is only one device.")
-    if check == "collectives":
+    if check == "kernels":
+        return operations.kernels()
+    if check in ("collectives", "unequal"):
         try:
-            plugins.host()
-        except RuntimeError as error:  # a plugin whose devices cannot be counted, or no jax
+            each = plugins.host()
+            tpu.require_one_slice(tpu_info.slice_count())
+        except RuntimeError as error:  # uncountable devices, no jax, or several slices
             return Finding(check, "skipped", str(error))
-    trials = devices, computation, training, sharding, collectives
+        if check == "unequal" and each.process_count < each.device_count:
+            return Finding(check, "skipped", "Replicas that share a process run one program.")
+    trials = [devices, computation, training, cache, sharding, collectives, unequal]
+    trials += [operations.int64, operations.float64, operations.linalg]
     return Finding(check, "ok", {trial.__name__: trial for trial in trials}[check]())

@@ -67,7 +67,7 @@ def require_known_chips() -> None:
         raise RuntimeError(
             f"this host has a TPU{' 8' * (model in _TPU_8)} (PCI device {model}), which this "
             "release of Podling does not know. Upgrade Podling, or set PJRT_DEVICE=CPU to use the "
-            "CPU. To try it in one process, unset PJRT_DEVICE and set PJRT_LIBRARY_PATH to libtpu.so."
+            "CPU. To try it in one process, set PJRT_LIBRARY_PATH to libtpu.so."
         )
 
 
@@ -222,7 +222,9 @@ def multislice() -> Multislice | None:
             f"{index!r} and {coordinator!r}."
         )
     has_port = coordinator.count(":") == 1
-    return Multislice(int(count), int(index), coordinator.split(":")[0] if has_port else coordinator)
+    return Multislice(
+        int(count), int(index), coordinator.split(":")[0] if has_port else coordinator
+    )
 
 
 def is_limited_to_this_host() -> bool:

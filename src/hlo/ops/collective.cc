@@ -92,8 +92,8 @@ Value reduce_scatter(const Value& x, int64_t dim, const Groups& groups, const Co
   const Ints shape = split(x.shape(), dim, count);
   const std::string attributes = "scatter_dimension = 0 : i64, " + table("replica_groups", groups);
   return shaped(Builder::current().emit(collective("stablehlo.reduce_scatter", attributes),
-                                        {flat_parts(x, dim, count)}, {{x.dtype(), {product(shape)}}},
-                                        {reducer(x, combine)})[0],
+                                        {flat_parts(x, dim, count)},
+                                        {{x.dtype(), {product(shape)}}}, {reducer(x, combine)})[0],
                 shape);
 }
 

@@ -1,0 +1,62 @@
+"""A TPU bills, so the CPU never takes its place unasked."""
+
+import os
+
+import pytest
+
+from podling import _engine
+from podling.runtime import plugins
+from podling_cli.doctor import machine
+from podling_host.cluster import tpu_host
+from support.tpu_host import fake_tpu_host
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    monkeypatch.setattr(_engine, "started", lambda: False)
+    find = plugins.find_spec
+    monkeypatch.setattr(plugins, "find_spec", lambda it: None if it == "libtpu" else find(it))
+    monkeypatch.setattr(plugins, "NVIDIA_CONTROL", tmp_path / "absent")
+    with fake_tpu_host(tmp_path) as stand_in:
+        yield stand_in
+
+
+def assert_refused_unless_the_cpu_is_chosen(expected):
+    for start in (plugins._find_plugin, plugins.host):
+        with pytest.raises(RuntimeError, match=expected):
+            start()
+    os.environ["PJRT_DEVICE"] = "CPU"
+    assert plugins._find_plugin()[0].endswith("xla_cpu_pjrt.so")
+
+
+def test_googles_other_devices_are_no_tpu(host):
+    host.plug("0x001f", "0x010802")
+    assert (tpu_host.has_tpu(), plugins.device_type()) == (False, "CPU")
+
+
+def test_a_tpu_without_libtpu(host):
+    host.has("v5e", 4)
+    assert_refused_unless_the_cpu_is_chosen(r"TPU is not installed.*PJRT_DEVICE=CPU.*pip install")
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "name"),
+    [("0x0083", "0x0", "TPU 8"), ("0x007c", "0x0", "TPU 8"), ("0x00ee", "0x120000", "TPU")],
+)
+def test_a_chip_that_is_newer_than_podling(host, model, kind, name):
+    host.plug(model, kind)
+    os.environ["TPU_LIBRARY_PATH"] = "libtpu.so"
+    assert next(machine.chips()).status == "failed"
+    assert_refused_unless_the_cpu_is_chosen(rf"has a {name} \(PCI device {model}\)")
+
+
+def test_a_gpus_memory_can_be_set(host):
+    assert plugins._cuda_options() == {"preallocate": False, "memory_fraction": 0.95}
+    os.environ.update(PJRT_ALLOCATOR_FRACTION="1", PJRT_ALLOCATOR_PREALLOCATE="true")
+    os.environ["PJRT_ALLOCATOR_CUDA_ASYNC"] = "1"
+    expected = {"preallocate": True, "memory_fraction": 1.0, "allocator": "cuda_async"}
+    assert plugins._cuda_options() == expected
+    for text in ("75", "0", "most", "nan"):
+        os.environ["PJRT_ALLOCATOR_FRACTION"] = text
+        with pytest.raises(RuntimeError, match="must be a number above 0 and at most 1"):
+            plugins._cuda_options()
