@@ -22,9 +22,8 @@ def host(tmp_path, monkeypatch):
 
 
 def assert_refused_unless_the_cpu_is_chosen(expected):
-    for start in (plugins._find_plugin, plugins.host):
-        with pytest.raises(RuntimeError, match=expected):
-            start()
+    with pytest.raises(RuntimeError, match=expected):
+        plugins._find_plugin()
     os.environ["PJRT_DEVICE"] = "CPU"
     assert plugins._find_plugin()[0].endswith("xla_cpu_pjrt.so")
 
@@ -47,6 +46,8 @@ def test_a_chip_that_is_newer_than_podling(host, model, kind, name):
     host.plug(model, kind)
     os.environ["TPU_LIBRARY_PATH"] = "libtpu.so"
     assert next(machine.chips()).status == "failed"
+    with pytest.raises(RuntimeError, match="does not know"):
+        plugins.host()
     assert_refused_unless_the_cpu_is_chosen(rf"has a {name} \(PCI device {model}\)")
 
 

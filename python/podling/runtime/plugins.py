@@ -157,7 +157,7 @@ def host() -> Host:
         return Host(count, count)
     kind = "unknown" if variable("PJRT_LIBRARY_PATH") and not named_device() else device_type()
     if kind == "TPU":
-        _find_library("TPU")
+        tpu_host.require_known_chips()
         return Host(tpu.device_count(), tpu.process_count())
     if kind == "CUDA":
         count = max(torch.cuda.device_count(), 1)
@@ -236,15 +236,12 @@ def _find_plugin() -> tuple[str, Options]:
         is_cpu = Path(path).name == _PLUGINS["CPU"].files[0][1]
         options = known.options() if known else _cpu_options() if is_cpu else {}
         return os.path.abspath(path), options
+
     name = device_type()
-    return _find_library(name), _PLUGINS[name].options()
-
-
-def _find_library(name: str) -> str:
     plugin = _PLUGINS[name]
     if name == "TPU":
         tpu_host.require_known_chips()
-    path = variable("PJRT_LIBRARY_PATH") or plugin.find()
+    path = plugin.find()
     if path is None:
         instead = "" if named_device() else " To use the CPU instead, set PJRT_DEVICE=CPU."
         raise RuntimeError(
@@ -256,4 +253,4 @@ def _find_library(name: str) -> str:
             f"PJRT_DEVICE is {name}, but this machine has no {name} device. "
             "Unset it, or set PJRT_DEVICE=CPU."
         )
-    return path
+    return path, plugin.options()

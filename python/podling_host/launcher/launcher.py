@@ -45,9 +45,10 @@ def _interrupted_by_signals() -> Iterator[None]:
 class _Job:
     def __init__(self, cluster: Cluster, options: Options, record: Record) -> None:
         self._cluster, self._options, self._record = cluster, options, record
-        self._console = Console(Path(record["logs"]), options.variables)
+        self._key = {"PODLING_JOB_KEY": secrets.token_hex(32)}
+        self._console = Console(Path(record["logs"]), self._key | options.variables)
         self._deadline = time.time() + 3600 * (options.max_hours or math.inf)
-        self._attempt, self._key = 0, secrets.token_hex(32)
+        self._attempt = 0
         self._has_started = self._is_prepared = False
         self._leave_terminal: Callable[[], None] | None = None
 
@@ -76,7 +77,7 @@ class _Job:
     def _command_spec(self, index: int, host: Host, addresses: list[str], port: int) -> Any:
         options, mark = self._options, self._record.mark(index)
         # A host alone may be one of a pod whose others have launchers of their own.
-        key = {"PODLING_JOB_KEY": self._key} if len(addresses) > 1 else {}
+        key = self._key if len(addresses) > 1 else {}
         variables = {
             **key,
             "PODLING_HOSTS": ",".join(addresses),
