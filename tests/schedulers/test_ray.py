@@ -17,21 +17,19 @@ OFFLINE = {"RAY_USAGE_STATS_ENABLED": 0, "TPU_NAME": "none", "TPU_WORKER_ID": 0}
 @pytest.fixture(scope="module")
 def drive(tmp_path_factory):
     """Starts the driver on the head."""
-    worker = OFFLINE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    # Despite its name, this only keeps a head from looking for its route to a public DNS server.
-    head = worker | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+    variables = OFFLINE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with Cluster(tmp_path_factory.mktemp("ray"), NAMES) as cluster:
         # Without this file it asks which cloud it is on, even with the reports off.
         (cluster.home("node1") / "ray_bootstrap_config.yaml").write_text("{}\n")
-        roles = ("node1", "--head", head), ("node2", "--address=node1:6379", worker)
-        for host, role, variables in roles:
-            own = f"--node-ip-address={cluster.addresses[host]}"
-            Command(cluster, host, "ray", "start", role, own, "--num-cpus=2", **variables).succeed()
+        for host, role in zip(NAMES, ("--head", "--address=node1:6379"), strict=True):
+            # It learns its address from the route to this one, which here ends on the host itself.
+            cluster.ip(host, f"route add local 8.8.8.8 dev lo src {cluster.addresses[host]}")
+            Command(cluster, host, "ray", "start", role, "--num-cpus=2", **variables).succeed()
         driver = "python", SCRIPT.with_name("ray_driver.py")
-        yield lambda *words: Command(cluster, "node1", *driver, *words, **head)
+        yield lambda *words: Command(cluster, "node1", *driver, *words, **variables)
         for host in NAMES:
             counted = Command(cluster, host, "nstat", "-asz", "IpOutNoRoutes").succeed()
-            assert counted.split()[2] == "0", "Ray has looked for a way out"
+            assert counted.split()[2] == "0", f"Ray has looked for a way out of {host}"
 
 
 @pytest.mark.parametrize(("how", "processes"), [("ddp", 4), ("spmd", 2)])
