@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import os
 import socket
 import threading
@@ -22,6 +23,7 @@ from podling_host.launcher.agent.network import address_towards
 
 # One rank may download a dataset for hours while the others wait. The watchdog ends a dead job.
 STORE_TIMEOUT = timedelta(days=7)
+_PORT_KEY = "podling/port"
 
 _is_standalone = False
 
@@ -100,18 +102,48 @@ def own_address() -> str:
     return address_towards(network.store_address()[0])
 
 
+def _connect(host: str, port: int) -> dist.Store:
+    return dist.TCPStore(host, port, timeout=timedelta(seconds=network.timeout()))
+
+
+@functools.cache
+def _kept_connection(host: str, port: int, _pid: int) -> dist.Store:
+    return _connect(host, port)
+
+
+def _torchrun_store() -> dist.Store | None:
+    """It outlives a restart, which not every agent counts, so it only tells where the job's is."""
+    is_served = variable("TORCHELASTIC_USE_AGENT_STORE") == "True" and not variable("PODLING_STORE")
+    return _kept_connection(*network.store_address(), os.getpid()) if is_served else None
+
+
+def _serve() -> dist.Store:
+    host, port = network.store_address()
+    if (agent := _torchrun_store()) is None:
+        return network.serve(network.listen(host, port))
+    listener = network.listen(host, 0)
+    agent.set(_PORT_KEY, str(listener.getsockname()[1]))
+    return network.serve(listener)
+
+
+def _address() -> tuple[str, int]:
+    """Under torchrun, the port is 0 or a closed one until rank 0 of this attempt serves."""
+    (host, port), agent = network.store_address(), _torchrun_store()
+    return host, port if agent is None else agent.add(_PORT_KEY, 0)
+
+
 def _open() -> dist.Store:
-    timeout = timedelta(seconds=network.timeout())
-    connection = dist.TCPStore(*network.store_address(), timeout=timeout)
+    connection = _connect(*_address())
     connection.set_timeout(STORE_TIMEOUT)
-    # torchrun keeps its store when it restarts a job.
-    attempt = variable("TORCHELASTIC_RESTART_COUNT") or "0"
-    return dist.PrefixStore(f"podling/{attempt}", connection)
+    # `podling run` counts attempts alike on all hosts, which keeps out what is left of the last.
+    is_torchrun = variable("TORCHELASTIC_USE_AGENT_STORE")
+    attempt = None if is_torchrun else variable("TORCHELASTIC_RESTART_COUNT")
+    return dist.PrefixStore(f"podling/{attempt or 0}", connection)
 
 
 def _store_is_ready() -> bool:
     try:
-        socket.create_connection(network.store_address(), 5).close()  # TCPStore would log each try
+        socket.create_connection(_address(), 5).close()  # TCPStore would log each try
         # A store that knows this rank is left from the previous launch, and about to close.
         return _open().add(f"joined/{process().rank}", 1) == 1
     except (OSError, dist.DistError):
@@ -156,11 +188,11 @@ class Job:
         return process() if mode() == Mode.SPMD or has_given_rank() else in_process_group() or ALONE
 
     def connect(self) -> dist.Store:
-        """A new connection to the store. Rank 0 serves it if no launcher does."""
+        """A new connection to the store. Rank 0 serves it, unless `launch` does."""
         with self._joining:
-            if not self._has_joined and variable("TORCHELASTIC_USE_AGENT_STORE") != "True":
+            if not self._has_joined:
                 if process().rank == 0 and not variable("PODLING_STORE") and self._served is None:
-                    self._served = network.serve(network.listen(*network.store_address()))
+                    self._served = _serve()
                 network.wait_for_hosts(lambda: [] if _store_is_ready() else [0])
             self._has_joined = True
         return _open()
