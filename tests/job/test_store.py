@@ -117,3 +117,20 @@ def test_the_launcher_gives_each_job_a_key_and_logs_none(tmp_path):
     assert first[::-1] in podling.logs()
     stored = [it.read_bytes() for it in tmp_path.rglob("*") if it.is_file()]
     assert not any(first.encode() in it for it in stored)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_the_store_shares_master_port_with_init_process_group(monkeypatch, is_first):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+        monkeypatch.setenv("MASTER_PORT", str(port))
+        with pytest.raises(RuntimeError, match="cannot serve the job's store"):
+            network.serve_or_share("127.0.0.1", port)
+    starts = [
+        lambda: network.serve_or_share("127.0.0.1", port),
+        lambda: next(dist.rendezvous("env://", 0, 1))[0],
+    ]
+    first, second = (start() for start in (starts if is_first else starts[::-1]))
+    first.set("key", "value")
+    assert second.get("key") == b"value"

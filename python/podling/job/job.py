@@ -120,7 +120,7 @@ def _torchrun_store() -> dist.Store | None:
 def _serve() -> dist.Store:
     host, port = network.store_address()
     if (agent := _torchrun_store()) is None:
-        return network.serve(network.listen(host, port))
+        return network.serve_or_share(host, port)
     listener = network.listen(host, 0)
     agent.set(_PORT_KEY, str(listener.getsockname()[1]))
     return network.serve(listener)

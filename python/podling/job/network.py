@@ -103,12 +103,32 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
+def _server(host: str, port: int, master_listen_fd: int | None = None) -> dist.Store:
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,  # those of one process share a port
+        master_listen_fd=master_listen_fd,
+    )
+
+
 def serve(listener: socket.socket) -> dist.Store:
     """The job's store. Left to itself, it would listen on every interface."""
     host, port = listener.getsockname()[:2]
-    return dist.TCPStore(
-        host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    return _server(host, port, master_listen_fd=listener.detach())
+
+
+def serve_or_share(host: str, port: int) -> dist.Store:
+    """init_process_group's env:// serves on MASTER_PORT too, and may have come first."""
+    try:
+        return serve(listen(host, port))
+    except RuntimeError:
+        if variable("MASTER_PORT") == str(port):
+            with contextlib.suppress(dist.DistError):  # if another process has the port
+                return _server(host, port)
+        raise
 
 
 def wait_for_hosts(missing: Callable[[], list[int]]) -> None:
