@@ -310,6 +310,29 @@ def test_fingerprints_tell_programs_apart():
 
 
 @processes
+def test_ranks_that_a_launcher_has_given_in_another_order():
+    """As under Ray or env:// on a TPU, whose ordinals follow the coordinates of its chips."""
+    rank = [2, 0, 3, 1][xr.global_ordinal()]
+    dist.init_process_group("xla", store=dist.HashStore(), rank=rank, world_size=4)
+    try:
+        pair = [dist.new_group(members) for members in ([0, 1], [2, 3])][rank // 2]
+        whole, swapped, part = (torch.zeros(size).to("xla") for size in (4, 4, 1))
+        sent, paired, mine = (torch.tensor([float(rank)]).to("xla") for _ in range(3))
+        row = (torch.arange(4.0) + 10 * rank).to("xla")
+        dist.all_gather_into_tensor(whole, mine)
+        dist.broadcast(sent, 3)
+        dist.all_reduce(paired, group=pair)
+        dist.reduce_scatter_tensor(part, row)
+        dist.all_to_all_single(swapped, row)
+        dist.barrier(pair)
+        assert (whole.tolist(), sent.item(), part.item()) == ([0, 1, 2, 3], 3, 60 + 4 * rank)
+        assert paired.item() == (1, 5)[rank // 2]
+        assert swapped.tolist() == [10 * other + rank for other in range(4)]
+    finally:
+        dist.destroy_process_group()
+
+
+@processes
 def test_torch_distributed():
     dist.init_process_group("xla", init_method="xla://")
     rank = dist.get_rank()

@@ -1,4 +1,4 @@
-"""The torch.distributed backend "xla", whose ranks are the replicas."""
+"""The torch.distributed backend "xla", whose ranks are the replicas, in any order."""
 
 # PyTorch's stubs describe overloads that its Python backends do not have.
 # mypy: disable-error-code="override, assignment"
@@ -77,9 +77,10 @@ def _give(tensors: Tensors) -> Any:
 class ProcessGroupXla(dist.ProcessGroup):
     """Its collectives are compiled into the step. CPU tensors travel through the device."""
 
-    def __init__(self, rank: int, members: Sequence[int], name: str) -> None:
+    def __init__(self, rank: int, members: Sequence[int], name: str, ordinals: list[int]) -> None:
         super().__init__(rank, len(members))
         self._members = list(members)
+        self.ordinals = ordinals  # of each rank of the default group
         self._name = name
 
     def getBackendName(self) -> str:
@@ -97,7 +98,10 @@ class ProcessGroupXla(dist.ProcessGroup):
                 "under SPMD the compiler adds the collectives, and the xla backend has only "
                 "barrier(). Use the gloo backend to exchange data between hosts."
             )
-        return _all_groups(self._members, ranks.world_size()) if ranks.replicated() else [[0]]
+        if not ranks.replicated():
+            return [[0]]
+        groups = _all_groups(self._members, ranks.world_size())
+        return [[self.ordinals[rank] for rank in group] for group in groups]
 
     def _reduction(self, options: Any) -> tuple[str, float]:
         op = _Op.SUM if options is None else getattr(options, "reduceOp", options)
@@ -191,7 +195,8 @@ class ProcessGroupXla(dist.ProcessGroup):
     alltoall_base = all_to_all_single
 
     def barrier(self, options: Any = None, opts: Any = None) -> Any:
-        exchange.rendezvous("torch.distributed.barrier", b"", self._members)
+        members = [self.ordinals[rank] for rank in self._members]
+        exchange.rendezvous("torch.distributed.barrier", b"", members)
         return _recorded([])
 
     def send(self, *_: Any) -> Any:
@@ -213,15 +218,26 @@ def _place() -> tuple[int, int]:
     return own.rank, own.count
 
 
+def _ordinals(options: Any, count: int) -> list[int]:
+    """A launcher's RANK follows the hosts, but a TPU's ordinals follow its chips' coordinates."""
+    if isinstance(world := dist.group.WORLD, ProcessGroupXla):
+        return world.ordinals
+    if dist.is_initialized() or options.group_size != count or job.current().is_dry_run:
+        return list(range(count))
+    given = exchange.gather("init_process_group", str(options.group_rank).encode())
+    return sorted(range(count), key=lambda ordinal: int(given[ordinal]))
+
+
 def _create(options: Any, _backend_options: Any) -> ProcessGroupXla:
     members = list(options.global_ranks_in_group) or list(range(options.group_size))
     rank, count = _place()
-    if max(members) >= count or members[options.group_rank] != rank:
+    ordinals = _ordinals(options, count)
+    if max(members) >= count or ordinals[members[options.group_rank]] != rank:
         raise ValueError(
             f"the xla backend's rank is the replica's ordinal, here {rank} of {count}, but it was "
             f"given {members[options.group_rank]} of {max(members) + 1}. Pass init_method='xla://'."
         )
-    return ProcessGroupXla(options.group_rank, members, options.group_id)
+    return ProcessGroupXla(options.group_rank, members, options.group_id, ordinals)
 
 
 def _rendezvous(url: str, timeout: timedelta | None = None, **_: Any) -> Iterator[Any]:
