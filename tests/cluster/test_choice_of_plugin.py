@@ -51,6 +51,12 @@ def test_a_chip_that_is_newer_than_podling(host, model, kind, name):
     assert_refused_unless_the_cpu_is_chosen(rf"has a {name} \(PCI device {model}\)")
 
 
+@pytest.mark.parametrize(("visible", "expected"), [("", 2), ("4,5,6,7", 2), ("6", 0)])
+def test_a_process_takes_the_gpu_that_its_scheduler_has_left_it(host, visible, expected):
+    os.environ.update(WORLD_SIZE="4", LOCAL_WORLD_SIZE="4", RANK="2", CUDA_VISIBLE_DEVICES=visible)
+    assert plugins._cuda_options()["visible_devices"] == [expected]
+
+
 def test_a_gpus_memory_can_be_set(host):
     assert plugins._cuda_options() == {"preallocate": False, "memory_fraction": 0.95}
     os.environ.update(PJRT_ALLOCATOR_FRACTION="1", PJRT_ALLOCATOR_PREALLOCATE="true")

@@ -54,7 +54,9 @@ def _cuda_options() -> Options:
     if (process := job.process()).count > 1:
         options |= {"node_id": process.rank, "num_nodes": process.count}
         if process.local_count > 1:
-            options["visible_devices"] = [process.local_rank]
+            # Ray, and srun with --gpus-per-task, show each process only its own.
+            has_one = len(tpu_host.listed(variable("CUDA_VISIBLE_DEVICES"))) == 1
+            options["visible_devices"] = [0 if has_one else process.local_rank]
     return options
 
 

@@ -42,6 +42,7 @@ VARIABLES = (
     "XLA_SAVE_TENSORS_FILE",
     "XLA_SAVE_TENSORS_FMT",
     # A process's place in its job
+    "CUDA_VISIBLE_DEVICES",
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",
     "MASTER_ADDR",
