@@ -112,3 +112,8 @@ def test_a_failing_task_ends_the_step_and_the_next_resumes(login, tmp_path, faul
     assert f"rank 1 on node2 {told}" in login(*words).fail()
     login(*words).succeed()
     assert_as_on_one_device(tmp_path, 2, resumed=FAULTY_STEP - 1)
+
+
+def test_kill_on_bad_exit_ends_a_step_that_a_task_never_joins(login, tmp_path):
+    words = "--nodes=2", "--kill-on-bad-exit", "python", SCRIPT, "spmd", tmp_path, "early"
+    assert "ValueError: a planted fault" in login("srun", *words).fail()

@@ -1,6 +1,6 @@
 """A small training run that resumes from its checkpoints, and knows nothing of schedulers.
 
-python training.py replicas|spmd FOLDER [raise|die|early]
+python training.py replicas|spmd FOLDER [raise|die|preempt|early]
 """
 
 import json
@@ -19,7 +19,8 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch_xla.experimental.distributed_checkpoint import CheckpointManager
 
-BATCH, STEPS, FAULTY_STEP = 16, 5, 3
+BATCH, STEPS, FAULTY_STEP = 16, 6, 3
+SIGNALS = {"die": signal.SIGKILL, "preempt": signal.SIGTERM}
 
 
 def model_and_batches():
@@ -41,18 +42,20 @@ def weights(model):
 
 
 def _fail_once(folder, fault):
-    """For jobs with one process on each host."""
-    mark = Path(folder, "failed")
-    if socket.gethostname() == "node2" and not mark.exists():
+    """In the first process of the second host."""
+    mark, is_first = Path(folder, "failed"), os.environ.get("LOCAL_RANK", "0") == "0"
+    if socket.gethostname() == "node2" and is_first and not mark.exists():
         mark.touch()
-        if fault == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
-        raise ValueError("a planted fault")
+        if fault not in SIGNALS:
+            raise ValueError("a planted fault")
+        os.kill(os.getpid(), SIGNALS[fault])
 
 
 def train(model, batches, folder, fault=None, reduce=lambda gradients: None):
     """Each rank leaves a file of what it has seen."""
-    checkpoints = CheckpointManager(f"{folder}/checkpoints", 1, chkpt_on_preemption=False)
+    checkpoints = CheckpointManager(
+        f"{folder}/checkpoints", 1, chkpt_on_preemption=fault == "preempt"
+    )
     state, done = {"model": model}, 0
     if saved := checkpoints.all_steps():
         checkpoints.restore(done := saved[-1], state)
