@@ -29,7 +29,8 @@ Values Safeguards::operands(const Instruction& it, Values given) const {
     case Form::kConvolution:
       return {with_whole_images(it, given[0]), with_whole_images(it, given[1])};
     case Form::kScatter:
-      return {given[0], evenly_split(given[1], it.operands[1]), given[2]};
+      for (size_t i = 0; i < given.size(); ++i) given[i] = evenly_split(given[i], it.operands[i]);
+      return given;
     default:
       return given;
   }
@@ -60,7 +61,7 @@ Value Safeguards::with_whole_images(const Instruction& it, const Value& x) const
   return constrain(x, {*mesh_, Axes(x.rank())}, /*open=*/{0, 1});
 }
 
-// It may scatter at the indices that pad an uneven split.
+// It may scatter at the indices that pad an uneven split, or pair the wrong rows of a batch.
 Value Safeguards::evenly_split(const Value& x, const Value& old) const {
   Ints open;
   for (int64_t dim = 0; dim < x.rank(); ++dim) {

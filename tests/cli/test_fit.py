@@ -120,10 +120,12 @@ def test_h100s(compiler, tmp_path, monkeypatch):
 
 @needs_plugin
 def test_replicas_on_h100s(tmp_path):
-    run = fit(tmp_path, "--target h100-8", "replicas_on_h100s")
+    run = fit(tmp_path, "--target h100-8 --hlo hlo", "replicas_on_h100s")
     assert run.returncode == 0, run.stderr
     assert "The figures are the GPU compiler's." in run.stdout
     assert "16 KiB all-reduce" in run.stdout
+    # A matrix would get a layout that depends on the rest of the program.
+    assert "f32[4096]{0} all-reduce" in (tmp_path / "hlo/step-0.hlo").read_text()
 
 
 def test_the_program_that_ends_a_dry_run_is_saved(tmp_path, monkeypatch):
