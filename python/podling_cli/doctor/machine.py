@@ -11,6 +11,7 @@ from pathlib import Path
 import podling
 from podling.runtime import tpu_info
 from podling.runtime.plugins import _PLUGINS, named_device
+from podling_cli.doctor import releases
 from podling_cli.doctor.findings import Finding
 from podling_cli.doctor.remedies import split_remedy
 from podling_host.base.environment import flag, variable
@@ -53,6 +54,7 @@ def variables() -> Iterator[Finding]:
 
 
 def plugins() -> Iterator[Finding]:
+    yield from releases.mismatches()
     if path := variable("PJRT_LIBRARY_PATH"):
         yield Finding("plugins", "ok", f"PJRT_LIBRARY_PATH names {path}")
         return
