@@ -13,7 +13,7 @@ from podling import _engine
 from podling.dry_run import targets
 from podling.dry_run.arrays import Array
 from podling.dry_run.targets import Target
-from podling.runtime import plugins
+from podling.runtime import cuda_toolkit, plugins
 from podling_host.base.environment import variable
 
 _POLL_SECONDS = 0.2
@@ -59,6 +59,7 @@ def _open(library: str, target: Target) -> _engine.OfflineCompiler:
         return _engine.OfflineCompiler(str(path), None, {"cpu_device_count": target.devices})
     options: dict[str, Any]
     if target.tpu is None:
+        cuda_toolkit.prepare(library)
         # Slices, hosts in a slice, and devices on a host.
         options = {"topology": f"1x1x{target.devices}", "target_config": targets.gpu_config(target)}
         return _engine.OfflineCompiler(library, target.name, options)

@@ -13,7 +13,7 @@ import torch
 
 from podling import _engine
 from podling.job import job, watchdog
-from podling.runtime import default_seed
+from podling.runtime import cuda_toolkit, default_seed
 from podling_host.base.environment import variable, whole_number
 from podling_host.cluster import tpu, tpu_flags, tpu_types
 
@@ -43,6 +43,7 @@ def _cpu_options() -> Options:
 
 
 def _cuda_options() -> Options:
+    cuda_toolkit.prepare(variable("PJRT_LIBRARY_PATH") or _PLUGINS["CUDA"].find())
     # By default XLA takes most of the GPU's memory at once, which PyTorch may be sharing.
     # Even so it would stop at three quarters, which is less than `podling fit` counts on.
     options: Options = {"preallocate": False, "memory_fraction": 0.95}
