@@ -50,7 +50,9 @@ class Tools:
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
         if torch == own_torch():
             packages = only(folder, "lib/*/site-packages")
-            (packages / "own.pth").write_text("\n".join(filter(is_site, sys.path)))
+            beside_torch = str(metadata.distribution("torch").locate_file(""))
+            paths = [it for it in sys.path if is_site(it) or it == beside_torch]
+            (packages / "own.pth").write_text("\n".join(paths))
         else:  # the headers and libraries are enough, without gigabytes of CUDA
             self.run("pip", "install", "--quiet", "--no-deps", "--no-compile", f"torch=={torch}")
         self.run("pip", "install", "--quiet", *TOOLS)

@@ -102,6 +102,8 @@ def run(
         setup=setup,
         wheels=wheel or [],
         requirements=requirements,
+        creates_tpu=create is not None,
+        tpu_image=runtime_version,
         dry_run=dry_run,
         detach=detach,
         max_restarts=max_restarts,

@@ -4,13 +4,13 @@ import json
 import os
 import signal
 import subprocess
-import zipfile
 from pathlib import Path
 
 import pytest
 
 from support.launches import Launcher, lines_of, texts_of, until
 from support.namespaces import Network
+from support.packages import make_dist, make_wheel
 
 pytestmark = pytest.mark.long
 
@@ -70,29 +70,16 @@ def test_words_arrive_intact_and_values_reach_no_log(podling, network, on_hosts,
     assert not [path for path in kept if path.is_file() and b"s3cret" in path.read_bytes()]
 
 
-def make_wheel(folder, name, extras=""):
-    path = folder / f"{name}-1.0-py3-none-any.whl"
-    with zipfile.ZipFile(path, "w") as wheel:
-        wheel.writestr(f"{name}.py", f"NAME = 'small {name}'")
-        info = f"{name}-1.0.dist-info"
-        wheel.writestr(
-            f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n{extras}"
-        )
-        wheel.writestr(
-            f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any"
-        )
-        wheel.writestr(f"{info}/RECORD", "")
-
-
 def test_setup_installs_the_wheel_and_the_requirements_for_later_jobs_too(
     podling, on_hosts, tmp_path
 ):
     """With a small wheel of that name, since these hosts reach no index to get torch from."""
-    (tmp_path / "dist").mkdir()
-    (tmp_path / "code").mkdir()
-    make_wheel(tmp_path / "dist", "podling", "Provides-Extra: simulate\n")
-    make_wheel(tmp_path / "code", "needed")
-    (tmp_path / "code/requirements.txt").write_text("./needed-1.0-py3-none-any.whl\n")
+    make_dist(tmp_path / "dist")
+    wheels = (
+        make_wheel(tmp_path / "code", "needed"),
+        make_wheel(tmp_path / "code", "torch", "2.16.0"),
+    )
+    (tmp_path / "code/requirements.txt").write_text("".join(f"./{it.name}\n" for it in wheels))
     command = "python", "-I", "-c", "import needed, podling; print(needed.NAME, podling.NAME)"
     for options in (("--sync", "code", "--setup", "--env", "PIP_NO_INDEX=1"), ()):
         run = podling(*on_hosts, *options, "--", *command)

@@ -114,11 +114,10 @@ class _Job:
             return None
         files = installing.files(options)
         self._console.say(f"installing {', '.join(files)}")
-        syncing.copy(files, installing.folder(name), hosts, is_code=False)
-        specs = [
-            self._spec(index, host, installing.command(options, name, host_info["pci"]))
-            for index, (host, host_info) in enumerate(zip(hosts, host_infos, strict=True))
-        ]
+        syncing.copy(files | installing.tools(), installing.folder(name), hosts, is_code=False)
+        lines = installing.command_lines(options, name, [it["pci"] for it in host_infos])
+        # Outside the environment, which may have to be replaced.
+        specs = [self._spec(i, host, lines[i], path=[]) for i, host in enumerate(hosts)]
         failure = Run(agents, self._console, specs).complete(
             self._deadline, self._cluster.preempted
         )
@@ -242,15 +241,15 @@ def _preview(cluster: Cluster, options: Options) -> None:
 
 def run(cluster: Cluster, options: Options) -> int:
     """The exit status of the first failure, or 0."""
-    if options.dry_run:
-        _preview(cluster, options)
-        return 0
     # What can be refused is, before any host is paid for.
     if not cluster.is_local:
         if options.sync:
             syncing.code_files(options.sync)
         if options.setup:
-            installing.files(options)
+            installing.check(options)
+    if options.dry_run:
+        _preview(cluster, options)
+        return 0
     record = Record.create(cluster, options.log_dir, options.detach)
     job = _Job(cluster, options, record)
     if options.detach:

@@ -20,6 +20,9 @@ class Options:
     setup: bool = False
     wheels: list[Path] = field(default_factory=list)
     requirements: Path | None = None
+    # With --create, --setup knows the hosts before they exist. No image means the default one.
+    creates_tpu: bool = False
+    tpu_image: str | None = None
     dry_run: bool = False
     detach: bool = False
     max_restarts: int = 0
