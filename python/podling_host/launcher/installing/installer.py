@@ -83,7 +83,7 @@ def _base_python(version: str, environment: Path) -> str:
     _run(
         *(_HERE / "uv/bin/uv", "venv", "--quiet", "--no-config", "--no-project"),
         *("--python", version, _HERE / "fetched"),
-        failure=f"uv cannot download Python {version}. The host must reach GitHub, or "
+        failure=f"uv cannot download Python {version}. The host must reach the internet, or "
         f"--env UV_PYTHON_INSTALL_MIRROR. {instead}",
         UV_PYTHON_INSTALL_DIR=str(environment.with_name("python")),
     )
