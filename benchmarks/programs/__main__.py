@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if CHIPS[chip].platform != "tpu" or sides.libtpu():
             problems += compare(chip, args)
             continue
-        print(f"NOT compiled for {chip}, which needs: pip install libtpu")
+        print(f"NOT compiled for {chip}, which needs: pip install 'podling[tpu]'")
         problems += [f"{chip} was asked for, but has no compiler here"] if args.chips else []
     for problem in problems:
         print(problem, file=sys.stderr)

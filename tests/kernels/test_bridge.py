@@ -181,7 +181,7 @@ def test_jax_is_optional_is_imported_late_and_opens_only_the_cpu():
     result = run_python(code, {"JAX_PLATFORMS": "cuda", "PJRT_DEVICE": "CPU"})
     assert result.stdout.splitlines() == [
         "splash attention needs JAX, which is not installed",
-        "call_jax needs JAX. Run: pip install jax",
+        "call_jax needs JAX. Run: pip install 'podling[simulate]'",
         "[1.0, 1.0]",
         "['cpu'] []",
     ], result.stderr

@@ -48,7 +48,8 @@ def _hlo(recipe: _engine.Recipe) -> str:
         from jaxlib import _jax
     except ImportError:
         raise RuntimeError(
-            "XLA_SAVE_TENSORS_FMT=hlo needs jaxlib's converter. Run `pip install jax`, or choose "
+            "XLA_SAVE_TENSORS_FMT=hlo needs jaxlib's converter. Run "
+            "`pip install 'podling[simulate]'`, or choose "
             "stablehlo."
         ) from None
     return str(_jax.mlir.mlir_module_to_xla_computation(recipe.take_module()).as_hlo_text())

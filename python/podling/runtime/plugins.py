@@ -13,7 +13,7 @@ import torch
 
 from podling import _engine
 from podling.job import job, signing, watchdog
-from podling.runtime import default_seed
+from podling.runtime import cuda_toolkit, default_seed
 from podling_host.base.environment import flag, fraction, variable, whole_number
 from podling_host.cluster import tpu, tpu_flags, tpu_host, tpu_types
 
@@ -43,6 +43,7 @@ def _cpu_options() -> Options:
 
 
 def _cuda_options() -> Options:
+    cuda_toolkit.prepare(variable("PJRT_LIBRARY_PATH") or _PLUGINS["CUDA"].find())
     # By default XLA takes most of the GPU's memory at once, which PyTorch may be sharing.
     # Even so it would stop at three quarters, which is less than `podling fit` counts on.
     options: Options = {
@@ -91,14 +92,14 @@ class _Plugin:
 # Best first.
 _PLUGINS = {
     "TPU": _Plugin(
-        "libtpu",
+        "'podling[tpu]'",
         (("libtpu", "libtpu.so"),),
         tpu_host.has_tpu,
         _tpu_options,
         path_variable="TPU_LIBRARY_PATH",
     ),
     "CUDA": _Plugin(
-        "jax-cuda13-pjrt",
+        "'podling[cuda]'",
         tuple((f"jax_plugins.xla_cuda{major}", "xla_cuda_plugin.so") for major in (13, 12)),
         lambda: NVIDIA_CONTROL.exists(),
         _cuda_options,
@@ -180,7 +181,7 @@ def host() -> Host:
 def _require_jaxlib() -> None:
     if not find_spec("jax"):
         raise RuntimeError(
-            "several processes on the CPU need Podling's extra `simulate`. Run: pip install jax"
+            "several processes on the CPU need JAX. Run: pip install 'podling[simulate]'"
         )
 
 

@@ -79,5 +79,5 @@ def simulation(shape: str) -> Simulation:
             f"but the limits are 1 to {_MOST_HOSTS} hosts of 1 to {_MOST_DEVICES_OF_A_HOST}."
         )
     if cluster.host_count > 1 and not find_spec("jax"):
-        raise CommandError("--simulate needs Podling's extra `simulate`. Run: pip install jax")
+        raise CommandError("--simulate needs JAX. Run: pip install 'podling[simulate]'")
     return cluster
