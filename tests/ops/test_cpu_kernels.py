@@ -92,16 +92,19 @@ def test_steps_reuse_their_memory_until_it_is_given_back():
     code = """
         import resource, torch, torch_xla
         resident = lambda: int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
-        x = torch.ones(2**25, device="xla")
-        for _ in range(3):
+        x = torch.ones(2**23, device="xla")
+        faults = []
+        for _ in range(40):
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
             y = x + 1
             torch_xla.sync(wait=True)
             del y
+            faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
         kept = resident()
         torch.xla.empty_cache()
-        print(round((kept - resident()) / x.nbytes))
+        print(sorted(faults)[20] < 16, kept - resident() >= x.nbytes)
     """
-    assert run_python(code).stdout.strip() == "1"
+    assert run_python(code).stdout.strip() == "True True"
 
 
 def test_xla_keeps_what_is_small_double_or_transposed():
