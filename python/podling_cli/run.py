@@ -44,11 +44,24 @@ def run(
     spot: Annotated[
         bool, _option("--spot", None, "Create a spot TPU, and again when it is preempted.")
     ] = False,
+    queued: Annotated[bool, _option("--queued", None, "Wait for capacity to create it.")] = False,
+    flex_start: Annotated[
+        bool, _option("--flex-start", None, "Queue for a flex-start TPU, which runs up to 7 days.")
+    ] = False,
+    reservation: Annotated[
+        str | None, _option("--reservation", "NAME", "Create it in a Compute Engine reservation.")
+    ] = None,
+    compute_engine: Annotated[
+        bool, _option("--compute-engine", None, "Create it in Compute Engine, as a 7x always is.")
+    ] = False,
+    internal_ips: Annotated[
+        bool, _option("--internal-ips", None, "Create it with no external addresses.")
+    ] = False,
     delete_after: Annotated[
         bool, _option("--delete-after", None, "Delete a created TPU, however the job ends.")
     ] = False,
     max_hours: Annotated[
-        float | None, _option("--max-hours", "H", "Stop the job after so many hours.")
+        float | None, _option("--max-hours", "H", "Then stop the job, and delete a created TPU.")
     ] = None,
     env: Annotated[
         list[str] | None, _option("--env", "K=V", "Set a variable; K alone passes this shell's.")
@@ -90,8 +103,20 @@ def run(
     if sum(where is not None for where in (simulate, hosts, hostfile, tpu)) > 1:
         raise CommandError("give only one of --simulate, --hosts, --hostfile and --tpu.")
     _only_with("--hosts or --hostfile", hosts or hostfile, ssh_config=ssh_config)
-    _only_with("--tpu", tpu, zone=zone, project=project, create=create, spot=spot)
-    _only_with("--tpu", tpu, delete_after=delete_after, runtime_version=runtime_version)
+    in_cloud: dict[str, Any] = {
+        "zone": zone,
+        "project": project,
+        "create": create,
+        "spot": spot,
+        "queued": queued,
+        "flex_start": flex_start,
+        "reservation": reservation,
+        "compute_engine": compute_engine,
+        "internal_ips": internal_ips,
+        "delete_after": delete_after,
+        "runtime_version": runtime_version,
+    }
+    _only_with("--tpu", tpu, **in_cloud)
     options = Options(
         command=command or [],
         variables=parse_variables(env or []),
@@ -121,9 +146,7 @@ def run(
     elif tpu is not None:
         from podling_host.launcher import cloud
 
-        cluster = cloud.cluster(
-            tpu, zone, project, create, spot, delete_after, runtime_version, max_hours
-        )
+        cluster = cloud.cluster(tpu, max_hours=max_hours, **in_cloud)
     raise typer.Exit(launcher.run(cluster, options))
 
 

@@ -7,85 +7,68 @@ fields of the TPU v2 and Compute v1 APIs, and `--dry-run` prints what gcloud's s
 opens a connection: a host is a HOME in the folder.
 """
 
-import contextlib
-import fcntl
 import json
 import os
-import re
 import subprocess
 import sys
 import time
 
+sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
+from launcher import google_stand_in as google
+from launcher.google_stand_in import RefusalError, opened
+
 WIDE = {"project", "format", "quiet"}
 SSH = {"zone", "command", "dry-run", "ssh-flag", "strict-host-key-checking", "internal-ip"}
-# Each command's number of positional arguments, and its flags.
-REFERENCE = {
-    "config list": (0, set()),
-    "compute tpus tpu-vm describe": (1, {"zone"}),
-    "compute tpus tpu-vm create": (1, {"zone", "version", "accelerator-type", "labels", "spot"}),
-    "compute tpus tpu-vm delete": (1, {"zone"}),
-    "compute tpus tpu-vm ssh": (1, SSH | {"worker"}),
-    "compute instances describe": (1, {"zone"}),
-    "compute instance-groups managed list-instances": (1, {"zone", "region"}),
-    "compute ssh": (1, SSH),
+HOST = {"labels", "scopes", "metadata-from-file"}
+NODE = HOST | {"zone", "accelerator-type", "spot", "internal-ips"}
+QUEUED = NODE | {"runtime-version", "node-id", "valid-until-duration"}
+INSTANCE = HOST | {
+    *("machine-type", "image-family", "image-project", "boot-disk-size", "maintenance-policy"),
+    *("threads-per-core", "no-address", "provisioning-model", "reservation"),
+    *("reservation-affinity", "instance-termination-action", "max-run-duration"),
 }
-HOSTS = {"v2-8": 1, "v3-32": 4, "v4-16": 2, "v5litepod-8": 1, "v5litepod-16": 4, "v6e-8": 1}
-VERSIONS = {"tpu-ubuntu2204-base", "v2-alpha-tpuv5-lite", "v2-alpha-tpuv5", "v2-alpha-tpuv6e"}
-COMPUTE = "https://www.googleapis.com/compute/v1"
-
-
-class RefusalError(Exception):
-    pass
-
-
-@contextlib.contextmanager
-def opened(folder):
-    with open(os.path.join(folder, "state.json"), "r+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        state = json.load(file)
-        try:
-            yield state
-        finally:
-            file.seek(0)
-            file.truncate()
-            json.dump(state, file)
-
-
-def new_machine(state):
-    """Its id, internal address and external address, which are both on loopback."""
-    state["serial"] += 1
-    return str(7000 + state["serial"]), f"127.0.0.{state['serial']}", f"127.9.0.{state['serial']}"
-
-
-def add_node(state, name, kind, /, **fields):
-    machines = [new_machine(state) for _ in range(HOSTS[kind])]
-    state["nodes"][name] = {
-        "name": f"projects/{state['project']}/locations/{state['zone']}/nodes/{name}",
-        "id": machines[0][0],
-        "acceleratorType": kind,
-        "runtimeVersion": "tpu-ubuntu2204-base",
-        "state": "READY",
-        "schedulingConfig": {},
-        "networkEndpoints": [
-            {"ipAddress": internal, "port": 8470, "accessConfig": {"externalIp": external}}
-            for _, internal, external in machines
-        ],
-        **fields,
-    }
-
-
-def add_instance(state, name, public=True, **fields):
-    number, internal, external = new_machine(state)
-    access = {"accessConfigs": [{"natIP": external}]} if public else {}
-    state["instances"][name] = {
-        "name": name,
-        "id": number,
-        "zone": f"{COMPUTE}/projects/{state['project']}/zones/{state['zone']}",
-        "status": "RUNNING",
-        "metadata": {"kind": "compute#metadata"},
-        "networkInterfaces": [{"networkIP": internal, **access}],
-        **fields,
-    }
+GROUP = {"zone", "size", "template", "workload-policy", "description"}
+GROUP |= {"target-size-policy-mode", "default-action-on-vm-failure"}
+# Each command's number of positional arguments, its flags, and what answers it.
+REFERENCE = {
+    "config list": (0, set(), lambda state, *_: state["config"]),
+    "version": (0, set(), lambda state, *_: dict.fromkeys(state["components"], "1")),
+    "compute tpus tpu-vm describe": (1, {"zone"}, google.describe_node),
+    "compute tpus tpu-vm create": (1, NODE | {"version"}, google.create_node),
+    "compute tpus tpu-vm delete": (1, {"zone"}, google.delete_node),
+    "compute tpus tpu-vm ssh": (1, SSH | {"worker"}, None),
+    "alpha compute tpus tpu-vm ssh": (1, SSH | {"worker", "tunnel-through-iap"}, None),
+    "compute tpus queued-resources describe": (1, {"zone"}, google.describe_request),
+    "compute tpus queued-resources create": (1, QUEUED, google.create_request),
+    "alpha compute tpus queued-resources create": (
+        *(1, QUEUED | {"provisioning-model", "max-run-duration"}),
+        google.create_request,
+    ),
+    "compute tpus queued-resources delete": (1, {"zone", "force"}, google.delete_request),
+    "compute instances describe": (1, {"zone"}, google.describe_instance),
+    "compute instances create": (
+        *(1, INSTANCE | {"zone", "request-valid-for-duration"}),
+        google.create_instance,
+    ),
+    "compute instances delete": (1, {"zone"}, google.delete_instance),
+    "compute instance-templates create": (1, INSTANCE, google.create_template),
+    "compute instance-templates delete": (1, set(), google.delete_template),
+    "compute resource-policies create workload-policy": (
+        *(1, {"region", "type", "accelerator-topology"}),
+        google.create_policy,
+    ),
+    "compute resource-policies delete": (1, {"region"}, google.delete_policy),
+    "compute instance-groups managed describe": (1, {"zone", "region"}, google.describe_group),
+    "compute instance-groups managed list-instances": (1, {"zone", "region"}, google.members),
+    "compute instance-groups managed create": (1, GROUP, google.create_group),
+    "compute instance-groups managed delete": (1, {"zone", "region"}, google.delete_group),
+    "compute machine-types describe": (1, {"zone"}, google.describe_machine_type),
+    "compute regions describe": (1, set(), google.describe_region),
+    "compute networks subnets describe": (1, {"region"}, lambda state, *_: state["subnet"]),
+    "compute routers list": (0, {"regions"}, lambda state, *_: state["routers"]),
+    "compute operations list": (0, {"zones", "filter"}, google.list_operations),
+    "compute ssh": (1, SSH | {"tunnel-through-iap"}, None),
+}
 
 
 def parse(words):
@@ -106,75 +89,24 @@ def parse(words):
     return command, names[0] if names else None, flags
 
 
-def node_of(state, name, flags):
-    if name not in state["nodes"] or flags["zone"] != state["zone"]:
-        path = f"projects/{state['project']}/locations/{flags['zone']}/nodes/{name}"
-        raise RefusalError(f"NOT_FOUND: Resource '{path}' was not found")
-    return state["nodes"][name]
-
-
-def not_found(state, path):
-    path = f"projects/{state['project']}/{path}"
-    return RefusalError(f"Could not fetch resource:\n - The resource '{path}' was not found")
-
-
-def instance_of(state, name, flags):
-    if name not in state["instances"] or flags["zone"] != state["zone"]:
-        raise not_found(state, f"zones/{flags['zone']}/instances/{name}")
-    return state["instances"][name]
-
-
-def members(state, name, flags):
-    place = f"zones/{flags['zone']}" if "zone" in flags else f"regions/{flags['region']}"
-    if state["groups"].get(name, {}).get("place") != place:
-        raise not_found(state, f"{place}/instanceGroupManagers/{name}")
-    prefix = f"{COMPUTE}/projects/{state['project']}/zones/{state['zone']}/instances"
-    return [
-        {"instance": f"{prefix}/{member}", "currentAction": "CREATING"}
-        if member not in state["instances"]
-        else {
-            "instance": f"{prefix}/{member}",
-            "currentAction": "NONE",
-            "instanceStatus": state["instances"][member]["status"],
-        }
-        for member in state["groups"][name]["members"]
-    ]
-
-
-def create(state, name, flags):
-    labels = dict(pair.split("=") for pair in flags.get("labels", "").split(",") if pair)
-    valid = all(re.fullmatch(r"[a-z0-9_-]{1,63}", it) for pair in labels.items() for it in pair)
-    if not valid or flags["accelerator-type"] not in HOSTS or flags["version"] not in VERSIONS:
-        raise RefusalError("INVALID_ARGUMENT: Cloud TPU received a bad request.")
-    if state.pop("name_gets_taken", False):
-        add_node(state, name, "v2-8")
-    if name in state["nodes"]:
-        raise RefusalError(f"ALREADY_EXISTS: Resource '{name}' already exists")
-    add_node(
-        *(state, name, flags["accelerator-type"]),
-        labels=labels,
-        runtimeVersion=flags["version"],
-        schedulingConfig={"spot": True} if "spot" in flags else {},
-        state="CREATING" if state.get("slow_create") else "READY",
-    )
-
-
 def ssh_commands(folder, state, command, name, flags):
+    """A target is a host's alias, and its internal and external addresses."""
     if command == "compute ssh":
-        instance = instance_of(state, name, flags)
-        access = instance["networkInterfaces"][0].get("accessConfigs")
-        targets = {f"compute.{instance['id']}": access and access[0]["natIP"]}
+        instance = google.instance_of(state, name, flags)
+        (interface,) = instance["networkInterfaces"]
+        external = interface.get("accessConfigs", [{}])[0].get("natIP")
+        targets = [(f"compute.{instance['id']}", interface["networkIP"], external)]
     else:
-        node = node_of(state, name, flags)
+        node = google.node_of(state, name, flags)
         if node["state"] != "READY":
             raise RefusalError(f'This TPU has terminal state "{node["state"]}"')
         endpoints = node["networkEndpoints"][:: len(node.get("networkConfigs", "1"))]
-        targets = {
-            f"tpu.{node['id']}-{worker}-Ab3+/x": endpoint["accessConfig"]["externalIp"]
-            for worker, endpoint in enumerate(endpoints)
-            if flags.get("worker", "0") in ("all", str(worker))
-        }
-    for alias, address in targets.items():
+        targets = [
+            (f"tpu.{node['id']}-{i}-Ab3+/x", it["ipAddress"], it["accessConfig"].get("externalIp"))
+            for i, it in enumerate(endpoints)
+            if flags.get("worker", "0") in ("all", str(i))
+        ]
+    for alias, internal, external in targets:
         options = {
             "CheckHostIP": "no",
             "HashKnownHosts": "no",
@@ -186,12 +118,16 @@ def ssh_commands(folder, state, command, name, flags):
         words = [f"{folder}/bin/ssh", "-T", "-i", f"{folder}/.ssh/google_compute_engine"]
         for option in options.items():
             words += ["-o", "=".join(option)]
-        if not address:
+        address = internal if "internal-ip" in flags else external or internal
+        # Only `compute ssh` takes IAP unasked.
+        is_hidden = command == "compute ssh" and not external and "internal-ip" not in flags
+        if is_hidden or "tunnel-through-iap" in flags:
             tunnel = f"compute start-iap-tunnel '{name}' '%p' --listen-on-stdin"
             words += ["-o", f"ProxyCommand /usr/bin/python3 -S /sdk/lib/gcloud.py {tunnel}"]
             words += ["-o", "ProxyUseFdpass=no"]
+            address = alias if command == "compute ssh" else address
         words += flags.get("ssh-flag", "").split()
-        yield [*words, f"student@{address or alias}", "--", *flags["command"].split(" ")]
+        yield [*words, f"student@{address}", "--", *flags["command"].split(" ")]
 
 
 def answer(folder, state, command, name, flags):
@@ -200,25 +136,14 @@ def answer(folder, state, command, name, flags):
         if failure["command"] in command and failure["times"]:
             failure["times"] -= 1
             raise RefusalError(failure["message"])
-    if command == "config list":
-        return state["config"]
-    if flags["project"] != state["project"]:
+    if command.startswith("alpha") and "alpha" not in state["components"]:
+        raise RefusalError("You do not currently have this command group installed.")
+    if "compute" in command and flags["project"] != state["project"]:
         raise RefusalError(f"PERMISSION_DENIED: Permission denied on '{flags['project']}'")
     if command.endswith("ssh"):
         state["key_stored"] |= "dry-run" not in flags
         return list(ssh_commands(folder, state, command, name, flags))
-    if command.endswith("create"):
-        return create(state, name, flags)
-    if command.endswith("list-instances"):
-        return members(state, name, flags)
-    if command == "compute instances describe":
-        return instance_of(state, name, flags)
-    node = node_of(state, name, flags)
-    if command.endswith("delete"):
-        del state["nodes"][name]
-    elif state["next_states"]:
-        node["state"] = state["next_states"].pop(0)
-    return node
+    return REFERENCE[command][2](state, name, flags)
 
 
 def gcloud(folder, words):
@@ -231,6 +156,7 @@ def gcloud(folder, words):
             result = answer(folder, state, command, name, flags)
         except RefusalError as refusal:
             sys.exit(f"{prefix} {refusal}")
+    google.boot_new_hosts(folder)
     if command.endswith("create") and state.get("slow_create"):
         time.sleep(600)
     elif command.endswith("ssh"):
@@ -240,21 +166,30 @@ def gcloud(folder, words):
                 print(*(quote(word) if " " in word else word for word in arguments))
             elif subprocess.run(arguments).returncode:
                 sys.exit(f"{prefix} [{arguments[0]}] exited with return code [255].")
-    elif command.endswith(("describe", "list", "list-instances")):
+    elif command.endswith(("describe", "list", "list-instances", "version")):
         print(json.dumps(result) if flags.get("format") == "json" else "some: YAML")
 
 
-def running(state):
+def running(state, has_tunnel):
     """The internal address behind each name by which ssh can reach a host."""
-    found = {}
-    for node in state["nodes"].values():
-        if node["state"] == "READY":
-            for endpoint in node["networkEndpoints"]:
-                found[endpoint["accessConfig"]["externalIp"]] = endpoint["ipAddress"]
+    hosts = [
+        (it["ipAddress"], it["accessConfig"].get("externalIp"), None)
+        for node in state["nodes"].values()
+        if node["state"] == "READY" and node.get("health") != "UNHEALTHY_MAINTENANCE"
+        for it in node["networkEndpoints"]
+    ]
     for instance in state["instances"].values():
-        (interface,) = instance["networkInterfaces"]
-        access = interface.get("accessConfigs", [{"natIP": f"compute.{instance['id']}"}])
-        found[access[0]["natIP"]] = interface["networkIP"]
+        if instance["status"] == "RUNNING":
+            (interface,) = instance["networkInterfaces"]
+            external = interface.get("accessConfigs", [{}])[0].get("natIP")
+            hosts.append((interface["networkIP"], external, f"compute.{instance['id']}"))
+    found = {}
+    for internal, external, alias in hosts:
+        if has_tunnel:
+            names = [internal, alias] if state["iap_is_allowed"] else []
+        else:
+            names = [external, internal] if state["is_inside"] else [external]
+        found |= dict.fromkeys(names, internal)
     return {name: it for name, it in found.items() if it not in state["unreachable"]}
 
 
@@ -269,7 +204,7 @@ def ssh(folder, words):
     for word in words[:place]:  # as in OpenSSH, the first value counts
         options.setdefault(*word.removeprefix("-o").partition("=")[::2])
     with opened(folder) as state:
-        if not (address := running(state).get(target)):
+        if not (address := running(state, "ProxyUseFdpass" in options).get(target)):
             fail(f"ssh: connect to host {target} port 22: Connection refused")
         key, checking = state["host_keys"].get(address, "first"), options["StrictHostKeyChecking"]
         if checking != "yes":

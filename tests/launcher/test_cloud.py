@@ -1,6 +1,7 @@
 """`podling run --tpu` and `xla_dist`, as a user runs them, on the stand-in for gcloud."""
 
 import argparse
+import json
 import math
 import os
 import re
@@ -29,7 +30,8 @@ WAIT = ("sh", "-c", 'echo $$ > "$HOME/pid"; exec sleep 900')
 
 @pytest.fixture
 def cloud(tmp_path, monkeypatch):
-    return Cloud(tmp_path, monkeypatch)
+    with Cloud(tmp_path, monkeypatch) as cloud:
+        yield cloud
 
 
 @pytest.fixture
@@ -89,9 +91,9 @@ def test_dry_run_changes_nothing(cloud, start):
     assert (
         "tpu-vm create pod --accelerator-type=v5litepod-16 --version=v2-alpha-tpuv5-lite" in output
     )
-    assert "It is deleted when the job ends" in output
+    assert "It is to be deleted when the job ends" in output
     assert re.findall(r"PODLING_HOST_INDEX=(\d) python train.py", output) == list("0123")
-    assert [call[-5] for call in cloud["calls"][1:]] == ["pod"]
+    assert cloud["calls"][1:] == cloud.calls("describe")
     assert not cloud["nodes"]
     assert not (cloud.folder / "state").exists()
 
@@ -206,6 +208,25 @@ def test_stop_deletes_the_tpu_of_a_killed_launcher(cloud, start):
     job.wait()
     assert "is deleted, and no longer bills" in finish(start("stop"))
     assert not cloud["nodes"]
+
+
+def test_with_the_launcher_gone_a_tpu_outlasts_its_job_and_then_deletes_itself(cloud, start):
+    options = ("--create", "tpu7x-16", "--spot", "--delete-after", "--detach")
+    output = finish(start("run", "--tpu", "pod", *options, "--", *WAIT))
+    assert "It deletes itself after 10 minutes with neither job nor launcher" in output
+    pids = [waiting(cloud, address) for address in ("127.0.0.2", "127.0.0.3")]
+    (record,) = (cloud.folder / "state").glob("podling/jobs/*/job.json")
+    os.kill(json.loads(record.read_text())["supervisor"], signal.SIGKILL)
+    cloud.change_plan("127.0.0.2", idle=0.01)  # as if the ten minutes were over
+    looks = cloud.home("127.0.0.2") / "root" / "looks"
+    looks.write_text("")
+    until(lambda: len(looks.read_text()) > 2)
+    assert cloud["groups"]
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: not cloud["groups"])
+    assert "no longer exists, and does not bill" in finish(start("stop"))
+    assert not cloud.resources()
 
 
 def test_xla_dist_gives_each_old_flag_a_meaning(cloud, monkeypatch, capsys):

@@ -7,7 +7,7 @@ import pytest
 
 from launcher.stand_in_cloud import NO_API, NO_LOGIN, NO_SERVICE, PROJECT, WHERE, ZONE, Clock, Cloud
 from podling_host.base.errors import CommandError
-from podling_host.launcher.cloud import cluster, gcloud, instances
+from podling_host.launcher.cloud import cluster, gcloud, instances, logins
 from podling_host.storage import gcs
 
 pytestmark = pytest.mark.long
@@ -17,7 +17,8 @@ pytestmark = pytest.mark.long
 def cloud(tmp_path, monkeypatch):
     monkeypatch.setattr(gcloud, "time", Clock())
     # gcloud does not quote the paths in the ssh commands that it prints for a TPU.
-    return Cloud(tmp_path / "Zoë's home", monkeypatch)
+    with Cloud(tmp_path / "Zoë's home", monkeypatch) as cloud:
+        yield cloud
 
 
 def tpu(name="pod", **options):
@@ -58,6 +59,35 @@ def test_a_queued_tpu_is_deleted_through_its_request(cloud, capsys):
     cloud.add_tpu("pod", "v2-8", queuedResource="projects/42/locations/z/queuedResources/wish")
     tpu().release()
     assert f"tpus queued-resources delete wish --force {WHERE}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("add", ["tpu", "instance"])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_hosts_with_no_external_address_are_reached_through_iap_or_from_inside(
+    cloud, add, is_inside
+):
+    if add == "tpu":
+        cloud.add_tpu("pod", "v4-16", public=False)
+    else:
+        cloud.add_instance("pod", public=False)
+    cloud.set(is_inside=is_inside, iap_is_allowed=not is_inside)
+    if is_inside:
+        (cloud.folder / "product_name").write_text("Google Compute Engine\n")
+    hosts = tpu().hosts()
+    assert [run(host, "pwd").stdout for host in hosts] == [
+        f"{cloud.home(host.address)}\n" for host in hosts
+    ]
+    assert len(cloud.calls("ssh")) == 2
+
+
+def test_if_neither_way_reaches_them_it_says_what_iap_needs(cloud, monkeypatch):
+    monkeypatch.setattr(logins, "_BOOT_SECONDS", 0)
+    cloud.add_tpu("pod", "v2-8", public=False)
+    cloud.set(iap_is_allowed=False)
+    with pytest.raises(CommandError, match=r"port 22 from 35\.235\.240\.0/20"):
+        tpu().hosts()
+    cloud.set(is_inside=True)  # as on a VPN
+    assert tpu().hosts()
 
 
 def test_a_changed_host_key_is_refused(cloud):
@@ -154,7 +184,7 @@ def test_named_instances_keep_their_order(cloud):
 
 def test_it_waits_for_a_tpu_that_is_starting_and_for_a_service_that_is_busy(cloud):
     cloud.add_tpu("pod", "v2-8")
-    cloud.set(next_states=["CREATING", "CREATING", "READY"])
+    cloud.set(next_states=["CREATING", "READY UNHEALTHY_MAINTENANCE", "READY"])
     cloud.fail("describe", NO_SERVICE, times=2)
     cloud.fail("ssh", "[/usr/bin/ssh] exited with return code [255].", times=2)
     assert len(tpu().hosts()) == 1

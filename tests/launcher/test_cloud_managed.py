@@ -4,6 +4,7 @@ import pickle
 
 import pytest
 
+from launcher.google_stand_in import failed_operation
 from launcher.stand_in_cloud import (
     NO_CAPACITY,
     NO_LOGIN,
@@ -16,7 +17,7 @@ from launcher.stand_in_cloud import (
     Cloud,
 )
 from podling_host.base.errors import CommandError
-from podling_host.launcher.cloud import cluster, gcloud
+from podling_host.launcher.cloud import cluster, existing, gcloud
 
 pytestmark = pytest.mark.long
 
@@ -31,7 +32,8 @@ def clock(monkeypatch):
 
 @pytest.fixture
 def cloud(tmp_path, monkeypatch, clock):
-    return Cloud(tmp_path, monkeypatch)
+    with Cloud(tmp_path, monkeypatch) as cloud:
+        yield cloud
 
 
 def tpu(create="v5e-8", **options):
@@ -168,6 +170,65 @@ def test_a_preempted_tpu_is_made_again_when_capacity_returns(cloud):
     assert cloud.changes() == ["create", "delete", "create", "create", "create", "delete"]
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        failed_operation(10, "The TPU was preempted while it was being created."),
+        failed_operation(9, "The node is in an unexpected state."),
+        failed_operation(8, "Resources are unavailable."),
+        "Something that nobody has seen yet.",
+    ],
+)
+def test_any_passing_failure_to_make_it_again_is_waited_out(cloud, message):
+    pod = tpu(spot=True)
+    pod.hosts()
+    cloud.preempt("pod")
+    cloud.fail("create", message, times=1)
+    assert pod.hosts()
+    assert cloud.changes() == ["create", "delete", "create", "create"]
+
+
+@pytest.mark.parametrize(
+    ("message", "remedy"),
+    [
+        (failed_operation(7, "The caller may not."), "your account has the roles"),
+        (failed_operation(16, "Bad credentials."), "gcloud auth login"),
+        ("This API method requires billing to be enabled.", "Link a billing account"),
+    ],
+)
+def test_but_not_one_that_only_the_user_can_mend(cloud, message, remedy):
+    pod = tpu(spot=True)
+    pod.hosts()
+    cloud.preempt("pod")
+    cloud.fail("create", message)
+    with pytest.raises(CommandError, match=remedy):
+        pod.hosts()
+    assert cloud.changes() == ["create", "delete", "create"]
+
+
+def test_maintenance_is_waited_for_and_then_the_job_starts_again(cloud):
+    pod = tpu()
+    (old,) = pod.hosts()
+    cloud.set(next_states=["READY UNHEALTHY_MAINTENANCE"] * 3 + ["READY"])
+    assert pod.preempted()
+    assert pod.hosts() == [old]
+    assert cloud.changes() == ["create"]
+
+
+@pytest.mark.parametrize("spot", [False, True])
+def test_maintenance_without_end_replaces_only_a_tpu_whose_disks_may_go(cloud, monkeypatch, spot):
+    monkeypatch.setattr(existing, "CHANGE_SECONDS", 3)
+    pod = tpu(spot=spot)
+    (old,) = pod.hosts()
+    cloud.set(next_states=["READY UNHEALTHY_MAINTENANCE"])
+    if spot:
+        assert pod.hosts()[0].address != old.address
+    else:
+        with pytest.raises(CommandError, match="READY, but UNHEALTHY_MAINTENANCE"):
+            job(pod)
+        assert cloud.changes() == ["create"]
+
+
 def test_a_host_that_answers_while_it_shuts_down_counts_as_going(cloud):
     pod = tpu(spot=True)
     (host,) = pod.hosts()
@@ -247,6 +308,12 @@ def test_nothing_is_created_without_a_place_for_the_token(cloud):
         ({"create": None, "runtime_version": "x"}, "--runtime-version describes"),
         ({"create": None, "delete_after": True}, "there is no TPU pod"),
         ({"max_hours": float("nan")}, "must be above 0"),
+        ({"create": None, "internal_ips": True}, "--internal-ips describes"),
+        ({"create": None, "compute_engine": True}, "--compute-engine describes"),
+        ({"compute_engine": True}, "is for v5p, v6e, 7x, not for a v5e-8"),
+        ({"spot": True, "flex_start": True}, "only one of"),
+        ({"create": "v4-16", "flex_start": True}, "v5e and later"),
+        ({"flex_start": True, "max_hours": 169}, "168 hours at most"),
         ({"runtime_version": "x y"}, "versions list"),
     ],
 )

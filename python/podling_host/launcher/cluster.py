@@ -52,3 +52,7 @@ class Cluster(ABC):
 
     def release(self) -> None:  # noqa: B027 (most clusters hold nothing)
         """Called at every exit, after a failure or an interrupt too, and perhaps twice."""
+
+    def is_gone(self) -> bool:
+        """After `release`: whether the hosts no longer exist, and so run nothing."""
+        return False

@@ -79,13 +79,16 @@ def stop(record: Record) -> None:
         )
     if record["status"] is not None:
         return
+    loss = None
     try:
         _ask_hosts(record, "stop", "stopped", grace=running.GRACE)
     except UnreachableError as error:
         # They may have been deleted, and must not be taken for a running job for ever.
         record.update(is_out_of_reach=True)
-        raise UnreachableError(f"{error}\nIf they come back: podling stop {record.name}") from None
+        loss = error
     finally:
-        record.release()
+        is_gone = record.release()
+    if loss and not is_gone:
+        raise UnreachableError(f"{loss}\nIf they come back: podling stop {record.name}")
     record.finish(128 + signal.SIGTERM)
     print("podling: the job was stopped", file=sys.stderr)

@@ -72,15 +72,18 @@ class Record:
     def hosts(self) -> list[Host]:
         return [Host(it["name"], it["shell"] and tuple(it["shell"])) for it in self["hosts"]]
 
-    def release(self) -> None:
+    def release(self) -> bool:
+        """Whether the hosts no longer exist."""
         try:
-            cluster = pickle.loads((self.folder / "cluster.pickle").read_bytes())
+            cluster: Cluster = pickle.loads((self.folder / "cluster.pickle").read_bytes())
         except (ImportError, AttributeError):
-            return say(
+            say(
                 f"another release of Podling started this job, so {self['cluster']} is left as it "
                 "is. To delete a TPU that it created: podling run --tpu NAME --delete-after -- true"
             )
+            return False
         cluster.release()
+        return cluster.is_gone()
 
     def supervise(self) -> None:
         """Say that this process runs the job, until it ends or calls `finish`."""

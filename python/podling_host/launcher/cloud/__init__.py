@@ -4,21 +4,14 @@ import math
 import re
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from podling_host.base.errors import CommandError
 from podling_host.cluster import tpu_types
-from podling_host.launcher.cloud import gcloud
+from podling_host.launcher.cloud import gcloud, orders
 from podling_host.launcher.cloud.existing import ExistingMachines
-from podling_host.launcher.cloud.managed import ManagedTpu, TpuRequest
+from podling_host.launcher.cloud.managed import ManagedTpu
 from podling_host.launcher.cluster import Cluster
-
-# Google's choice for PyTorch on each generation.
-_RUNTIME_VERSIONS = {
-    "v5e": "v2-alpha-tpuv5-lite",
-    "v5p": "v2-alpha-tpuv5",
-    "v6e": "v2-alpha-tpuv6e",
-}
-_OLDER_RUNTIME_VERSION = "tpu-ubuntu2204-base"
 
 
 def _check_name(flag: str, name: str) -> None:
@@ -30,32 +23,35 @@ def _check_name(flag: str, name: str) -> None:
         )
 
 
-def _order(kind: str, spot: bool, runtime_version: str | None) -> TpuRequest:
-    try:
-        tpu = tpu_types.parse(kind)
-    except ValueError as error:
-        raise CommandError(f"--create: {error}") from None
-    usual = _RUNTIME_VERSIONS.get(tpu.generation, _OLDER_RUNTIME_VERSION)
-    return TpuRequest(tpu, spot, runtime_version or usual)
-
-
 def cluster(
     name: str,
     zone: str | None,
     project: str | None,
     create: str | None = None,
-    spot: bool = False,
+    *,
     delete_after: bool = False,
-    runtime_version: str | None = None,
     max_hours: float | None = None,
+    compute_engine: bool = False,
+    **wishes: Any,
 ) -> Cluster:
+    """`wishes` are the fields of an Order, which are named as their flags are."""
     _check_name("--tpu", name)
-    if create is None and (spot or runtime_version):
-        flag = "--spot" if spot else "--runtime-version"
-        raise CommandError(f"{flag} describes a TPU to create. Add --create TYPE, or drop it.")
     if max_hours is not None and not max_hours > 0:
         raise CommandError(f"--max-hours is {max_hours}, but must be above 0.")
-    order = None if create is None else _order(create, spot, runtime_version)
+    order = None
+    if create is not None:
+        try:
+            tpu = tpu_types.parse(create)
+        except ValueError as error:
+            raise CommandError(f"--create: {error}") from None
+        order = orders.choose(name, tpu, compute_engine, **wishes)
+        if order.flex_start and 3600 * (max_hours or 0) > orders.FLEX_START_SECONDS:
+            raise CommandError("a --flex-start TPU runs for 168 hours at most: lower --max-hours.")
+    elif given := [
+        it for it, value in {**wishes, "compute_engine": compute_engine}.items() if value
+    ]:
+        flag = f"--{given[0].replace('_', '-')}"
+        raise CommandError(f"{flag} describes a TPU to create. Add --create TYPE, or drop it.")
     deadline = math.inf if max_hours is None else time.time() + 3600 * max_hours
     place = gcloud.configured(project, zone, deadline)
     if order or delete_after:

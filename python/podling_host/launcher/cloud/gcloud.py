@@ -12,24 +12,30 @@ import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from podling_host.base.errors import CommandError
 from podling_host.cluster import tpu_host
 from podling_host.storage import gcs
 
+Scope = Literal["zone", "region", "global"]
+
 
 class ErrorKind(enum.Enum):
-    """Each has a pattern for gcloud's message, and a remedy. The first that matches counts."""
+    """Each has a pattern for gcloud's message, and a remedy. The first that matches counts.
+
+    A request that is refused at once prints its status by name. An operation of the Cloud TPU API
+    that fails later prints JSON, with only the number of a google.rpc.Code.
+    """
 
     # Before LOGIN, because gcloud blames the login when it cannot reach the token server.
     TRANSIENT = (
         r"UNAVAILABLE|INTERNAL|DEADLINE_EXCEEDED|ABORTED|[Ii]nternal error|ConnectionError"
-        r"|HTTPSConnectionPool|no answer within",
+        r'|HTTPSConnectionPool|no answer within|"code": (4|10|13|14)\b',
         "Check this machine's network, and try again.",
     )
     LOGIN = (
-        r"active account selected|gcloud auth login|Reauthentication|UNAUTHENTICATED",
+        r'active account selected|gcloud auth login|Reauthentication|UNAUTHENTICATED|"code": 16\b',
         "Log in with `gcloud auth login`.",
     )
     BILLING = (
@@ -41,23 +47,35 @@ class ErrorKind(enum.Enum):
         "Run `gcloud services enable tpu.googleapis.com compute.googleapis.com "
         "--project={project}`.",
     )
-    CAPACITY = (
-        r"no more capacity|Insufficient \w* ?capacity|ZONE_RESOURCE_POOL_EXHAUSTED",
-        "{zone} has no such TPU free now. Try later, a smaller type, or another --zone.",
+    OUTDATED = (
+        r"unrecognized arguments|Invalid choice|do not currently have this command group",
+        "Run `gcloud components update`, and for an alpha command "
+        "`gcloud components install alpha`.",
+    )
+    ADDRESSES = (
+        r"IN_USE_ADDRESSES",
+        "Each host takes an external address. Add --internal-ips, or ask for more of that quota.",
     )
     QUOTA = (
-        r"Quota .*exceeded|QUOTA_EXCEEDED|RESOURCE_EXHAUSTED",
+        r"Quota .*exceeded|QUOTA_EXCEEDED|RESOURCE_EXHAUSTED(?!.*capacity)|reached \w+ limit",
         "Delete TPUs that you no longer need, or ask for more quota under IAM & Admin > Quotas in "
         "the console. It is granted for each TPU generation and zone, and apart for --spot.",
     )
+    CAPACITY = (
+        r"no more capacity|Insufficient \w* ?capacity|ZONE_RESOURCE_POOL_EXHAUSTED"
+        r'|does not have enough resources|"code": 8\b',
+        "{zone} has no such TPU free now. Add --queued to wait for one, or try a smaller type or "
+        "another --zone.",
+    )
     PERMISSION = (
-        r"PERMISSION_DENIED|Required '\S+' permission|'projects/[^/']+' was not found",
+        r"PERMISSION_DENIED|Required '\S+' permission|'projects/[^/']+' was not found"
+        r'|does not have access to service account|"code": 7\b',
         "Check the project ({project}) and the zone ({zone}), and that your account has the roles "
-        "TPU Admin, Service Account User and Compute Viewer there.",
+        "TPU Admin, Service Account User and Compute Instance Admin (v1) there.",
     )
     MISSING = (r"NOT_FOUND|was not found", "Check the name, --zone and --project.")
     INVALID = (
-        r"INVALID_ARGUMENT|Invalid value",
+        r'INVALID_ARGUMENT|"code": 3\b',
         "`gcloud compute tpus tpu-vm accelerator-types list --zone={zone}` and "
         "`gcloud compute tpus tpu-vm versions list --zone={zone}` show what that zone offers.",
     )
@@ -68,11 +86,19 @@ class ErrorKind(enum.Enum):
     )
     OTHER = ("", "")
 
+    @property
+    def needs_user(self) -> bool:
+        """Whether trying again cannot help."""
+        return self.name in ("LOGIN", "BILLING", "DISABLED", "OUTDATED", "PERMISSION")
+
+
+def _kind(said: str) -> ErrorKind:
+    return next(kind for kind in ErrorKind if re.search(kind.value[0], said))
+
 
 class GcloudError(CommandError):
-    def __init__(self, arguments: list[str], said: str, project: str, zone: str) -> None:
-        self.kind = next(kind for kind in ErrorKind if re.search(kind.value[0], said))
-        remedy = self.kind.value[1].format_map({"project": project, "zone": zone})
+    def __init__(self, arguments: list[str], said: str, remedy: str) -> None:
+        self.kind = _kind(said)
         last = "".join(f"\n  {line}" for line in said.strip().splitlines()[-12:])
         self.said, self.summary = said, f"`{shlex.join(arguments)}` failed:{last}"
         super().__init__(f"{self.summary}\n{remedy}".rstrip())
@@ -127,9 +153,17 @@ class Gcloud:
     def expired(self) -> bool:
         return time.time() >= self.deadline
 
-    def command(self, *words: str, regional: bool = False) -> list[str]:
-        place = f"--region={self.zone.rpartition('-')[0]}" if regional else f"--zone={self.zone}"
-        return ["gcloud", "compute", *words, place, f"--project={self.project}"]
+    @property
+    def region(self) -> str:
+        return self.zone.rpartition("-")[0]
+
+    def command(self, *words: str, scope: Scope = "zone", alpha: bool = False) -> list[str]:
+        place = {"zone": [f"--zone={self.zone}"], "region": [f"--region={self.region}"]}
+        start = ["gcloud", "alpha", "compute"] if alpha else ["gcloud", "compute"]
+        return [*start, *words, *place.get(scope, []), f"--project={self.project}"]
+
+    def remedy(self, said: str) -> str:
+        return _kind(said).value[1].format_map({"project": self.project, "zone": self.zone})
 
     def run(self, command: list[str], seconds: float = 120) -> str:
         if self.expired:
@@ -138,14 +172,14 @@ class Gcloud:
         if status and self.expired:
             raise OutOfTimeError
         if status:
-            raise GcloudError(command, errors, self.project, self.zone)
+            raise GcloudError(command, errors, self.remedy(errors))
         return output
 
-    def read(self, *words: str, regional: bool = False) -> Any:
+    def read(self, *words: str, scope: Scope = "zone") -> Any:
         """A resource as JSON, or None if there is none of that name."""
         for _ in self.tries(self.retry_seconds):
             try:
-                return self.json(self.command(*words, regional=regional))
+                return self.json(self.command(*words, scope=scope))
             except GcloudError as error:
                 if error.kind is ErrorKind.MISSING:
                     return None

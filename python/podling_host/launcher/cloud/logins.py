@@ -5,10 +5,12 @@ whenever the connection breaks, and several at once race to store the key.
 """
 
 import re
+from collections.abc import Sequence
 
 from podling_host.base.errors import CommandError
 from podling_host.launcher import ssh
 from podling_host.launcher.cloud.gcloud import ErrorKind, Gcloud, GcloudError
+from podling_host.storage import gcs
 
 _UNATTENDED = ("-oBatchMode=yes", "-oConnectTimeout=20")
 _BOOT_SECONDS = 120
@@ -31,9 +33,9 @@ def _shell(line: str) -> tuple[str, ...]:
     return ssh.shell(target, *arguments)
 
 
-def shells(gcloud: Gcloud, *words: str) -> list[tuple[str, ...]]:
+def shells(gcloud: Gcloud, command: Sequence[str]) -> list[tuple[str, ...]]:
     """One for each host that this `gcloud compute ... ssh` reaches, in its order."""
-    command = gcloud.command(*words, "--command=true")
+    command = [*command, "--command=true"]
     # This makes a key if there is none, waits until the hosts accept it, and records theirs.
     for _ in gcloud.tries(_BOOT_SECONDS):
         try:
@@ -54,3 +56,20 @@ def shells(gcloud: Gcloud, *words: str) -> list[tuple[str, ...]]:
     else:
         raise failure
     return [_shell(line) for line in gcloud.run([*command, "--dry-run"]).splitlines() if line]
+
+
+def internal_shells(gcloud: Gcloud, direct: list[str], tunnel: list[str]) -> list[tuple[str, ...]]:
+    """For hosts with no external address: from inside their network, or through IAP."""
+    failures = []
+    # Only a guess at which works: a VM may be in another network, and a laptop on a VPN.
+    for command in (direct, tunnel) if gcs.on_google_vm() else (tunnel, direct):
+        try:
+            return shells(gcloud, command)
+        except GcloudError as error:
+            failures.append(error.summary)
+    raise CommandError(
+        "\n".join(failures)
+        + "\nThe hosts have no external addresses. Start the job from inside their network, or let "
+        "IAP reach them: that needs `gcloud components install alpha`, the role IAP-secured Tunnel "
+        "User, and a firewall rule for port 22 from 35.235.240.0/20."
+    )

@@ -3,6 +3,8 @@
 import fcntl
 import secrets
 import urllib.parse
+from collections.abc import Mapping
+from pathlib import Path
 from typing import IO, Any
 
 from podling_host.base.errors import CommandError
@@ -12,26 +14,28 @@ from podling_host.storage import urls
 LABEL = "podling-owner"
 
 
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
 class OwnerToken:
     def __init__(self, project: str, zone: str, name: str) -> None:
         folder = state_folder("tpus").absolute() / urllib.parse.quote(project, "")
         self._path = folder / f"{zone}.{name}"
+        self.startup_script, self._note = Path(f"{self._path}.sh"), Path(f"{self._path}.note")
         self._lock: IO[str] | None = None
-        earlier = self._read()
+        earlier = _read(self._path)
         # An earlier run's token is taken over, and with it the TPU that that run left.
         self.token = earlier if earlier.isascii() and earlier.isalnum() else secrets.token_hex(16)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lock": None}
 
-    def _read(self) -> str:
-        try:
-            return self._path.read_text(errors="replace").strip()
-        except OSError:
-            return ""
-
     def is_written(self) -> bool:
-        return self._read() == self.token
+        return _read(self._path) == self.token
 
     def lock(self) -> bool:
         """Until `unlock` or this process's end. False if another run holds it."""
@@ -55,16 +59,30 @@ class OwnerToken:
             self._lock.close()
             self._lock = None
 
-    def write(self) -> None:
+    def _write(self, path: Path, text: str) -> None:
         try:
-            with urls.atomic_write(self._path) as file:
-                file.write(self.token.encode())
+            with urls.atomic_write(path) as file:
+                file.write(text.encode())
         except OSError as error:
             raise self._unwritable(error) from None
 
+    def write(self, startup_script: str) -> None:
+        """Before the TPU is asked for."""
+        self._write(self._path, self.token)
+        self._write(self.startup_script, startup_script)
+        self.write_note("")
+
+    def write_note(self, text: str) -> None:
+        self._write(self._note, text)
+
+    def note(self, labels: Mapping[str, str]) -> str:
+        """When the TPU with these labels deletes itself, if this machine has arranged that."""
+        return _read(self._note) if labels.get(LABEL) == self.token else ""
+
     def erase(self) -> None:
         """So that a later TPU of this name gets a token that no earlier job knows."""
-        self._path.unlink(missing_ok=True)
+        for path in (self._path, self.startup_script, self._note):
+            path.unlink(missing_ok=True)
 
     def _unwritable(self, error: OSError) -> CommandError:
         return CommandError(
