@@ -9,7 +9,6 @@ opens a connection: a host is a HOME in the folder.
 
 import json
 import os
-import subprocess
 import sys
 import time
 
@@ -164,7 +163,7 @@ def gcloud(folder, words):
             if "dry-run" in flags:
                 quote = '"{}"'.format if command == "compute ssh" else str
                 print(*(quote(word) if " " in word else word for word in arguments))
-            elif subprocess.run(arguments).returncode:
+            elif os.spawnv(os.P_WAIT, arguments[0], arguments):
                 sys.exit(f"{prefix} [{arguments[0]}] exited with return code [255].")
     elif command.endswith(("describe", "list", "list-instances", "version")):
         print(json.dumps(result) if flags.get("format") == "json" else "some: YAML")

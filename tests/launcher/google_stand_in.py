@@ -9,7 +9,6 @@ import json
 import math
 import os
 import re
-import subprocess
 import time
 
 HOSTS = {"v2-8": 1, "v3-32": 4, "v4-16": 2, "v5litepod-8": 1, "v5litepod-16": 4, "v6e-8": 1}
@@ -93,6 +92,8 @@ def boot_new_hosts(folder):
     with opened(folder) as state:
         booting, state["booting"] = state["booting"], []
     for address in booting if state["runs_startup_scripts"] else ():
+        import subprocess  # here, since it would double what each call of gcloud costs
+
         os.makedirs(home := root_home(folder, address), exist_ok=True)
         variables = {**state["host_variables"], "HOME": home}
         subprocess.run(["sh", "-c", state["startup_scripts"][address]], env=variables, check=True)

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from launcher.stand_in_cloud import NO_CAPACITY, PROJECT, ZONE, Clock, Cloud
+from launcher.stand_in_cloud import NO_CAPACITY, NO_SERVICE, PROJECT, ZONE, Clock, Cloud
 from podling_host.base.errors import CommandError
 from podling_host.launcher.cloud import cluster, existing, gcloud
 
@@ -122,6 +122,13 @@ def test_a_request_that_is_not_granted_in_time_is_withdrawn(cloud, kind):
     with pytest.raises(CommandError, match="--max-hours ran out"):
         job(tpu(**kind, max_hours=0.005))
     assert not cloud.resources()
+
+
+def test_a_long_break_in_the_network_does_not_end_a_wait(cloud):
+    pod = tpu(**QUEUED)
+    hosts = pod.hosts()
+    cloud.fail("describe", NO_SERVICE, times=12)
+    assert pod.hosts() == hosts
 
 
 def test_a_group_with_no_capacity_says_so_and_leaves_nothing(cloud, monkeypatch):

@@ -154,6 +154,9 @@ class ManagedTpu(ExistingMachines):
                 raise
             except CommandError as error:
                 self._hosts, failure = [], error
+                is_passing = isinstance(error, GcloudError) and error.kind is ErrorKind.TRANSIENT
+                if is_passing and self._is_patient():
+                    continue
                 if not self._is_lost(is_waiting_over=True):
                     raise
                 self._create(patient=True)
@@ -161,6 +164,9 @@ class ManagedTpu(ExistingMachines):
                 self._unused, self._has_run = False, True
                 return self._hosts
         raise failure
+
+    def _is_patient(self) -> bool:
+        return self._order is not None and (self._order.queued or self._has_run)
 
     def _patience(self) -> float:
         """Under --max-hours a wait ends with an error that says so."""
@@ -182,7 +188,7 @@ class ManagedTpu(ExistingMachines):
             say(f"using {found.title}, which an earlier run created. {self._deletion_policy()}")
 
     def _connect(self) -> None:
-        if self._order and (self._order.queued or self._has_run):
+        if self._is_patient():
             self._wait([Phase.QUEUED], self._patience())
         found = self._ready()
         self._check(found)
