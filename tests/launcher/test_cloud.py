@@ -127,7 +127,8 @@ def test_a_failed_job_deletes_its_tpu_and_keeps_its_status(cloud, start):
 def test_a_job_whose_tpu_cannot_be_deleted_does_not_succeed(cloud, start):
     cloud.fail("delete", NO_LOGIN)
     output = finish(start("run", "--tpu", "pod", "--create", "v2-8", "--delete-after", "true"), 1)
-    assert output.endswith(f"was NOT deleted, and may still bill. To delete it:\n  {DELETION}\n")
+    assert "was NOT deleted, and may still bill. It deletes itself after 10 minutes" in output
+    assert output.endswith(f"To delete it:\n  {DELETION}\n")
 
 
 @pytest.mark.parametrize("detach", [[], ["--detach"]])
