@@ -33,6 +33,11 @@ def job(pod):
         pod.release()
 
 
+def lose_launcher(pod):
+    pod.hosts()
+    pod._owner.unlock()
+
+
 class HostClock:
     """Stands in for the timer's `time`, and ends its watch after so many minutes."""
 
@@ -78,12 +83,19 @@ def wait(cloud, monkeypatch):
     ],
 )
 def test_it_deletes_itself_once_the_job_has_had_time_to_save(cloud, capsys, wait, options, left):
-    job(tpu(**options, max_hours=2))
+    lose_launcher(tpu(**options, max_hours=2))
     end = machines.utc(cloud.plan(FIRST)["deadline"])
-    assert f"still bills. It deletes itself at {end}." in capsys.readouterr().err
+    assert f"no launcher to end. It deletes itself at {end}." in capsys.readouterr().err
     made = cloud.resources()
     assert wait(120 + running.GRACE / 60) == made
     assert wait(125) == left
+
+
+def test_a_job_that_ends_in_time_keeps_its_disks(cloud, capsys, wait):
+    job(tpu("v4-16", max_hours=1))
+    assert "still bills. To delete it" in capsys.readouterr().err
+    assert wait(90)
+    assert wait(90, SECOND)
 
 
 def test_with_delete_after_only_the_first_host_deletes_it_when_it_is_idle(cloud, wait):
@@ -103,8 +115,8 @@ def test_one_that_no_launcher_ever_reaches_deletes_itself(cloud, wait):
 
 
 def test_a_later_run_replaces_the_timer_also_across_a_reboot(cloud, capsys, wait):
-    job(tpu("v4-16", max_hours=1))
-    job(tpu("v4-16", max_hours=3))
+    lose_launcher(tpu("v4-16", max_hours=1))
+    lose_launcher(tpu("v4-16", max_hours=3))
     cloud.boot(SECOND)
     assert wait(170)
     assert wait(170, SECOND)
@@ -118,7 +130,7 @@ def test_a_later_run_replaces_the_timer_also_across_a_reboot(cloud, capsys, wait
 
 
 def test_the_timer_spares_a_tpu_that_has_lost_its_label(cloud, wait):
-    job(tpu(max_hours=0.1))
+    lose_launcher(tpu(max_hours=0.1))
     with cloud.edit() as state:
         state["nodes"]["pod"]["labels"]["podling-owner"] = "acolleaguestoken"
     assert wait(15)

@@ -1,5 +1,6 @@
 """A TPU that Podling creates, makes again when it is preempted, and deletes."""
 
+import contextlib
 import dataclasses
 import math
 import shlex
@@ -119,7 +120,7 @@ class ManagedTpu(ExistingMachines):
         if self._delete_after:
             return "It is to be deleted when the job ends."
         if self._deadline < math.inf:
-            return "It is to be deleted when --max-hours runs out, and bills until then."
+            return "It is to be deleted if --max-hours runs out."
         return "It is kept, and bills, after the job; --delete-after would delete it."
 
     def preview(self) -> tuple[list[str], list[Host]]:
@@ -352,10 +353,20 @@ class ManagedTpu(ExistingMachines):
             self._owner.unlock()
         super()._leave()
 
+    def _lift_timer(self) -> None:
+        """The job has ended in time, and its results may be on the TPU's disks."""
+        if self._hosts and self._deadline < math.inf:
+            # Otherwise the bill names the timer that stays.
+            with contextlib.suppress(CommandError):
+                plan = self._plan(type(self._last_known()))
+                dataclasses.replace(plan, deadline=math.inf).set(self._hosts)
+                self._owner.write_note("")
+
     def _finish(self) -> bool:
         """Deletes the TPU if it should go. True if that has left nothing to report."""
         is_late = dataclasses.replace(self._gcloud, deadline=self._deadline).expired
         if not (self._delete_after or self._unused or is_late):
+            self._lift_timer()
             return False
         for _ in self._gcloud.tries(_REQUEST_SECONDS if self._requesting else 0):
             if found := self._find():
