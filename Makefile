@@ -113,7 +113,7 @@ test-pretrained: build
 	$(BIN)/python -m pytest tests/models/pretrained.py $(ARGS)
 
 tpu-compile: build
-	$(PIP) install --quiet --no-deps libtpu || \
+	$(PIP) install --quiet --no-deps 'libtpu>=0.0.21,<0.0.43' || \
 	  { echo "libtpu cannot be installed here, so the TPU compile has NOT run."; exit 1; }
 	$(BIN)/python -m pytest tests/tpu/offline.py tests/tpu/offline_fit.py $(ARGS)
 

@@ -111,7 +111,7 @@ def test_chips_without_their_plugin(host, monkeypatch, named, status):
     host.has("v5e", 4, PJRT_DEVICE=named)
     monkeypatch.setattr(plugins, "find_spec", lambda name: None)
     (found,) = [it for it in machine.plugins() if "TPU" in it.detail]
-    assert (found.status, found.remedy) == (status, "pip install libtpu")
+    assert (found.status, found.remedy) == (status, "pip install 'podling[tpu]'")
 
 
 def test_chips_that_are_hidden_closed_busy_or_free(host, tmp_path, monkeypatch):
@@ -194,7 +194,7 @@ def test_a_check_that_fails_does_not_hide_the_later_ones(monkeypatch):
         ("Couldn't open device: /dev/accel0 (Operation not permitted)", "--privileged"),
         ("operation cuInit(0) failed: CUDA_ERROR_NO_DEVICE", "nvidia-smi"),
         ("CPU_NUM_DEVICES is 'two', but must be a whole number from 1 to 127.", "Mend or unset"),
-        ("the PJRT plugin for TPU is not installed. Run: pip install libtpu", "install libtpu"),
+        ("the PJRT plugin for TPU is not installed. Run: pip install 'podling[tpu]'", "[tpu]"),
         ("something new", "Install the plugin anew"),
     ],
 )

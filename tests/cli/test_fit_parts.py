@@ -236,5 +236,5 @@ def test_a_report_for_gpus_speaks_of_no_tpu(compiler, temporaries):
     events = journal(1, temporaries, 1, compiler=compiler)
     report = text.render(findings.draw(events, targets.parse("h100-8"), ""))
     assert f"{temporaries + 4} GiB of 79.11 GiB on each device" in report
-    assert ("needs jax-cuda13-pjrt" if compiler == "cpu" else "the GPU's runtime") in report
+    assert ("podling[cuda]" if compiler == "cpu" else "the GPU's runtime") in report
     assert "tpu" not in report.lower()

@@ -36,7 +36,7 @@ def test_bad_variables(monkeypatch, variables, expected):
 
 def test_a_missing_plugin_says_what_to_install(monkeypatch):
     monkeypatch.setattr(plugins, "find_spec", lambda name: None)
-    assert "pip install libtpu" in refusal(monkeypatch, PJRT_DEVICE="TPU", TPU_LIBRARY_PATH="")
+    assert "podling[tpu]" in refusal(monkeypatch, PJRT_DEVICE="TPU", TPU_LIBRARY_PATH="")
 
 
 def test_the_tpu_is_chosen_only_with_its_chips(monkeypatch, tmp_path):

@@ -167,6 +167,25 @@ def test_a_scatter_of_more_indices_than_the_devices_divide():
 
 
 @four
+def test_a_scatter_into_a_batch_that_the_devices_do_not_divide():
+    xr.use_spmd()
+    mesh = xs.Mesh(range(4), (2, 2), ("x", "y"))
+    index = torch.randint(5, (10, 2), generator=torch.Generator().manual_seed(0))
+
+    def gradients(device):
+        specs = [("y", None), ("x", None), ("x", "y"), (("x", "y"), None)]
+        given = torch.ones(10, 5), torch.ones(10, 2), index, torch.arange(50.0).view(10, 5)
+        x, source, at, grad = moved = [it.to(device) for it in given]
+        for tensor, spec in zip(moved, specs, strict=True) if device == "xla" else ():
+            xs.mark_sharding(tensor, mesh, spec)
+        leaves = x.requires_grad_(), source.requires_grad_()
+        y = x.scatter_reduce(1, at, source, "mean")
+        return [it.cpu() for it in torch.autograd.grad(y, leaves, grad)]
+
+    torch.testing.assert_close(gradients("xla"), gradients("cpu"))
+
+
+@four
 def test_a_short_fourier_transform():
     check_on_split_length("fourier", "fourier_2d", "real_fourier_2d")
 

@@ -115,6 +115,6 @@ def kernels() -> Finding:
         return Finding("kernels", "ok", detail)
     remedy = "Results are right, but slower. `podling explain` on your script says why."
     if _engine.target().platform == "tpu" and not find_spec("jax"):
-        remedy = "A TPU's kernels come from JAX. Install Podling's extra `tpu`."
+        remedy = "A TPU's kernels come from JAX. Run: pip install 'podling[tpu]'"
     missing = " and ".join(name for name in wanted if name not in taken)
     return Finding("kernels", "warning", f"{detail}. {missing} was not taken.", remedy)

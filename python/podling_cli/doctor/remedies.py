@@ -9,8 +9,8 @@ from podling_host.base.errors import REBUILD
 _MOST_LINES = 8
 _MOST_COLUMNS = 400
 _REINSTALL = (
-    "Install the plugin anew, with pip install --upgrade --force-reinstall and its package's "
-    "name, and unset PJRT_LIBRARY_PATH, TPU_LIBRARY_PATH, XLA_FLAGS and LIBTPU_INIT_ARGS."
+    "Install the plugin anew: pip uninstall its package, and pip install 'podling[tpu]' or "
+    "'podling[cuda]'. Unset PJRT_LIBRARY_PATH, TPU_LIBRARY_PATH, XLA_FLAGS and LIBTPU_INIT_ARGS."
 )
 _REBUILD = f"See that `import torch` works, then build Podling again:\n  {REBUILD}"
 _BY_MESSAGE = {
@@ -34,8 +34,7 @@ _BY_MESSAGE = {
         "-w /dev/accel* /dev/vfio/*. In a container, run with --privileged."
     ),
     r"CUDA_ERROR|cuInit|cuDNN|cuBLAS|NCCL|libcu\w+\.so|ptxas|libdevice": (
-        "See that nvidia-smi works, and install CUDA's libraries: pip install 'jax[cuda13]', or "
-        "'jax[cuda12]' for a driver before 580."
+        "See that nvidia-smi shows driver 580 or later, and run: pip install 'podling[cuda]'"
     ),
     r"RESOURCE_EXHAUSTED|[Oo]ut of memory": "Stop the other programs that use the device's memory.",
     r"cannot load the PJRT plugin|does not export GetPjrtApi|has API version": _REINSTALL,

@@ -115,7 +115,7 @@ def _notes(record: _Record, found: Findings, target: Target) -> list[str]:
         notes.append(
             "Only the temporaries are too large, and the CPU's compiler can plan several times "
             f"a {target.hardware}'s. Ask the {target.hardware}'s compiler before you give up: it "
-            f"needs {target.plugin.requirement}."
+            f"needs: pip install {target.plugin.requirement}"
         )
     if found["devices_used"] < found["devices"]:
         notes.append(

@@ -37,7 +37,9 @@ def require(op: str) -> None:
     except ModuleNotFoundError as error:
         if error.name != "jax":
             raise
-        raise ModuleNotFoundError(f"{op} needs JAX. Run: pip install jax", name="jax") from None
+        raise ModuleNotFoundError(
+            f"{op} needs JAX. Run: pip install 'podling[simulate]'", name="jax"
+        ) from None
 
 
 def jax_import_guard() -> None:
