@@ -1,6 +1,7 @@
 """A TPU bills, so the CPU never takes its place unasked."""
 
 import os
+from unittest import mock
 
 import pytest
 
@@ -8,7 +9,7 @@ from podling import _engine
 from podling.runtime import plugins
 from podling_cli.doctor import machine
 from podling_host.cluster import tpu_host
-from support.tpu_host import fake_tpu_host
+from support.tpu_host import cloud_tpu, fake_tpu_host
 
 
 @pytest.fixture
@@ -55,6 +56,19 @@ def test_a_chip_that_is_newer_than_podling(host, model, kind, name):
 def test_a_process_takes_the_gpu_that_its_scheduler_has_left_it(host, visible, expected):
     os.environ.update(WORLD_SIZE="4", LOCAL_WORLD_SIZE="4", RANK="2", CUDA_VISIBLE_DEVICES=visible)
     assert plugins._cuda_options()["visible_devices"] == [expected]
+
+
+def test_a_ray_worker_that_was_told_its_host_is_alone(host):
+    host.has("v5e", 4, cloud_tpu("v5litepod-16", 4, 1), WORLD_SIZE=16, LOCAL_WORLD_SIZE=4, RANK=6)
+    rays = {"TPU_HOST_BOUNDS": "1,1,1", "TPU_CHIPS_PER_HOST_BOUNDS": "1,1,1"}
+    with mock.patch.dict(os.environ, rays, TPU_VISIBLE_CHIPS="2"):
+        with pytest.raises(RuntimeError, match="RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS=1"):
+            plugins._tpu_options()
+        os.environ.update(WORLD_SIZE="4", RANK="2")  # a job of this host may keep them
+        plugins._tpu_options()
+        assert os.environ["TPU_PROCESS_BOUNDS"] == "2,2,1"
+    plugins._tpu_options()
+    assert (os.environ["TPU_PROCESS_BOUNDS"], os.environ["CLOUD_TPU_TASK_ID"]) == ("4,4,1", "6")
 
 
 def test_a_gpus_memory_can_be_set(host):

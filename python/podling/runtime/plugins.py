@@ -15,7 +15,7 @@ from podling import _engine
 from podling.job import job, signing, watchdog
 from podling.runtime import cuda_toolkit, default_seed
 from podling_host.base.environment import flag, fraction, variable, whole_number
-from podling_host.cluster import tpu, tpu_flags, tpu_host, tpu_types
+from podling_host.cluster import discovery, tpu, tpu_flags, tpu_host, tpu_types
 
 Options = dict[str, bool | int | float | str | list[int]]
 
@@ -62,7 +62,15 @@ def _cuda_options() -> Options:
 
 
 def _tpu_options() -> Options:
-    tpu.prepare(job.process().local_rank, job.process().local_count, job.is_standalone())
+    process, knows_others = job.process(), len(discovery.pod().addresses) > 1
+    is_cut_off = process.count > process.local_count and not knows_others
+    if is_cut_off and tpu_host.is_limited_to_this_host():
+        raise RuntimeError(
+            "the job has several hosts, but TPU_HOST_BOUNDS or TPU_PROCESS_BOUNDS keeps this one's "
+            "chips to themselves. Unset it; under Ray, which sets it, start the nodes with "
+            "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS=1."
+        )
+    tpu.prepare(process.local_rank, process.local_count, job.is_standalone())
     library = variable("PJRT_LIBRARY_PATH") or _PLUGINS["TPU"].find()
     if library and (generation := tpu.generation()):
         os.environ["LIBTPU_INIT_ARGS"] = tpu_flags.init_args(generation, library)
