@@ -48,6 +48,14 @@ Value Scalar::load(DType dtype, bool checked) const {
   return Call::current().parameter({dtype, {}}, std::move(source));
 }
 
+Scalar checked(const Scalar& number, bool (*holds)(double), const char* assertion) {
+  const auto check = [=](double value) {
+    require(holds(value), "{}{}", assertion, value);
+    return value;
+  };
+  return derive(check, number);
+}
+
 Call::Call() : outer_(std::exchange(innermost, this)) {}
 
 Call::~Call() { innermost = outer_; }

@@ -73,6 +73,9 @@ Scalar derive(Compute compute, const Inputs&... inputs) {
   });
 }
 
+// The number, which the host refuses on every call unless it `holds`.
+Scalar checked(const Scalar& number, bool (*holds)(double), const char* assertion);
+
 // A tensor argument, in the dtype that PyTorch sees.
 struct Tensor {
   Value value;

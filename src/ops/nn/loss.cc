@@ -86,26 +86,36 @@ LOWER("mse_loss_backward")(Wide grad, Value x, Value target, int64_t reduction) 
 };
 
 // Quadratic up to `width`, then linear with a slope of 1.
-Value smooth_l1(const Value& error, double width) {
-  require(width >= 0, "the width is negative");
+Value smooth_l1(const Value& error, const Value& width) {
   return select(abs(error) < width, 0.5 * error * error / width, abs(error) - 0.5 * width);
 }
 
-LOWER("smooth_l1_loss")(Value x, Value target, int64_t reduction, double beta) {
-  return reduced(smooth_l1(difference(x, target), beta), reduction);
+LOWER("smooth_l1_loss")(Value x, Value target, int64_t reduction, Scalar beta) {
+  const Value error = difference(x, target);
+  const Scalar width = checked(
+      beta, [](double it) { return it >= 0; },
+      "smooth_l1_loss does not support negative values for beta: ");
+  return reduced(smooth_l1(error, width.as(error.dtype())), reduction);
 };
 
-LOWER("smooth_l1_loss_backward")(Wide grad, Value x, Value target, int64_t reduction, double beta) {
-  return unreduced(grad, clamp(difference(x, target) / beta, -1, 1), reduction);
+LOWER("smooth_l1_loss_backward")(Wide grad, Value x, Value target, int64_t reduction, Scalar beta) {
+  const Value error = difference(x, target);
+  return unreduced(grad, clamp(error / beta.as(error.dtype()), -1, 1), reduction);
 };
 
-LOWER("huber_loss")(Value x, Value target, int64_t reduction, double delta) {
-  require(delta > 0, "delta must be positive");
-  return reduced(delta * smooth_l1(difference(x, target), delta), reduction);
+LOWER("huber_loss")(Value x, Value target, int64_t reduction, Scalar delta) {
+  const Value error = difference(x, target);
+  const Scalar positive = checked(
+      delta, [](double it) { return it > 0; },
+      "huber_loss does not support non-positive values for delta: ");
+  const Value width = positive.as(error.dtype());
+  return reduced(width * smooth_l1(error, width), reduction);
 };
 
-LOWER("huber_loss_backward")(Wide grad, Value x, Value target, int64_t reduction, double delta) {
-  return unreduced(grad, clamp(difference(x, target), -delta, delta), reduction);
+LOWER("huber_loss_backward")(Wide grad, Value x, Value target, int64_t reduction, Scalar delta) {
+  const Value error = difference(x, target);
+  const Value width = delta.as(error.dtype());
+  return unreduced(grad, clamp(error, -width, width), reduction);
 };
 
 Value weighted(const Value& x, const std::optional<Wide>& weight) {

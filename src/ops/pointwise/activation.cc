@@ -19,9 +19,9 @@ Value gelu_tanh(const Value& x) { return tanh(kGeluScale * (x + kGeluCubic * x *
 
 POINTWISE("relu")(Value x) { return maximum(x, 0); };
 
-POINTWISE("threshold_backward")(Value grad, Value x, double threshold) {
-  return select(x <= threshold, 0, grad);
-};
+// A ReLU's threshold is worth no argument.
+POINTWISE("threshold_backward", {.constant_if = [](double threshold) { return threshold == 0; }})
+(Value grad, Value x, Scalar threshold) { return select(x <= threshold.as(x.dtype()), 0, grad); };
 
 POINTWISE("sigmoid")(Value x) { return logistic(x); };
 POINTWISE("sigmoid_backward")(Value grad, Value y) { return grad * conj((1 - y) * y); };
@@ -55,9 +55,11 @@ POINTWISE("leaky_relu")(Value x, Scalar slope) {
   return select(x > 0, x, x * slope.as(x.dtype()));
 };
 
-// Static, because whether the CPU takes the result in place of x depends on the slope's sign.
-POINTWISE("leaky_relu_backward")(Value grad, Value x, double slope) {
-  return select(x > 0, grad, grad * slope);
+// The CPU judges a call once for each signature, and may refuse these.
+constexpr Traits kNegativeIsStatic{.constant_if = [](double number) { return !(number >= 0); }};
+
+POINTWISE("leaky_relu_backward", kNegativeIsStatic)(Value grad, Value x, Scalar slope) {
+  return select(x > 0, grad, grad * slope.as(x.dtype()));
 };
 
 POINTWISE("_prelu_kernel")(Value x, Value slope) { return select(x > 0, x, x * slope); };
@@ -66,14 +68,19 @@ POINTWISE("_prelu_kernel_backward")(Value grad, Value x, Value slope) {
   return Values{select(x > 0, grad, grad * slope), select(x > 0, 0, grad * x)};
 };
 
-POINTWISE("elu")(Value x, double alpha, double scale, double input_scale) {
-  return select(x < 0, expm1(x * input_scale) * (alpha * scale), x * scale);
+POINTWISE("elu")(Value x, Scalar alpha, Scalar scale, Scalar input_scale) {
+  const Value outer = scale.as(x.dtype());
+  return select(x < 0, expm1(x * input_scale.as(x.dtype())) * (alpha.as(x.dtype()) * outer),
+                x * outer);
 };
 
-POINTWISE("elu_backward")
-(Value grad, double alpha, double scale, double input_scale, bool is_result, Value x) {
-  const Value curve = is_result ? x + alpha * scale : alpha * scale * exp(x * input_scale);
-  return select(x <= 0, grad * input_scale * curve, grad * scale);
+POINTWISE("elu_backward", kNegativeIsStatic)
+(Value grad, Scalar alpha, Scalar scale, Scalar input_scale, bool is_result, Value x) {
+  const Value outer = scale.as(x.dtype());
+  const Value inner = input_scale.as(x.dtype());
+  const Value limit = alpha.as(x.dtype()) * outer;
+  const Value curve = is_result ? x + limit : limit * exp(x * inner);
+  return select(x <= 0, grad * inner * curve, grad * outer);
 };
 
 POINTWISE("hardtanh")(Value x, Scalar low, Scalar high) {
@@ -93,25 +100,28 @@ POINTWISE("hardswish_backward")(Value grad, Value x) {
 };
 
 // The CPU rounds the bound to the tensor's dtype.
-Value is_shrunk(const Value& x, double bound) {
-  return abs(x) <= convert(scalar(bound, result_dtype()), x.dtype());
+Value is_shrunk(const Value& x, const Scalar& bound) {
+  return abs(x) <= convert(bound.as(result_dtype()), x.dtype());
 }
 
-POINTWISE("hardshrink")(Value x, double bound) { return select(is_shrunk(x, bound), 0, x); };
-POINTWISE("softshrink")(Value x, double bound) { return x - clamp(x, -bound, bound); };
+POINTWISE("hardshrink")(Value x, Scalar bound) { return select(is_shrunk(x, bound), 0, x); };
 
-POINTWISE("hardshrink_backward softshrink_backward")(Value grad, Value x, double bound) {
+POINTWISE("softshrink", kNegativeIsStatic)(Value x, Scalar bound) {
+  return x - clamp(x, -bound.as(x.dtype()), bound.as(x.dtype()));
+};
+
+POINTWISE("hardshrink_backward softshrink_backward")(Value grad, Value x, Scalar bound) {
   return select(is_shrunk(x, bound), 0, grad);
 };
 
-POINTWISE("softplus")(Value x, Scalar beta, double threshold) {
+POINTWISE("softplus")(Value x, Scalar beta, Scalar threshold) {
   const Value sharpness = beta.as(x.dtype());
-  return select(x * sharpness > threshold, x, log1p(exp(x * sharpness)) / sharpness);
+  return select(x * sharpness > threshold.as(x.dtype()), x, log1p(exp(x * sharpness)) / sharpness);
 };
 
-POINTWISE("softplus_backward")(Value grad, Value x, Scalar beta, double threshold) {
+POINTWISE("softplus_backward")(Value grad, Value x, Scalar beta, Scalar threshold) {
   const Value scaled = x * beta.as(x.dtype());
-  return select(scaled > threshold, grad, grad * logistic(scaled));
+  return select(scaled > threshold.as(x.dtype()), grad, grad * logistic(scaled));
 };
 
 Value mish_gate(const Value& x) { return tanh(log1p(exp(x))); }

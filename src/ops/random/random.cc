@@ -13,15 +13,6 @@ constexpr Traits kInPlace{.without_meta = true};
 // Meta kernels of random ops are Python that checks little and guesses other strides.
 constexpr Traits kFresh{.layout = Traits::kContiguous, .without_meta = true};
 
-// The number, which the host refuses on every call unless it `holds`.
-Scalar checked(const Scalar& number, bool (*holds)(double), const char* assertion) {
-  const auto check = [=](double value) {
-    require(holds(value), "{}{}", assertion, value);
-    return value;
-  };
-  return derive(check, number);
-}
-
 bool is_positive(double x) { return x > 0; }
 
 // The float dtype that decides a draw for a tensor of any real dtype.
