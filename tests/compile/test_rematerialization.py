@@ -55,8 +55,9 @@ def gradients(run, rows):
         (6, lambda block, x: {"out": checkpoint(lambda x: block(x)["out"], x)}),
         (7, lambda block, x: checkpoint(block, x, use_reentrant=False)),
         (8, lambda block, x: checkpoint_module(block)(x=x, debug=1)),
+        (9, lambda block, x: torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)),
     ],
-    ids=["reentrant", "not reentrant", "module"],
+    ids=["reentrant", "not reentrant", "module", "PyTorch's own"],
 )
 def test_checkpointing_replays_dropout_behind_a_barrier(rows, run):
     actual, text = gradients(run, rows)

@@ -157,11 +157,6 @@ def test_a_custom_op_with_a_derivative():
     assert metrics.counter_value("fallback_test::cube") == 1
 
 
-def sparse_gradient():
-    table = torch.nn.Embedding(3, 2, sparse=True).to("xla")
-    table(torch.tensor([1]).to("xla")).sum().backward()
-
-
 def quantize(x):
     return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
 
@@ -179,7 +174,6 @@ def quantize(x):
         ("sparse", lambda: torch.zeros(2, layout=torch.sparse_coo, device="xla")),
         ("sparse", lambda: torch.sparse_coo_tensor([[0]], [1.0], (2,), device="xla")),
         ("sparse", lambda: torch.sparse_csr_tensor([0, 1], [0], [1.0], (1, 1), device="xla")),
-        ("sparse", sparse_gradient),
         ("quantized", lambda: quantize(torch.eye(2)).to("xla")),
         ("quantized", lambda: quantize(torch.eye(2).to("xla"))),
         ("quantized", lambda: torch.empty(2, dtype=torch.qint8, device="xla")),

@@ -54,8 +54,8 @@ class _StraightThrough(torch.autograd.Function):
 class _Recomputed:
     """Calls a function, and the second time behind a barrier that awaits the backward pass."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], is_packed: bool = False) -> None:
+        self._function, self._is_packed = function, is_packed
         self._calls = 0
         self._gradients: list[torch.Tensor] = []
 
@@ -63,6 +63,8 @@ class _Recomputed:
         self._calls += 1
         if self._calls > 1:
             args, kwargs = self._fence((args, kwargs))
+        if self._is_packed:
+            args, kwargs = args
         return self._function(*args, **kwargs)
 
     def note_gradient(self, grad: torch.Tensor) -> None:
@@ -76,7 +78,8 @@ class _Recomputed:
         if not places:
             return arguments
         # Sharded weights pass it too, or their gathered copies would last from the forward pass.
-        owner = getattr(self._function, "__self__", self._function)
+        owner = getattr(self._function, "func", self._function)  # Transformers passes a partial
+        owner = getattr(owner, "__self__", owner)
         weights = owner.parameters() if isinstance(owner, nn.Module) else ()
         sharded = [weight for weight in weights if _engine.sharding_of(weight)]
         fenced = _barrier([*(leaves[i] for i in places), *sharded, *gradients])
@@ -86,8 +89,12 @@ class _Recomputed:
         return tree_unflatten(leaves, structure)
 
 
-def _run(recomputed: _Recomputed, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    outputs = torch.utils.checkpoint.checkpoint(call, *args, **options)
+def with_barrier(
+    checkpoint: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **options: Any
+) -> Any:
+    """Calls PyTorch's `checkpoint`, with a recomputation that XLA cannot optimize away."""
+    recomputed = function if isinstance(function, _Recomputed) else _Recomputed(function)
+    outputs = checkpoint(recomputed, *args, **options)
     for output in tree_leaves(outputs):
         if is_xla(output) and output.grad_fn is not None:
             output.register_hook(recomputed.note_gradient)
@@ -97,15 +104,12 @@ def _run(recomputed: _Recomputed, call: Callable[..., Any], *args: Any, **option
 def checkpoint(
     function: Callable[..., Any], *args: Any, use_reentrant: bool = True, **kwargs: Any
 ) -> Any:
-    """`torch.utils.checkpoint.checkpoint`, with a recomputation that XLA cannot optimize away."""
-    recomputed = _Recomputed(function)
-    return _run(recomputed, recomputed, *args, use_reentrant=use_reentrant, **kwargs)
+    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=use_reentrant, **kwargs)
 
 
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    recomputed = _Recomputed(forward)
     # Packed, so that no keyword of the module is taken for an option of `checkpoint`.
-    return _run(recomputed, lambda a, k: recomputed(*a, **k), args, kwargs, use_reentrant=False)
+    return checkpoint(_Recomputed(forward, is_packed=True), args, kwargs, use_reentrant=False)
 
 
 def checkpoint_module(module: Module) -> Module:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
 from podling import _engine
 from podling._engine import current_device as current_device
 from podling._engine import started as is_initialized  # noqa: F401
-from podling.runtime import devices, steps
+from podling.runtime import devices, memory, steps
 from podling.runtime.devices import device_count as device_count
 from podling.runtime.devices import index_of
+from podling.runtime.streams import Event, Stream, current_stream, stream  # noqa: F401
 
 Device = torch.device | str | int | None
 
@@ -51,6 +53,54 @@ def synchronize(device: Device = None) -> None:
 def empty_cache() -> None:
     """Give back the memory that the CPU device keeps for its next step."""
     _engine.trim_heap()
+
+
+default_stream = current_stream
+
+
+def memory_allocated(device: Device = None) -> int:
+    """Once the work so far has run, as a script for CUDA expects."""
+    return memory_stats(device)["allocated_bytes.all.current"]
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return memory_stats(device)["allocated_bytes.all.peak"]
+
+
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+
+
+def _memory_info(device: Device) -> dict[str, int]:
+    synchronize(device)
+    return memory.get_memory_info(torch.device("xla", index_of(device)))
+
+
+def memory_stats(device: Device = None) -> dict[str, int]:
+    info = _memory_info(device)
+    values = {"current": info["bytes_used"], "peak": info["peak_bytes_used"]}
+    kinds = ("allocated", "active", "reserved")
+    return {f"{kind}_bytes.all.{when}": it for kind in kinds for when, it in values.items()}
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """The free bytes, and all."""
+    info = _memory_info(device)
+    return max(info["bytes_limit"] - info["bytes_used"], 0), info["bytes_limit"]
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    total_memory: int
+
+
+def get_device_properties(device: Device = None) -> DeviceProperties:
+    limit = memory.get_memory_info(torch.device("xla", index_of(device)))["bytes_limit"]
+    return DeviceProperties(_engine.local_devices()[index_of(device)].kind, limit)
+
+
+def get_device_name(device: Device = None) -> str:
+    return get_device_properties(device).name
 
 
 def _generator(device: Device) -> torch.Generator:

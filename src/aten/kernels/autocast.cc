@@ -1,4 +1,4 @@
-// torch.autocast("xla"), with the lists of ops that PyTorch keeps for its accelerators.
+// torch.autocast("xla"), with PyTorch's lists of ops for its accelerators and the CPU.
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
@@ -49,6 +49,15 @@ void grouped_product(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   op.callBoxed(stack);
 }
 
+// They work in float32, and a result has the dtype of their input.
+void torchvision_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::ScalarType dtype =
+      torch::jit::last(*stack, op.schema().arguments().size())[0].toTensor().scalar_type();
+  run_with(kFloat32, op, *stack);
+  c10::IValue& first = (*stack)[stack->size() - op.schema().returns().size()];
+  if (first.toTensor().is_floating_point()) first = first.toTensor().to(dtype);
+}
+
 template <Policy kPolicy>
 void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   run_with(kPolicy, op, *stack);
@@ -61,6 +70,84 @@ void cast_for(torch::Library& library, std::initializer_list<const char*> names)
   }
 }
 
+// What the CPU widens and CUDA does not. cross_entropy_loss is widened in its parts.
+constexpr std::array kFloat32OnCpu =
+    std::to_array<const char*>({"_lu_with_info",
+                                "adaptive_avg_pool3d",
+                                "adaptive_max_pool3d",
+                                "avg_pool3d",
+                                "cholesky_inverse",
+                                "cholesky_solve",
+                                "ctc_loss.IntList",
+                                "ctc_loss.Tensor",
+                                "fake_quantize_per_tensor_affine",
+                                "fft_fft",
+                                "fft_fft2",
+                                "fft_fftn",
+                                "fft_hfft",
+                                "fft_ifft",
+                                "fft_ifft2",
+                                "fft_ifftn",
+                                "fft_ihfft",
+                                "fft_irfft",
+                                "fft_irfft2",
+                                "fft_irfftn",
+                                "fft_rfft",
+                                "fft_rfft2",
+                                "fft_rfftn",
+                                "fractional_max_pool2d",
+                                "fractional_max_pool3d",
+                                "geqrf",
+                                "grid_sampler_2d",
+                                "grid_sampler_3d",
+                                "inverse",
+                                "linalg_cholesky",
+                                "linalg_cholesky_ex",
+                                "linalg_cond",
+                                "linalg_cond.p_str",
+                                "linalg_eig",
+                                "linalg_eigh",
+                                "linalg_eigvals",
+                                "linalg_eigvalsh",
+                                "linalg_householder_product",
+                                "linalg_inv",
+                                "linalg_inv_ex",
+                                "linalg_lstsq",
+                                "linalg_matrix_rank",
+                                "linalg_matrix_rank.atol_rtol_float",
+                                "linalg_matrix_rank.atol_rtol_tensor",
+                                "linalg_matrix_rank.tol_tensor",
+                                "linalg_qr",
+                                "linalg_solve",
+                                "linalg_svd",
+                                "linalg_svdvals",
+                                "linalg_tensorinv",
+                                "linalg_tensorsolve",
+                                "lu_solve",
+                                "max_pool3d",
+                                "max_unpool2d",
+                                "max_unpool3d",
+                                "multilabel_margin_loss_forward",
+                                "nanquantile",
+                                "nanquantile.scalar",
+                                "orgqr",
+                                "ormqr",
+                                "pinverse",
+                                "polar",
+                                "quantile",
+                                "quantile.scalar",
+                                "reflection_pad1d",
+                                "reflection_pad2d",
+                                "replication_pad1d",
+                                "replication_pad2d",
+                                "replication_pad3d",
+                                "stft",
+                                "stft.center",
+                                "svd",
+                                "trace",
+                                "triangular_solve",
+                                "view_as_complex"});
+
 TORCH_LIBRARY_IMPL(_, AutocastXLA, library) {
   library.fallback(torch::CppFunction::makeFallthrough());
 }
@@ -72,7 +159,17 @@ TORCH_LIBRARY_IMPL(aten, AutocastXLA, library) {
   cast_for<kFloat32Result>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(PODLING_NAME)});
   cast_for<kWidest>(library, {AT_FORALL_PROMOTE(PODLING_NAME)});
 #undef PODLING_NAME
+  for (const char* name : kFloat32OnCpu) cast_for<kFloat32>(library, {name});
+  cast_for<kFloat32>(library, {"norm.Scalar", "norm.ScalarOpt_dim"});
+  cast_for<kWidest>(library, {"index_copy"});
   library.impl("_grouped_mm", torch::CppFunction::makeFromBoxedFunction<grouped_product>());
+}
+
+TORCH_LIBRARY_IMPL(torchvision, AutocastXLA, library) {
+  for (const char* name :
+       {"deform_conv2d", "nms", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<torchvision_op>());
+  }
 }
 
 }  // namespace

@@ -112,7 +112,11 @@ bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& 
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
+// There is one stream, so no memory is reused too early.
+void record_stream(at::Tensor& /*self*/, c10::Stream /*stream*/) {}
+
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
+  library.impl("record_stream", TORCH_FN(record_stream));
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
   library.impl("empty_like", TORCH_FN(empty_like));

@@ -116,9 +116,9 @@ LOWER("_embedding_bag _embedding_bag_forward_only", kChecksItself)
 
 LOWER("_embedding_bag_backward", kChecksItself)
 (Wide grad, Value ids, Unused /*offsets*/, Value bag, Value sizes, Value largest, int64_t rows,
- bool scale_by_frequency, int64_t mode, bool sparse, std::optional<Wide> id_weights,
+ bool scale_by_frequency, int64_t mode, Unused /*sparse*/, std::optional<Wide> id_weights,
  int64_t padding) {
-  require(!sparse && bag.shape() == ids.shape(), "expected a dense gradient and each id's bag");
+  require(bag.shape() == ids.shape(), "expected each id's bag");
   require(!scale_by_frequency, "scale_grad_by_freq has no lowering for bags");
   if (mode == kMax) {
     return convert(scatter_along(full({rows, grad.size(1)}, 0, grad.dtype()), 0, largest,

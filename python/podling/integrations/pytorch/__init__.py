@@ -9,6 +9,7 @@ from torch.autograd.graph import GradientEdge
 
 from podling.integrations.import_hooks import wrap
 from podling.integrations.pytorch import (  # noqa: F401
+    checkpoint,
     data_loader,
     dynamo,
     flex_attention,
@@ -17,6 +18,7 @@ from podling.integrations.pytorch import (  # noqa: F401
     rng,
     serialization,
     storage,
+    tensor,
 )
 from podling.runtime.devices import is_xla
 
