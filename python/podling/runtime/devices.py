@@ -48,7 +48,7 @@ def device(index: int | None = None) -> torch.device:
 
 
 def is_xla(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_xla
+    return isinstance(value, torch.Tensor) and value.is_xla  # type: ignore[attr-defined]
 
 
 def require_xla(op: str, *values: Any) -> None:

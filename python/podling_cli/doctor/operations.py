@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from podling import _engine
 from podling.runtime import metrics
+from podling.runtime.devices import is_xla
 from podling_cli.doctor.comparing import compare
 from podling_cli.doctor.findings import Finding
 
@@ -83,18 +84,18 @@ def _compare_gradients(
     return max(compare(f"{name} or its gradient", *pair, _BFLOAT16) for pair in pairs)
 
 
-def _causal(*qkv: torch.Tensor) -> torch.Tensor:
-    return scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+def _causal(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
 
-def _padded(*qkv: torch.Tensor) -> torch.Tensor:
+def _padded(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     visible = torch.arange(512) < torch.tensor([512, 300]).view(2, 1, 1, 1)
-    return scaled_dot_product_attention(*qkv, visible.to(qkv[0].device), enable_gqa=True)
+    return scaled_dot_product_attention(q, k, v, visible.to(q.device), enable_gqa=True)
 
 
 def _grouped(rows: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     sizes = [130, 0, 328, 54]
-    if not rows.is_xla:
+    if not is_xla(rows):
         return torch.cat([a @ b for a, b in zip(rows.split(sizes), weights, strict=True)])
     ends = torch.tensor(sizes).cumsum(0, dtype=torch.int32)
     return torch._grouped_mm(rows, weights, ends.to(rows.device))

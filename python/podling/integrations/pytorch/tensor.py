@@ -7,6 +7,7 @@ import torch
 
 from podling.integrations import opt_in
 from podling.integrations.import_hooks import patch
+from podling.runtime.devices import is_xla
 
 _PREFIX = "torch.xla."
 
@@ -22,7 +23,7 @@ def _type(original: Any, tensor: torch.Tensor, *arguments: Any, **options: Any) 
     is_ours = isinstance(name, str) and name.startswith(_PREFIX)
     if not (is_ours and (dtype := _dtypes().get(str(name).removeprefix(_PREFIX)))):
         return original(tensor, *arguments, **options)
-    return tensor.to(tensor.device if tensor.is_xla else "xla", dtype)
+    return tensor.to(tensor.device if is_xla(tensor) else "xla", dtype)
 
 
 @patch("torch", "Tensor.pin_memory")
