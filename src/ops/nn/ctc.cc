@@ -10,9 +10,10 @@ namespace {
 constexpr Traits kChecksItself{.without_meta = true};
 constexpr double kNever = -std::numeric_limits<double>::infinity();
 
+Value base_for(const Value& largest) { return select(largest == kNever, 0, largest); }
+
 Value log_sum(const Value& a, const Value& b, const Value& c) {
-  const Value largest = maximum(maximum(a, b), c);
-  const Value base = select(largest == kNever, 0, largest);
+  const Value base = base_for(maximum(maximum(a, b), c));
   return log(exp(a - base) + exp(b - base) + exp(c - base)) + base;
 }
 
@@ -46,7 +47,7 @@ struct Lattice {
     const int64_t most = std::min(targets.size(-1), log_probs.size(0));
     const Value state = iota({batch, 2 * most + 1}, 1, kI32);
     last = 2 * count;
-    exists = state <= last;
+    const Value exists = state <= last;
     Value position = state / 2;
     Value fits = count <= targets.size(-1);
     if (targets.rank() == 1) {
@@ -67,8 +68,9 @@ struct Lattice {
   Value state() const { return iota(labels.shape(), 1, kI32); }
 
   // [frames, batch, states]: the log probability of the paths up to each frame, or of those from it
-  // on. Beyond a sample's frames it means nothing.
-  Value paths(bool is_forward) const {
+  // on. Beyond a sample's frames it means nothing. To keep their digits, each frame's largest is
+  // subtracted, and the second result is the sum of those.
+  Values paths(bool is_forward) const {
     const int64_t count = scores.size(0);
     const int64_t way = is_forward ? 1 : -1;
     const Value start = is_forward ? state() == 0 : state() == last;
@@ -81,29 +83,35 @@ struct Lattice {
       const Value reached = log_sum(before, shifted(before, way, kNever),
                                     select(skips, shifted(before, 2 * way, kNever), kNever));
       const Value first = select(start | shifted(start, way, 0), full_like(none, 0), kNever);
-      const Value now =
+      const Value whole =
           select(begins, first, reached) + squeeze(dynamic_slice_in_dim(scores, 0, frame, 1), 0);
-      return Values{now, update_slice_in_dim(kept[1], 0, frame, unsqueeze(now, 0))};
+      const Value base = base_for(max(whole, {1}, kKeepDim));
+      return Values{whole - base,
+                    update_slice_in_dim(kept[1], 0, frame, unsqueeze(whole - base, 0)),
+                    kept[2] + select(frame < frames, base, 0)};
     };
-    return counted_loop(count, {none, full_like(scores, kNever)}, advance)[1];
+    const Values initial = {none, full_like(scores, kNever), full(frames.shape(), 0, none.dtype())};
+    const Values ended = counted_loop(count, initial, advance);
+    return {ended[1], ended[2]};
   }
 
-  Value frames, last;              // [batch, 1]
-  Value exists, labels, may_skip;  // [batch, states]
-  Value scores;                    // [frames, batch, states]
+  Value frames, last;      // [batch, 1]
+  Value labels, may_skip;  // [batch, states]
+  Value scores;            // [frames, batch, states]
 };
 
 LOWER("_ctc_loss.Tensor", kChecksItself)
 (Wide log_probs, Value targets, Value input_lengths, Value target_lengths, int64_t blank) {
   const Lattice it(log_probs, targets, input_lengths, target_lengths, blank);
-  const Value alpha = it.paths(/*is_forward=*/true);
+  const Values paths = it.paths(/*is_forward=*/true);
+  const Value& alpha = paths[0];
   const Value at_end =
       max(select(iota(alpha.shape(), 0, kI32) == it.frames - 1, alpha, kNever), {0});
   const auto in_state = [&](const Value& wanted) {
     return max(select(it.state() == wanted, at_end, kNever), {1}, kKeepDim);
   };
   const Value total =
-      log_sum(in_state(it.last), in_state(it.last - 1), scalar(kNever, alpha.dtype()));
+      log_sum(in_state(it.last), in_state(it.last - 1), scalar(kNever, alpha.dtype())) + paths[1];
   return Values{squeeze(select((it.frames == 0) & (it.last == 0), 0, -total), 1),
                 transpose(alpha, {1, 0, 2})};
 };
@@ -113,12 +121,14 @@ LOWER("_ctc_loss_backward.Tensor", kChecksItself)
 (Wide grad, Wide log_probs, Value targets, Value input_lengths, Value target_lengths, Wide losses,
  Wide alpha, int64_t blank, bool zero_infinity) {
   const Lattice it(log_probs, targets, input_lengths, target_lengths, blank);
-  const Value loss = unsqueeze(losses, 1);
-  const Value through = transpose(alpha, {1, 0, 2}) + it.paths(/*is_forward=*/false);
-  const Value share = select(it.exists, exp(through + loss - it.scores), 0);
+  const Value both = transpose(alpha, {1, 0, 2}) + it.paths(/*is_forward=*/false)[0];
+  // Every path passes one state in each frame.
+  const Value through = select(it.scores == kNever, kNever, both - it.scores);
+  const Value weights = exp(through - base_for(max(through, {2}, kKeepDim)));
+  const Value share = weights / sum(weights, {2}, kKeepDim);
   const Value expected = scatter_along(full_like(log_probs, 0), 2,
                                        broadcast(it.labels, share.shape()), share, std::plus<>());
-  const Value is_impossible = loss == -kNever;
+  const Value is_impossible = unsqueeze(losses, 1) == -kNever;
   const Value slopes = select(is_impossible, NAN, exp(log_probs) - expected) * unsqueeze(grad, 1);
   const Value counts = iota(log_probs.shape(), 0, kI32) < it.frames;
   return select(zero_infinity ? counts & ~is_impossible : counts, slopes, 0);
