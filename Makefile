@@ -20,7 +20,7 @@ LONG := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m long
 export PATH := $(BIN):$(PATH)
 
 LONG_SUITES := test-pod test-storage test-frameworks test-compile test-kernels test-diagnostics \
-  test-spmd test-install conformance
+  test-spmd test-schedulers test-install conformance
 .PHONY: build demo wheel lint test test-all $(LONG_SUITES) sanitize test-pretrained tpu-compile \
   bench bench-streaming bench-fit bench-programs gpu-kit gpu-check
 .DELETE_ON_ERROR:
@@ -68,7 +68,7 @@ test-all: test
 
 # It needs root, openssh-server and iproute2, for the hosts that it makes.
 test-pod: build
-	$(LONG) tests/launcher tests/job tests/cli/test_doctor_runs.py $(ARGS)
+	$(LONG) tests/launcher tests/job tests/cluster tests/cli/test_doctor_runs.py $(ARGS)
 
 test-storage: build
 	$(LONG) tests/data tests/checkpoints $(ARGS)
@@ -85,6 +85,14 @@ $(VENV)/.frameworks: | build
 
 test-frameworks: build $(VENV)/.frameworks
 	$(LONG) tests/integrations $(ARGS)
+
+$(VENV)/.schedulers: | build
+	$(PIP) install --quiet 'ray[train]==2.61.0'
+	touch $@
+
+# It needs what test-pod does, procps and slurm-wlm, whose services need not run.
+test-schedulers: build $(VENV)/.schedulers
+	$(BIN)/python -m pytest tests/schedulers -m long $(ARGS)
 
 test-compile: build
 	$(LONG) tests/compile tests/torch_xla_api tests/ops tests/models $(ARGS)
