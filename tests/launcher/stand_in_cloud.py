@@ -177,6 +177,13 @@ class Cloud:
         return self.folder / "hosts" / address
 
 
+def job(pod):
+    try:
+        return pod.hosts()
+    finally:
+        pod.release()
+
+
 class Clock:
     """Stands in for the `time` module, so that waiting takes none."""
 

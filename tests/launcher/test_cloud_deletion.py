@@ -5,7 +5,7 @@ import time
 import pytest
 
 from launcher.google_stand_in import ACCOUNT
-from launcher.stand_in_cloud import PROJECT, ZONE, Clock, Cloud
+from launcher.stand_in_cloud import PROJECT, ZONE, Clock, Cloud, job
 from podling_host.base.errors import CommandError
 from podling_host.launcher import running
 from podling_host.launcher.cloud import cluster, deletion_timer, gcloud, machines
@@ -24,13 +24,6 @@ def cloud(tmp_path, monkeypatch):
 
 def tpu(create="v2-8", **options):
     return cluster("pod", ZONE, PROJECT, create, **options)
-
-
-def job(pod):
-    try:
-        return pod.hosts()
-    finally:
-        pod.release()
 
 
 def lose_launcher(pod):

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from launcher.stand_in_cloud import NO_CAPACITY, NO_SERVICE, PROJECT, ZONE, Clock, Cloud
+from launcher.stand_in_cloud import NO_CAPACITY, NO_SERVICE, PROJECT, ZONE, Clock, Cloud, job
 from podling_host.base.errors import CommandError
 from podling_host.launcher.cloud import cluster, existing, gcloud
 
@@ -28,13 +28,6 @@ def cloud(tmp_path, monkeypatch):
 
 def tpu(name="pod", zone=ZONE, **options):
     return cluster(name, zone, PROJECT, **options)
-
-
-def job(pod):
-    try:
-        return pod.hosts()
-    finally:
-        pod.release()
 
 
 @pytest.mark.parametrize(

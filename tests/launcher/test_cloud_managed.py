@@ -15,6 +15,7 @@ from launcher.stand_in_cloud import (
     ZONE,
     Clock,
     Cloud,
+    job,
 )
 from podling_host.base.errors import CommandError
 from podling_host.launcher.cloud import cluster, existing, gcloud
@@ -38,13 +39,6 @@ def cloud(tmp_path, monkeypatch, clock):
 
 def tpu(create="v5e-8", **options):
     return cluster("pod", ZONE, PROJECT, create, **options)
-
-
-def job(pod):
-    try:
-        return pod.hosts()
-    finally:
-        pod.release()
 
 
 @pytest.mark.parametrize(
