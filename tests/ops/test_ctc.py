@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_xla
 from support.parity import assert_parity, compiles, no_fallback, no_host_read
 
 FRAMES, CLASSES = 9, 5
@@ -51,6 +52,7 @@ def test_other_lengths_neither_read_nor_compile():
         x.grad.cpu()
         x.grad = None
 
+    torch_xla.sync(wait=True)
     step(5, 2)
     before = compiles()
     step(9, 4)

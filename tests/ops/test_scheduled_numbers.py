@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import torch_xla
 from support.parity import assert_parity, compiles
 
 OPS = {
@@ -21,6 +22,7 @@ OPS = {
 
 @pytest.mark.parametrize("name", OPS)
 def test_forward_and_backward(name):
+    torch_xla.sync(wait=True)  # or the first program would hold what earlier tests have left
     x = torch.linspace(-2, 2, 13).requires_grad_()
     assert_parity(OPS[name], x, 0.3)
     before = compiles()
