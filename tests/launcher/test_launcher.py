@@ -67,7 +67,9 @@ def test_nothing_is_left_of_a_job_that_has_finished(podling):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_nothing_outlives_the_launcher(podling, number):
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     process = podling.start(*ON_TWO, "--", *IDLE)
+    signal.signal(signal.SIGHUP, inherited)
     podling.await_lines("up", 2)
     process.send_signal(number)
     status = podling.finish(process).returncode
