@@ -79,7 +79,7 @@ struct Lattice {
     const auto advance = [&](const Value& step, const Values& kept) {
       const Value frame = is_forward ? step : count - 1 - step;
       const Value begins = is_forward ? frame == 0 : frame == frames - 1;
-      const Value before = kept[0];
+      const Value& before = kept[0];
       const Value reached = log_sum(before, shifted(before, way, kNever),
                                     select(skips, shifted(before, 2 * way, kNever), kNever));
       const Value first = select(start | shifted(start, way, 0), full_like(none, 0), kNever);
