@@ -1,5 +1,6 @@
 """`podling run`, `podling logs` and `podling stop`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -128,7 +129,6 @@ def run(
         wheels=wheel or [],
         requirements=requirements,
         creates_tpu=create is not None,
-        tpu_image=runtime_version,
         dry_run=dry_run,
         detach=detach,
         max_restarts=max_restarts,
@@ -148,6 +148,7 @@ def run(
     elif tpu is not None:
         from podling_host.launcher import cloud
 
+        options = replace(options, tpu_image=runtime_version or cloud.usual_image(create))
         cluster = cloud.cluster(tpu, max_hours=max_hours, **in_cloud)
     raise typer.Exit(launcher.run(cluster, options))
 

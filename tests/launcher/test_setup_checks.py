@@ -83,9 +83,15 @@ def test_wheels_for_other_systems(platform, complaint):
     assert complaint in refusal(wheels=[make_dist(Path("other"), "3.12", platform)])
 
 
-def test_a_newer_image_takes_a_newer_wheel():
+def test_a_newer_image_takes_a_newer_wheel(tmp_path, monkeypatch):
     wheel = make_dist(Path("other"), "3.12", "manylinux_2_39_x86_64")
     assert refusal(wheels=[wheel], tpu_image="v6e-ubuntu-2404") == ""
+    Cloud(tmp_path / "cloud", monkeypatch)
+    words = ["run", "--tpu", "pod", "--setup", "--wheel", str(wheel), "--dry-run", "--create"]
+    errors = [
+        CliRunner().invoke(app, [*words, it, "true"]).exception for it in ("tpu7x-8", "v6e-8")
+    ]
+    assert (errors[0], "Ubuntu 22.04" in str(errors[1])) == (None, True)
 
 
 def test_broken_and_foreign_wheels(project):

@@ -14,6 +14,12 @@ from podling_host.launcher.cloud.managed import ManagedTpu
 from podling_host.launcher.cluster import Cluster
 
 
+def usual_image(create: str | None) -> str | None:
+    """Of that type in Compute Engine. The Cloud TPU API's has the same Ubuntu."""
+    tpu = tpu_types.find(create or "")
+    return orders.MACHINES[tpu.generation][1] if tpu and tpu.generation in orders.MACHINES else None
+
+
 def _check_name(flag: str, name: str) -> None:
     # gcloud would read anything else as a flag, a user or a path into another project.
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name):
