@@ -13,6 +13,10 @@ namespace {
 // The plugin allocates a program's scratch memory and results anew for each run. By default malloc
 // maps and unmaps blocks of that size, so every page of them would be faulted in at every step.
 void keep_freed_memory() {
+  // Whoever has tuned malloc keeps those settings.
+  if (runtime::variable("MALLOC_MMAP_THRESHOLD_") || runtime::variable("MALLOC_TRIM_THRESHOLD_")) {
+    return;
+  }
   mallopt(M_MMAP_MAX, 0);
   mallopt(M_TOP_PAD, 64 << 20);  // a whole heap of a thread's arena, which then stays mapped
   mallopt(M_TRIM_THRESHOLD, 256 << 20);
