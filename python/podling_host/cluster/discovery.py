@@ -38,10 +38,10 @@ def _tpu_pod() -> Pod | None:
     if own is None:
         return None
     slices, size = tpu_host.multislice(), len(own.addresses)
-    if tpu_host.is_limited_to_this_host() if size > 1 else slices is None:
+    if size > 1 and tpu_host.is_limited_to_this_host():
         return None
     if slices is None:
-        return Pod(own.addresses, own.worker, _port(), own.source)
+        return Pod(own.addresses, own.worker, _port(), own.source) if size > 1 else None
     first = slices.index * size
     addresses = ("",) * first + own.addresses + ("",) * (slices.count * size - first - size)
     source = f"{own.source} and MEGASCALE_NUM_SLICES"

@@ -50,14 +50,15 @@ def _hosts() -> tuple[tuple[str, ...], int]:
 
 def slices() -> tpu_host.Multislice | None:
     """Of a job that has several. Its hosts tell, so they need not have been created together."""
-    pod, size = discovery.pod(), len(_hosts()[0])
+    pod, own_hosts = discovery.pod(), _hosts()[0]
+    size = len(own_hosts)
     if len(pod.addresses) == size:
         return None
     count, told = len(pod.addresses) // size, tpu_host.multislice()
     if told and told.count == count:
         return told
     index = pod.index // size
-    own = [place // size for place, it in enumerate(pod.addresses) if it in _hosts()[0]]
+    own = [place // size for place, it in enumerate(pod.addresses) if it in own_hosts]
     if set(own) - {index}:
         raise RuntimeError(f"{pod.source} mixes the hosts of TPU slices. List them slice by slice.")
     return tpu_host.Multislice(count, index, pod.addresses[0])
