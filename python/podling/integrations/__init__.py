@@ -7,6 +7,7 @@ from podling.integrations import (  # noqa: F401
     accelerate,
     composer,
     diffusers,
+    generation,
     jax,
     lightning,
     pytorch,

@@ -1,33 +1,17 @@
-"""Transformers: masks that a fused kernel takes, `generate` in a few programs, and FSDPv2."""
+"""Transformers: masks that a fused kernel takes, and FSDPv2."""
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from podling import _engine
-from podling.integrations.import_hooks import on_import, patch, wrap
-from podling.runtime import rng
+from podling.integrations.import_hooks import on_import, patch
 from podling.runtime.attention_masks import structured_mask
 from podling.runtime.devices import is_xla
 from podling.spmd import fsdp
-
-_GROWING = ("inputs", "input_ids", "attention_mask", "position_ids", "token_type_ids")
-# With these, the caller's own code or tensors would meet the ids, and expect them on the device.
-_FOREIGN = (
-    "logits_processor",
-    "stopping_criteria",
-    "prefix_allowed_tokens_fn",
-    "assistant_model",
-    "custom_generate",
-    "negative_prompt_ids",
-    "inputs_embeds",
-    "synced_gpus",
-)
 
 
 def _describe(function: Callable[..., Any], parts: dict[str, Any]) -> bool:
@@ -103,64 +87,6 @@ def _use_gqa(original: Callable[..., bool], mask: Any, key: torch.Tensor, *argum
     return original(None if is_xla(key) else mask, key, *arguments)
 
 
-def _setting(model: Any, options: dict[str, Any], name: str) -> Any:
-    configs = options.get("generation_config"), model.generation_config
-    values = options.get(name), *(getattr(config, name, None) for config in configs)
-    return next((value for value in values if value is not None), None)
-
-
-def _can_generate_on_host(model: Any, options: dict[str, Any]) -> bool:
-    cache = options.get("cache", options.get("past_key_values"))
-    return (
-        (
-            _setting(model, options, "cache_implementation") == "static"
-            or getattr(cache, "is_compileable", False)
-        )
-        and not model.config.is_encoder_decoder
-        and not any(torch.is_tensor(value := options.get(name)) or value for name in _FOREIGN)
-        and not any(torch.is_tensor(options[name]) for name in options.keys() - _GROWING)
-    )
-
-
-@contextmanager
-def _host_draws_following(device: torch.device) -> Iterator[None]:
-    """The device's generator still decides the tokens, so all hosts under SPMD pick the same."""
-    with torch.random.fork_rng(devices=[], device_type="xla"):
-        torch.default_generator.manual_seed(rng.get_rng_state(device))
-        torch.rand((), device=device)
-        yield
-
-
-def _generate(original: Callable[..., Any], model: Any, *arguments: Any, **options: Any) -> Any:
-    """The loop appends to the ids, the positions and the mask, and each new length would be a
-    compile. It also accepts those on the host, and then sends the model only fixed shapes."""
-    ids = arguments[0] if arguments else options.get("inputs", options.get("input_ids"))
-    if not (
-        ids is not None
-        and is_xla(ids)
-        and len(arguments) <= 1
-        and _can_generate_on_host(model, options)
-    ):
-        return original(model, *arguments, **options)
-
-    growing = {name: options[name].cpu() for name in _GROWING if options.get(name) is not None}
-    samples = _setting(model, options, "do_sample")
-    with _host_draws_following(ids.device) if samples else nullcontext():
-        result = original(model, *(it.cpu() for it in arguments), **{**options, **growing})
-    if torch.is_tensor(result):
-        return result.to(ids.device)
-    for name, value in list(result.items()):
-        if torch.is_tensor(value) or isinstance(value, tuple):
-            result[name] = tree_map_only(torch.Tensor, lambda it: it.to(ids.device), value)
-    return result
-
-
-def _patch_generate(module: Any) -> None:
-    if not hasattr(module, "move_to_device"):  # older releases need the ids on the model's device
-        raise AttributeError("its generate takes no ids on the host")
-    wrap(module.GenerationMixin, "generate", _generate)
-
-
 @patch("transformers.integrations.tpu", "wrap_model_xla_fsdp")
 def _shard_in_place(original: Any, model: Any, *arguments: Any, **options: Any) -> Any:
     # Trainer creates no optimizer for a model that FSDPv2 has wrapped, and would save it under the
@@ -180,4 +106,3 @@ def _accept_xla(original: Callable[[str], None], kind: str) -> None:
 
 
 on_import("transformers.masking_utils", _register_sdpa_mask)
-on_import("transformers.generation.utils", _patch_generate)
