@@ -75,6 +75,12 @@ py::dict counters_of(const py::dict& state) {
   return all;
 }
 
+// Whether reading it would run the ops that have been recorded.
+bool is_pending(const at::Tensor& tensor) {
+  const graph::ValuePtr value = aten::look_up_cell(tensor).value;
+  return value && !graph::device(tensor.device().index()).data(*value);
+}
+
 void bind_failures(py::module_& module) {
   module.def("counters_of", counters_of);
   module.def(
@@ -100,6 +106,7 @@ void bind_steps(py::module_& module) {
     on_devices(&graph::Device::sync);
   });
   module.def("flush", [] { on_devices([](graph::Device& device) { device.flush(); }); });
+  module.def("is_pending", is_pending, ReleaseGil());
   module.def("eager", [] { return graph::eager.load(); });
   module.def("set_eager", [](bool enabled) { graph::eager = enabled; });
   module.def(

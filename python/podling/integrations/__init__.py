@@ -10,5 +10,8 @@ from podling.integrations import (  # noqa: F401
     jax,
     lightning,
     pytorch,
+    sentence_transformers,
     transformers,
+    transformers_batches,
+    trl,
 )

@@ -1,9 +1,10 @@
-"""Accelerate: its choice of device, its precision, its loaders and sharded datasets."""
+"""Accelerate: its choice of device, its precision, its gathers, loaders and sharded datasets."""
 
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from podling.data import device_loader
 from podling.data.iteration import CountingIterator
 from podling.data.position import Position
 from podling.data.sharded import ShardedDataset, is_sharded
+from podling.distributed import exchange
 from podling.integrations import opt_in
 from podling.integrations.import_hooks import on_import, patch
 from podling.integrations.pytorch.data_loader import replace
@@ -93,6 +95,15 @@ def _launch(original: Any, args: Any, given: dict[str, str], *rest: Any, **optio
     if args.mixed_precision == "bf16":
         variables["ACCELERATE_MIXED_PRECISION"] = "bf16"
     return args, given | variables
+
+
+@patch("accelerate.utils.operations", "gather_object")
+def _gather_object(original: Callable[[Any], Any], object: Any) -> Any:
+    if sys.modules["accelerate.state"].PartialState().distributed_type != "XLA":
+        return original(object)
+    if ranks.world_size() == 1:
+        return object
+    return exchange.mesh_reduce("gather_object", object, lambda parts: [*chain(*parts)])
 
 
 def _keep_loaders_in_step(module: Any) -> None:
