@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from support.parity import compiled_modules, no_fallback
+from support.tiny_text import arguments, sentences, tokenizer
 
 pytestmark = pytest.mark.long
 TOKENS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -223,17 +224,6 @@ def test_peft():
     compare(models, prompts(5), max_new_tokens=2)
 
 
-def tokenizer():
-    import tokenizers
-    import transformers
-
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(64)}, "w3"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="w0", eos_token="w2"
-    )
-
-
 def test_a_pipeline(llama):
     import transformers
 
@@ -253,10 +243,7 @@ def test_a_pipeline(llama):
 
 @pytest.mark.parametrize("options", [DETAILS, {"num_beams": 2}, {"do_sample": True}])
 def test_t5(t5, options):
-    def without_padded_keys(device):
-        return {"min_new_tokens": 20, "max_new_tokens": 20}
-
-    assert_steady(t5, side="right", own=without_padded_keys, **options)
+    assert_steady(t5, side="right", min_new_tokens=20, max_new_tokens=20, **options)
 
 
 @pytest.mark.parametrize(
@@ -269,33 +256,29 @@ def test_encoders_that_are_padded(kind):
     assert_steady(models, (5, 20), "right", min_new_tokens=4, max_new_tokens=4, **DETAILS)
 
 
-def test_seq2seq_trainer_predicts_in_a_few_programs(t5, tmp_path):
-    import transformers
+@pytest.mark.parametrize("beams", [1, 2])
+def test_seq2seq_trainer_stops_compiling(t5, tmp_path, beams):
+    import transformers as hf
 
-    def predict(model, lengths):
-        arguments = transformers.Seq2SeqTrainingArguments(
-            tmp_path,
-            predict_with_generate=True,
-            generation_max_length=30,
-            per_device_eval_batch_size=2,
-            use_cpu=model is t5[0],
-            report_to="none",
-        )
-        collator = transformers.DataCollatorForSeq2Seq(tokenizer())
-        trainer = transformers.Seq2SeqTrainer(model, arguments, collator)
-        rows = [{"input_ids": prompts(it)["input_ids"][1].tolist()} for it in lengths]
-        return trainer.predict(rows).predictions.tolist()
+    def predict(model):
+        options = {"predict_with_generate": True, "per_device_eval_batch_size": 2}
+        settings = hf.Seq2SeqTrainingArguments(**arguments(model.device.type, tmp_path, **options))
+        trainer = hf.Seq2SeqTrainer(model, settings, hf.DataCollatorForSeq2Seq(tokenizer(), model))
+        for seed in range(2):
+            tokens = map(tokenizer(), sentences(8, 33, 48, seed))
+            rows = [dict(it, labels=it["input_ids"][::4]) for it in tokens]
+            with no_fallback(), compiled_modules() as modules:
+                result = trainer.predict(rows, num_beams=beams, max_length=30)
+            yield result.predictions.tolist(), result.metrics["test_loss"], len(modules)
 
-    import accelerate
-
-    for lengths, at_most in (range(4, 12), 8), (range(12, 30, 3), 0):
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        expected = predict(t5[0], lengths)
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-        with no_fallback(), compiled_modules() as modules:
-            assert predict(t5[1], lengths) == expected
-        assert len(modules) <= at_most
+    tokens, losses, _ = zip(*predict(t5[0]), strict=True)
+    actual_tokens, actual_losses, counts = zip(*predict(t5[1]), strict=True)
     assert t5[1].device.type == "xla"
+    assert actual_tokens == tokens
+    assert actual_losses == pytest.approx(losses, rel=1e-4)
+    print(counts)
+    assert counts[0] <= 8
+    assert counts[1] == 0
 
 
 @pytest.mark.parametrize(
@@ -308,7 +291,7 @@ def test_whisper(options):
     vars(model.generation_config).update(
         lang_to_id={"<|en|>": 4, "<|de|>": 5},
         task_to_id={"transcribe": 6},
-        no_timestamps_token_id=50,
+        no_timestamps_token_id=50 if options.get("return_timestamps") else 63,
         suppress_tokens=[0, 7],
         begin_suppress_tokens=[2],
         max_length=30,

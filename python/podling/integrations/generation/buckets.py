@@ -4,15 +4,17 @@ from typing import Any
 
 import torch
 
+from podling.data import buckets
+
 # A limit of many tokens is seldom reached, so a cache starts with room for fewer.
 _ROOMS = (1024, 8192)
 _DEFAULT_NEW_TOKENS = 20
 
 
 def bucket(length: int) -> int:
-    """32, then multiples of 64, and from 256 on four steps to each doubling."""
-    step = 32 if length <= 32 else max(64, 1 << length.bit_length() - 3)
-    return -(-length // step) * step
+    """Those of batches, with fewer short ones: a prompt runs once for all of its new tokens."""
+    step = 32 if length <= 32 else 64
+    return buckets.bucket(-(-length // step) * step)
 
 
 def _within_positions(padded: int, length: int, config: Any) -> int:

@@ -9,9 +9,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from podling import _engine
+from podling.data import buckets
 from podling.integrations.generation import callbacks
 from podling.integrations.generation.transfers import moved
 from podling.integrations.import_hooks import on_import, wrap
+from podling.integrations.transformers_padding import runs_known_code
 from podling.runtime import rng
 
 _INPUTS = ("inputs", "input_ids", "input_features", "input_values")
@@ -78,6 +80,15 @@ def _is_ordinary(model: Any, settings: Any, options: dict[str, Any]) -> bool:
     )
 
 
+def _may_pad(model: Any, settings: Any, mask: torch.Tensor | None) -> bool:
+    return (
+        buckets.are_enabled()
+        and not settings.output_hidden_states
+        and runs_known_code(model, ("torch.nn.modules.conv",))  # Whisper's encoder is not padded
+        and (mask is None or bool(mask.cpu().any(-1).all()))  # an empty row may attend to padding
+    )
+
+
 def _cache_for_host(model: Any, settings: Any, options: dict[str, Any]) -> dict[str, Any] | None:
     """The arguments that give the model a cache of fixed shape, or None if there are none."""
     from podling.integrations.generation.cache import bucketed_cache
@@ -87,9 +98,15 @@ def _cache_for_host(model: Any, settings: Any, options: dict[str, Any]) -> dict[
         return {}
     if given is not None or not _takes_buckets(model, settings):
         return None
-    cache = bucketed_cache(model.config, pads=not settings.output_hidden_states)
-    unset = {"cache_implementation": None} if settings.cache_implementation else {}
-    return None if cache is None else {"cache": cache, **unset}
+    cache = bucketed_cache(model.config, _may_pad(model, settings, options.get("attention_mask")))
+    if cache is None:
+        return None
+    changes = {"cache": cache}
+    if settings.cache_implementation:
+        changes["cache_implementation"] = None
+    if options.get("output_router_logits") or getattr(model.config, "output_router_logits", False):
+        changes["output_router_logits"] = False  # their loss is dropped, and refuses a cache's mask
+    return changes
 
 
 @contextmanager
