@@ -246,6 +246,11 @@ def test_t5(t5, options):
     assert_steady(t5, side="right", min_new_tokens=20, max_new_tokens=20, **options)
 
 
+def test_t5_with_a_static_cache(t5):
+    options = {"cache_implementation": "static", "min_new_tokens": 20, "max_new_tokens": 20}
+    assert compare(t5, prompts(6, "right"), **options) <= 4
+
+
 @pytest.mark.parametrize(
     "kind",
     ["bart", "blenderbot", "blenderbot-small", "m2m_100", "marian", "mbart", "mt5", "pegasus", "umt5"],
@@ -276,8 +281,7 @@ def test_seq2seq_trainer_stops_compiling(t5, tmp_path, beams):
     assert t5[1].device.type == "xla"
     assert actual_tokens == tokens
     assert actual_losses == pytest.approx(losses, rel=1e-4)
-    print(counts)
-    assert counts[0] <= 8
+    assert counts[0] <= 8  # with those of the loss
     assert counts[1] == 0
 
 
@@ -285,7 +289,7 @@ def test_seq2seq_trainer_stops_compiling(t5, tmp_path, beams):
     "options",
     [{}, {"num_beams": 2}, {"temperature": 1.0}, {"return_timestamps": True}, DETAILS],
 )
-def test_whisper(options):
+def test_whisper_stops_compiling(options):
     sizes = {"num_mel_bins": 8, "max_source_positions": 20, "max_target_positions": 40}
     model = build("whisper", "SpeechSeq2Seq", **SEQ2SEQ, **sizes)
     vars(model.generation_config).update(

@@ -11,12 +11,13 @@ from torch.utils._pytree import tree_leaves
 from podling import _engine
 from podling.data import buckets
 from podling.integrations.generation import callbacks
+from podling.integrations.generation.prefill import MASKED_ENCODERS
 from podling.integrations.generation.transfers import moved
 from podling.integrations.import_hooks import on_import, wrap
 from podling.integrations.transformers_padding import runs_known_code
 from podling.runtime import rng
 
-_INPUTS = ("inputs", "input_ids", "input_features", "input_values")
+_INPUTS = ("inputs", "input_ids", "input_features")
 _BESIDE_INPUTS = (
     "attention_mask",
     "position_ids",
@@ -66,13 +67,20 @@ def _takes_buckets(model: Any, settings: Any) -> bool:
     )
 
 
-def _is_ordinary(model: Any, settings: Any, options: dict[str, Any]) -> bool:
+def _is_ordinary(model: Any, settings: Any, first: Any, options: dict[str, Any]) -> bool:
     """No other tensor or model meets the loop's tensors."""
     from transformers.integrations.fsdp import is_fsdp_managed_module
 
-    others = [it for name, it in options.items() if name not in _INPUTS + _BESIDE_INPUTS]
+    if not (torch.is_tensor(first) and first.numel()):
+        return False
+    if model.config.is_encoder_decoder:
+        is_known = model.config.model_type in (*MASKED_ENCODERS, "whisper")
+    else:
+        is_known = first.dim() == 2
+    others = [it for name, it in options.items() if it is not first and name not in _BESIDE_INPUTS]
     return (
-        settings.get_generation_mode(options.get("assistant_model")) in _MODES
+        is_known
+        and settings.get_generation_mode(options.get("assistant_model")) in _MODES
         and settings.guidance_scale in (None, 1)
         and not (settings.token_healing or options.get("custom_generate"))
         and not (options.get("synced_gpus") or is_fsdp_managed_module(model))
@@ -125,7 +133,6 @@ def _for_caller(result: Any, device: torch.device) -> Any:
         return result.to(device)
     for name, value in list(result.items()):
         result[name] = default_cache(value) if name == "cache" else moved(value, device)
-    _engine.flush()  # or the last reordering of beams would become part of the next program
     return result
 
 
@@ -138,11 +145,9 @@ def _generate(original: Callable[..., Any], model: Any, *arguments: Any, **keywo
     extra = options.pop("kwargs", {})
     settings, _ = model._prepare_generation_config(options.get("generation_config"), **extra)
     options = {name: it for name, it in (options | extra).items() if name != "self"}
-    first = next((options[name] for name in _INPUTS if options.get(name) is not None), None)
-    cache = None
-    if torch.is_tensor(first) and first.numel() and _is_ordinary(model, settings, options):
-        cache = _cache_for_host(model, settings, options)
-    if first is None or cache is None:
+    first: Any = next((options[name] for name in _INPUTS if options.get(name) is not None), None)
+    is_ordinary = _is_ordinary(model, settings, first, options)
+    if not is_ordinary or (cache := _cache_for_host(model, settings, options)) is None:
         return original(model, *arguments, **keywords)
 
     for name in options.keys() & {*_INPUTS, *_BESIDE_INPUTS}:
@@ -154,7 +159,10 @@ def _generate(original: Callable[..., Any], model: Any, *arguments: Any, **keywo
         if settings.do_sample and first.is_xla
         else nullcontext()
     ):
-        return _for_caller(original(model, **options | cache), first.device)
+        _engine.flush()  # so that earlier work is no part of the prompt's program
+        result = original(model, **options | cache)
+    _engine.flush()  # nor the last reordering of beams a part of the caller's next
+    return _for_caller(result, first.device)
 
 
 def _patch_generate(module: Any) -> None:

@@ -10,7 +10,7 @@ from podling.integrations.generation.transfers import moved
 from podling.integrations.import_hooks import patch
 
 # In others padding could shift blocks, pools or the experts' capacity.
-_MASKED_ENCODERS = (
+MASKED_ENCODERS = (
     "bart",
     "blenderbot",
     "blenderbot-small",
@@ -44,18 +44,19 @@ def _pad(inputs: dict[str, Any], prefix: str, width: int) -> None:
 def _prefill(
     original: Callable[..., Any],
     model: Any,
-    ids: torch.Tensor,
-    settings: Any,
-    options: dict[str, Any],
+    input_ids: torch.Tensor,
+    generation_config: Any,
+    model_kwargs: dict[str, Any],
+    *arguments: Any,
     **keywords: Any,
 ) -> Any:
-    cache = _bucketed_part(options)
+    cache = _bucketed_part(model_kwargs)
     if cache is None:
-        return original(model, ids, settings, options, **keywords)
-    length = ids.size(1)
+        return original(model, input_ids, generation_config, model_kwargs, *arguments, **keywords)
+    length = input_ids.size(1)
     width = prompt_width(length, model.config)
-    cache.reserve(length, capacities(width, settings, model.config))
-    inputs = model.prepare_inputs_for_generation(ids, **keywords, **options)
+    cache.reserve(length, capacities(width, generation_config, model.config))
+    inputs = model.prepare_inputs_for_generation(input_ids, is_first_iteration=True, **model_kwargs)
     is_seq2seq = model.config.is_encoder_decoder
     # A long prompt makes Phi-3 drop the cache, and a decoder mostly starts from a single token.
     if cache.pads and _bucketed_part(inputs) and (length > 1 or not is_seq2seq):
@@ -88,7 +89,7 @@ def _encode(
     if model.device.type == "xla" and inputs_tensor.is_cpu:
         source = {"input_ids": inputs_tensor, "attention_mask": model_kwargs.get("attention_mask")}
         cache = _bucketed_part(model_kwargs)
-        if cache is not None and cache.pads and model.config.model_type in _MASKED_ENCODERS:
+        if cache is not None and cache.pads and model.config.model_type in MASKED_ENCODERS:
             cache.source_length = inputs_tensor.size(1)
             _pad(source, "", prompt_width(cache.source_length, model.config))
         inputs_tensor, mask = moved(tuple(source.values()), model.device)
