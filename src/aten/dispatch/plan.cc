@@ -10,12 +10,15 @@
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "aten/tensor/number.h"
+#include "graph/cache.h"
 
 namespace podling::aten {
 namespace {
 
 using ops::require;
 using ops::Traits;
+
+constexpr size_t kMostPlans = 1 << 16;
 
 bool is_dtype(const c10::Argument& argument) {
   const c10::TypePtr& type = argument.real_type();
@@ -244,8 +247,6 @@ std::string first_line(const std::exception& error) {
   return text.substr(0, text.find('\n'));
 }
 
-}  // namespace
-
 PlanPtr make_plan(const Route& route, const Signature& signature,
                   c10::ArrayRef<c10::IValue> arguments) {
   lowering_failure.reset();
@@ -258,6 +259,26 @@ PlanPtr make_plan(const Route& route, const Signature& signature,
         Plan{.fallback = lowering_failure.value_or(first_line(error)),
              .has_failed = lowering_failure.has_value()});
   }
+}
+
+graph::Cache<Signature::Key, PlanPtr>& plans() {
+  static auto& plans = graph::immortal<graph::Cache<Signature::Key, PlanPtr>>(kMostPlans);
+  return plans;
+}
+
+}  // namespace
+
+PlanPtr plan_for(const Route& route, const Signature& signature,
+                 c10::ArrayRef<c10::IValue> arguments) {
+  PlanPtr plan = signature.complete ? plans().find(signature.key) : nullptr;
+  if (plan) return plan;
+  plan = make_plan(route, signature, arguments);
+  if (!plan->fallback) keep_plan(signature, plan);
+  return plan;
+}
+
+void keep_plan(const Signature& signature, PlanPtr plan) {
+  if (signature.complete) plans().insert(signature.key, std::move(plan));
 }
 
 }  // namespace podling::aten

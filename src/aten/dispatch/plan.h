@@ -27,8 +27,11 @@ struct Plan {
 };
 using PlanPtr = std::shared_ptr<const Plan>;
 
-// Slow, and may run Python: hold no engine lock.
-PlanPtr make_plan(const Route& route, const Signature& signature,
-                  c10::ArrayRef<c10::IValue> arguments);
+// For a new signature it is slow, and may run Python: hold no engine lock.
+PlanPtr plan_for(const Route& route, const Signature& signature,
+                 c10::ArrayRef<c10::IValue> arguments);
+// A plan to run on the CPU is kept only once the CPU has taken the call, as that may have been
+// refused for a run-time number that the next one will not have.
+void keep_plan(const Signature& signature, PlanPtr plan);
 
 }  // namespace podling::aten

@@ -6,22 +6,21 @@
 #include <algorithm>
 #include <ranges>
 
+#include "aten/buckets/buckets.h"
 #include "aten/dispatch/fallback.h"
 #include "aten/dispatch/plan.h"
 #include "aten/tensor/access.h"
+#include "aten/tensor/bucket.h"
 #include "aten/tensor/device.h"
 #include "aten/tensor/generator.h"
 #include "aten/tensor/number.h"
 #include "aten/tensor/storage.h"
-#include "graph/cache.h"
 
 namespace podling::aten {
 namespace {
 
 using graph::Ref;
 using Tensors = c10::SmallVector<at::Tensor, 4>;
-
-constexpr size_t kMostPlans = 1 << 16;
 
 thread_local SharedScalars* shared_scalars = nullptr;
 
@@ -158,41 +157,42 @@ SharedScalars::~SharedScalars() { shared_scalars = outer_; }
 
 void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
-  const c10::ArrayRef<c10::IValue> values(arguments.data(), arguments.size());
   if (!is_aten(op) && !is_own(op)) {
     const Route route(op);
-    run_on_cpu(route, Signature(route, values), "it is a custom op with no xla kernel", *stack);
+    run_on_cpu(route, Signature(route, torch::jit::last(*stack, arguments.size())),
+               "it is a custom op with no xla kernel", *stack);
     return;
   }
 
   const Route& route = route_of(op);
   upload_indices(route, arguments);
+  if (!has_live_counts() || !record_in_bucket(route, *stack)) record_exactly(route, *stack);
+}
+
+void record_exactly(const Route& route, torch::jit::Stack& stack) {
+  const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, route.arguments.size());
   const Signature signature(route, values);
   if (has_unclear_overlap(route, signature)) {
-    run_on_cpu(route, signature, "it writes to memory that it also reads", *stack);
+    run_on_cpu(route, signature, "it writes to memory that it also reads", stack);
     return;
   }
 
-  static auto& plans = graph::immortal<graph::Cache<Signature::Key, PlanPtr>>(kMostPlans);
-  PlanPtr plan = signature.complete ? plans.find(signature.key) : nullptr;
-  const bool is_new = !plan;
-  if (is_new) plan = make_plan(route, signature, values);
+  const PlanPtr plan = plan_for(route, signature, values);
   if (plan->fallback) {
-    run_on_cpu(route, signature, *plan->fallback, *stack, plan->has_failed);
-  } else {
-    Tensors results = result_tensors(route, signature, *plan);
-    if (route.form == Route::kOut && has_unclear_overlap(route, signature)) {
-      run_on_cpu(route, signature, "its resized out= tensor reaches an input", *stack);
-      return;
-    }
-    if (plan->op) append_to_tape(route, signature, *plan, results);
-    if (graph::eager.load(std::memory_order_relaxed) && ScratchTape::current() == nullptr) {
-      raising_as_pytorch([&] { graph::device(signature.device.index()).flush("eager"); });
-    }
-    return_results(route, std::move(results), *stack);
+    run_on_cpu(route, signature, *plan->fallback, stack, plan->has_failed);
+    keep_plan(signature, plan);
+    return;
   }
-  // Only now: a call may have been refused for a run-time number that the next one will not have.
-  if (is_new && signature.complete) plans.insert(signature.key, std::move(plan));
+  Tensors results = result_tensors(route, signature, *plan);
+  if (route.form == Route::kOut && has_unclear_overlap(route, signature)) {
+    run_on_cpu(route, signature, "its resized out= tensor reaches an input", stack);
+    return;
+  }
+  if (plan->op) append_to_tape(route, signature, *plan, results);
+  if (graph::eager.load(std::memory_order_relaxed) && ScratchTape::current() == nullptr) {
+    raising_as_pytorch([&] { graph::device(signature.device.index()).flush("eager"); });
+  }
+  return_results(route, std::move(results), stack);
 }
 
 }  // namespace podling::aten

@@ -6,8 +6,12 @@
 
 namespace podling::aten {
 
+struct Route;
+
 // The one kernel that records every op.
 void record(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+// The same for the sizes that the tensors have, whatever buckets hold their rows.
+void record_exactly(const Route& route, torch::jit::Stack& stack);
 
 // While one lives, the calls on this thread pass equal numbers through one run-time input.
 class SharedScalars {

@@ -9,13 +9,9 @@
 #include "graph/cache.h"
 
 namespace podling::aten {
-namespace {
-
 bool is_parameter(const at::TensorBase* tensor) {
   return tensor->requires_grad() && (tensor->is_view() ? tensor->_base() : *tensor).is_leaf();
 }
-
-}  // namespace
 
 bool in_backward_pass() { return torch::autograd::get_current_graph_task_id() >= 0; }
 

@@ -10,6 +10,8 @@ namespace podling::aten {
 
 using Operands = c10::ArrayRef<const at::TensorBase*>;
 
+// Whether it is a leaf that requires a gradient, or a view of one.
+bool is_parameter(const at::TensorBase* tensor);
 // Whether this thread is running a backward pass.
 bool in_backward_pass();
 

@@ -1,14 +1,16 @@
 // Ops whose result's shape depends on values. The host reads the one number that sets the shape,
 // as it does for a GPU, and the elements stay on the device.
 #include <ATen/ExpandUtils.h>
+#include <ATen/core/Reduction.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/IndexingUtils.h>
-#include <ATen/ops/count_nonzero.h>
 #include <torch/library.h>
 
 #include <algorithm>
 
+#include "aten/buckets/buckets.h"
 #include "aten/dispatch/record.h"
+#include "aten/tensor/bucket.h"
 
 namespace podling::aten {
 namespace {
@@ -21,9 +23,13 @@ c10::IValue& argument(const c10::OperatorHandle& op, Stack* stack, size_t index)
 }
 
 at::Tensor nonzero(const at::Tensor& self) {
-  const at::Tensor rows = self.nonzero_static(at::count_nonzero(self).item<int64_t>());
+  const int64_t count = count_selected(self);
+  const at::Tensor mask = may_use_buckets() ? with_padding(self, 0) : self;
+  const bool pads = may_use_buckets() && count >= kFewestPaddedRows;
+  const int64_t size = pads ? std::min(capacity_for(count, 1), mask.numel()) : count;
   // The CPU stores each column contiguously.
-  return rows.t().clone(c10::MemoryFormat::Contiguous).t();
+  const at::Tensor rows = mask.nonzero_static(size).t().clone(c10::MemoryFormat::Contiguous).t();
+  return pads ? first_rows(rows, 0, count) : rows;
 }
 
 at::Tensor masked_select(const at::Tensor& self, const at::Tensor& mask) {
@@ -44,6 +50,15 @@ std::vector<at::Tensor> given_indices(const c10::IValue& subscripts) {
   return indices;
 }
 
+void bucket_lists(const at::Tensor& self, c10::IValue& subscripts) {
+  Subscripts indices = subscripts.toOptionalTensorList().copy();
+  for (int64_t dim = 0; dim < std::min(std::ssize(indices), self.dim()); ++dim) {
+    const std::optional<at::Tensor> index = indices.get(dim);
+    if (index && index->defined()) indices.set(dim, bucket_if_varying(*index, self, dim));
+  }
+  subscripts = std::move(indices);
+}
+
 // Replaces each mask among the subscripts with the coordinates that it selects.
 void record_index(const c10::OperatorHandle& op, Stack* stack) {
   c10::IValue& subscripts = argument(op, stack, 1);
@@ -56,6 +71,16 @@ void record_index(const c10::OperatorHandle& op, Stack* stack) {
     while (!indices.empty() && !indices.back().defined()) indices.pop_back();
     subscripts = at::native::toListOfOptionalTensors(indices);
   }
+  bucket_lists(argument(op, stack, 0).toTensor(), subscripts);
+  record(op, stack);
+}
+
+void record_index_select(const c10::OperatorHandle& op, Stack* stack) {
+  const at::Tensor& self = argument(op, stack, 0).toTensor();
+  if (c10::IValue& index = argument(op, stack, 2); self.dim() > 0 && index.toTensor().is_xla()) {
+    const int64_t dim = c10::maybe_wrap_dim(argument(op, stack, 1).toInt(), self.dim());
+    index = bucket_if_varying(index.toTensor(), self, dim);
+  }
   record(op, stack);
 }
 
@@ -63,7 +88,13 @@ void record_index(const c10::OperatorHandle& op, Stack* stack) {
 void record_index_put(const c10::OperatorHandle& op, Stack* stack) {
   const std::vector<at::Tensor> indices = given_indices(argument(op, stack, 1));
   const bool lone_mask = indices.size() == 1 && indices[0].scalar_type() == c10::kBool;
-  (lone_mask ? record : record_index)(op, stack);
+  // A backward pass expands a gradient to the count of a bucket.
+  const at::Tensor& values = argument(op, stack, 2).toTensor();
+  const bool has_padding = lone_mask && has_live_counts() && values.numel() > 1 &&
+                           (padded_dim(values) || padded_dim(indices[0]) ||
+                            (!values.is_non_overlapping_and_dense() &&
+                             (indices[0].is_cpu() || has_been_counted(indices[0]))));
+  (lone_mask && !has_padding ? record : record_index)(op, stack);
 }
 
 void record_repeat_interleave(const c10::OperatorHandle& op, Stack* stack) {
@@ -91,14 +122,25 @@ void record_bincount(const c10::OperatorHandle& op, Stack* stack) {
   record(op, stack);
 }
 
+// A mask may select no row, and the meta kernel of the mean's gradient would divide by that.
+void record_mse_loss_backward(const c10::OperatorHandle& op, Stack* stack) {
+  c10::IValue& reduction = argument(op, stack, 3);
+  if (argument(op, stack, 1).toTensor().numel() == 0 && reduction.toInt() == at::Reduction::Mean) {
+    reduction = at::Reduction::Sum;
+  }
+  record(op, stack);
+}
+
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   using torch::CppFunction;
   library.impl("nonzero", TORCH_FN(nonzero));
   library.impl("masked_select", TORCH_FN(masked_select));
   library.impl("index.Tensor", CppFunction::makeFromBoxedFunction<record_index>());
+  library.impl("index_select", CppFunction::makeFromBoxedFunction<record_index_select>());
   library.impl("_index_put_impl_", CppFunction::makeFromBoxedFunction<record_index_put>());
   library.impl("repeat_interleave.Tensor",
                CppFunction::makeFromBoxedFunction<record_repeat_interleave>());
+  library.impl("mse_loss_backward", CppFunction::makeFromBoxedFunction<record_mse_loss_backward>());
   library.impl("one_hot", CppFunction::makeFromBoxedFunction<record_one_hot>());
   library.impl("bincount", CppFunction::makeFromBoxedFunction<record_bincount>());
 }

@@ -8,6 +8,7 @@
 
 #include "aten/dispatch/precision.h"
 #include "aten/tensor/access.h"
+#include "aten/tensor/bucket.h"
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "graph/metrics.h"
@@ -49,14 +50,17 @@ bool Replay::Form::describes(const at::Tensor& tensor) const {
 }
 
 Replay::Contents Replay::Contents::of(const Cell& cell, size_t bytes) {
-  return {bytes,         cell.dtype,
-          cell.sizes,    cell.strides,
-          cell.sharding, cell.value ? std::optional(cell.value->dtype) : std::nullopt};
+  return {bytes,        cell.dtype,    cell.sizes,
+          cell.strides, cell.sharding, cell.value ? std::optional(cell.value->dtype) : std::nullopt,
+          cell.bucket};
 }
 
 bool Replay::Contents::describes(const Cell& cell, size_t storage_bytes) const {
-  return bytes == storage_bytes && dtype == cell.dtype && sizes == cell.sizes &&
-         strides == cell.strides && sharding == cell.sharding &&
+  const auto padding = [](const std::shared_ptr<const Bucket>& it) {
+    return it ? std::array{it->dim, it->capacity} : std::array<int64_t, 2>{};
+  };
+  return padding(bucket) == padding(cell.bucket) && bytes == storage_bytes && dtype == cell.dtype &&
+         sizes == cell.sizes && strides == cell.strides && sharding == cell.sharding &&
          (cell.value ? held == cell.value->dtype : !held);
 }
 
@@ -167,6 +171,7 @@ void Replay::append(graph::Tape& tape, Draw draw,
     cell.sizes = contents.sizes;
     cell.strides = contents.strides;
     cell.sharding = contents.sharding;
+    cell.bucket = contents.bucket;
   }
 }
 

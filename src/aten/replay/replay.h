@@ -57,6 +57,7 @@ class Replay {
     c10::DimVector strides;
     hlo::ShardingPtr sharding = nullptr;
     std::optional<hlo::DType> held;  // absent with the value
+    std::shared_ptr<const Bucket> bucket;
   };
 
   struct Source {

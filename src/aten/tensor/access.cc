@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "aten/replay/replay.h"
+#include "aten/tensor/bucket.h"
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "aten/tensor/storage.h"
@@ -83,7 +84,7 @@ Ref append_move(graph::Tape& tape, const Move& move, const Cell& cell, const at:
 Cell& typed_cell(const at::TensorBase& tensor) {
   Cell& cell = cell_of(tensor);
   if (cell.dtype != c10::kByte || tensor.itemsize() == 1 || cell.sizes.size() != 1 || !cell.value ||
-      !cell.value->data || !covers_storage(tensor)) {
+      !cell.value->data || cell.bucket || !covers_storage(tensor)) {
     return cell;
   }
   runtime::HostArray array = cell.value->data->host();
@@ -99,6 +100,45 @@ Cell& typed_cell(const at::TensorBase& tensor) {
   cell.strides = c10::DimVector(ops::Geometry::contiguous(array.type.shape).strides);
   cell.value = graph::host_value(std::move(array));
   return cell;
+}
+
+// The cell's rows, without their bucket's padding.
+graph::ValuePtr trimmed(graph::Tape& tape, const Cell& cell, c10::Device device) {
+  c10::DimVector sizes = cell.sizes;
+  sizes[cell.bucket->dim] = cell.bucket->capacity;
+  const hlo::Ints strides = ops::Geometry::contiguous({sizes.begin(), sizes.end()}).strides;
+  const at::TensorBase padded = make_tensor(sizes, strides, cell.dtype, device);
+  cell_of(padded).value = cell.value;
+  return read_value(tape, make_view(padded.storage(), cell.sizes, strides, 0, cell.dtype));
+}
+
+// The same view of a storage without padding. Reading must leave the cell as it is, or a failed
+// step would take its value along.
+at::TensorBase unpadded(graph::Tape& tape, const at::TensorBase& tensor, const Cell& cell) {
+  if (std::optional<PaddedView> padded = padded_view(tensor, cell)) return std::move(padded->view);
+  c10::Storage storage = make_storage(tensor.storage().nbytes(), tensor.device());
+  cell_of(*storage.unsafeGetStorageImpl()) = {trimmed(tape, cell, tensor.device()), cell.dtype,
+                                              cell.sizes, cell.strides};
+  return view_like(tensor, std::move(storage), tensor.sizes(), tensor.strides(),
+                   tensor.storage_offset());
+}
+
+// Says whether it has written the elements. If not, it has taken the padding off the cell.
+bool write_into_bucket(graph::Tape& tape, const at::TensorBase& tensor, Cell& cell,
+                       const graph::ValuePtr& value) {
+  if (cell.value) {
+    // What is older than this step keeps its shape, so that a failure can put its elements back.
+    const bool is_old = cell.value->data || cell.value->replaces >= 0;
+    const std::optional<PaddedView> padded = padded_view(tensor, cell);
+    if (padded && cell.sharding == nullptr && (is_old || !covers_storage(tensor))) {
+      write(tape, padded->view, value);
+      cell.value = read_value(tape, padded->storage);
+      return true;
+    }
+    cell.value = trimmed(tape, cell, tensor.device());
+  }
+  cell.bucket = nullptr;
+  return false;
 }
 
 }  // namespace
@@ -147,6 +187,7 @@ hlo::DType read_dtype(const at::TensorBase& tensor) {
 Ref read(graph::Tape& tape, const at::TensorBase& tensor) {
   const Cell& cell = typed_cell(tensor);
   if (cell.matches(tensor)) return tape.use(cell.value);
+  if (cell.bucket && cell.value) return read(tape, unpadded(tape, tensor, cell));
   const MovePtr move = memoised(view_key(kRead, cell, tensor, {}), [&] {
     return plan_read(tensor, read_dtype(tensor), offsets_may_move());
   });
@@ -181,6 +222,7 @@ graph::ValuePtr constrain(graph::Tape& tape, graph::ValuePtr value, c10::IntArra
 
 void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr value) {
   Cell& cell = cell_of(tensor);
+  if (cell.bucket && write_into_bucket(tape, tensor, cell, value)) return;
   // What is older than this step keeps its layout, so that a failure can put its elements back.
   const bool is_old = cell.value && (cell.value->data || cell.value->replaces >= 0) &&
                       cell.dtype == tensor.scalar_type() &&

@@ -56,7 +56,9 @@ bool Cell::has_layout_of(const at::TensorBase& tensor) const {
   return true;
 }
 
-bool Cell::matches(const at::TensorBase& tensor) const { return value && has_layout_of(tensor); }
+bool Cell::matches(const at::TensorBase& tensor) const {
+  return value && !bucket && has_layout_of(tensor);
+}
 
 void Cell::take_layout(const at::TensorBase& tensor) {
   dtype = tensor.scalar_type();

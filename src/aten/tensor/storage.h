@@ -8,6 +8,8 @@
 
 namespace podling::aten {
 
+struct Bucket;
+
 // A storage's contents. Writing swaps the value, so every alias sees it.
 struct Cell {
   // Null until the first write. It may be shorter than the storage; the rest reads as zeros.
@@ -18,6 +20,8 @@ struct Cell {
   c10::DimVector strides;
   // Set by mark_sharding, for that tensor. Every write keeps the layout and the sharding.
   hlo::ShardingPtr sharding = nullptr;
+  // If set, `value` has padding along one of those dimensions.
+  std::shared_ptr<const Bucket> bucket;
   // The last time that a replay has bound it, which tells that two inputs share it.
   uint64_t binding = 0;
 

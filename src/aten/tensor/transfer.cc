@@ -11,9 +11,11 @@
 
 #include <utility>
 
+#include "aten/buckets/buckets.h"
 #include "aten/kernels/layouts.h"
 #include "aten/replay/replay.h"
 #include "aten/tensor/access.h"
+#include "aten/tensor/bucket.h"
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "aten/tensor/storage.h"
@@ -71,7 +73,7 @@ at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool /*non_blockin
   if (same_view) return self;
   at::assert_no_internal_overlap(self);
   at::assert_no_partial_overlap(self, source);
-  assign(self, source);
+  if (!has_live_counts() || !copy_in_bucket(self, source)) assign(self, source);
   return self;
 }
 
@@ -122,6 +124,7 @@ at::Tensor download(const at::Tensor& tensor) {
   }
 
   at::Tensor storage = fetch(cell.value, cell.dtype, tensor.device());
+  if (cell.bucket) storage = storage.narrow(cell.bucket->dim, 0, cell.bucket->count);
   if (storage.strides() != c10::IntArrayRef(cell.strides)) {
     storage = at::empty_strided(cell.sizes, cell.strides, cell.dtype).copy_(storage);
   }
