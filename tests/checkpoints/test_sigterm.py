@@ -111,6 +111,38 @@ def test_sigterm_in_an_evaluation_saves_the_last_step(tmp_path, options):
         assert_same(states["run"], states["expected"])
 
 
+RUNS_AHEAD = """
+import sys, time, torch, torch_xla
+import torch_xla.distributed.spmd as xs, torch_xla.runtime as xr
+from checkpoints.states import manager
+
+checkpoints = manager(sys.argv[1], 500, chkpt_on_preemption=True)
+checkpoints.save_async(1, {"step": 1})
+rows = xs.mark_sharding(torch.ones(2, 4).to("xla"), xs.get_1d_mesh("x"), ("x", None))
+for _ in range(2 + (xr.process_index() == int(sys.argv[2]))):
+    total = rows.sum()
+    torch_xla.sync()
+print("resting", flush=True)
+time.sleep(200)
+"""
+
+
+@pytest.mark.parametrize("ahead", ["0", "1"])
+def test_sigterm_stops_a_host_that_is_a_step_ahead_of_the_others(tmp_path, ahead):
+    (tmp_path / "train.py").write_text(RUNS_AHEAD)
+    podling = Launcher(tmp_path)
+    options = ["--simulate", "2x1", "--env", "XLA_USE_SPMD=1"]
+    job = podling.start("run", *options, "--", sys.executable, "train.py", "run", ahead)
+    try:
+        podling.await_lines("resting", 2)
+    finally:
+        job.terminate()
+        errors = podling.finish(job).stderr
+    assert "SIGTERM: step 1 is saved" in errors
+    assert "Traceback" not in errors
+    assert "error" not in errors
+
+
 def test_sigterm_ends_an_evaluation_once_it_has_saved(tmp_path):
     run, checkpoints = Run().train(2), manager(tmp_path, 500, chkpt_on_preemption=True)
     state = {**run.objects(), "losses": [1.0]}

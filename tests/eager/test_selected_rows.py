@@ -102,8 +102,8 @@ def test_pruned_weights_train_and_survive_a_failed_step():
     assert_parity(train, torch.randn(ROWS, 3), mask_of(5))
     rows = torch.arange(8.0).to("xla")[torch.arange(8).to("xla") > 4]
     torch_xla.sync()
+    rows += rows[torch.tensor([9]).to("xla")]
     with pytest.raises(IndexError):
-        rows += rows[torch.tensor([9]).to("xla")]
         torch_xla.sync(wait=True)
     assert rows.tolist() == [5, 6, 7]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from podling import _engine
+from podling.job import termination
 
 _exit_hooks: list[Callable[[], None]] = []
 _reports: list[Callable[[], None]] = []
@@ -31,6 +32,12 @@ def run_reports() -> None:
 def before_leaving_job(hook: Callable[[], None], first: bool = False) -> None:
     """They run in the order in which they were added, unless one must be `first`."""
     _exit_hooks.insert(0 if first else len(_exit_hooks), hook)
+
+
+def finish_steps() -> None:
+    # SIGTERM may stop each rank at another line, and one in a step that the others never run.
+    if not termination.has_left():
+        _engine.finish()
 
 
 def leave_job() -> None:

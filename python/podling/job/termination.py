@@ -65,6 +65,10 @@ def received() -> bool:
     return _state.received
 
 
+def has_left() -> bool:
+    return _state.has_left
+
+
 def leave() -> NoReturn:
     """Do what the signal asked for. The program's own handler gets its turn first."""
     was_received, _state.received = _state.received, False

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from podling import _engine
+from podling.job import shutdown
 
 _MOST_WAITING = 100  # closures in the background
 
@@ -105,7 +106,7 @@ def finish_at_exit() -> None:
     """Have the last step's closures run, and its checks."""
     # Closures may need thread pools, which atexit comes too late for.
     threading._register_atexit(_at_exit, _finish_closures)  # type: ignore[attr-defined]
-    atexit.register(_at_exit, _engine.finish)
+    atexit.register(_at_exit, shutdown.finish_steps)
 
 
 class RateTracker:

@@ -69,7 +69,7 @@ def fail(error: BaseException) -> None:
 
 def _leave() -> None:
     if monitor := _own():
-        _engine.finish()
+        shutdown.finish_steps()
         monitor.leave()
 
 

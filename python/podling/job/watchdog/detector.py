@@ -25,7 +25,8 @@ class Replica:
     count: int  # of its collective launches
     latest: list[CollectiveLaunch]  # those that have not yet been compared
     line: str
-    # "running", "compiling", "device" (waits for it), "host" (waits for others) or "finished"
+    # "running", "compiling", "device" (waits for it), "host" (waits for others), "finished" or
+    # "stopped" (by SIGTERM, once all have saved)
     doing: str
     reason: str = ""  # of waiting on the host
     waits: int = 0  # how often it has done so
@@ -41,6 +42,7 @@ class Replica:
             "device": f"waiting for step {self.count} at {self.line}",
             "host": f"waiting in {self.reason} at {self.line}",
             "finished": f"finished after {self.count} steps",
+            "stopped": f"stopped by SIGTERM after {self.count} steps",
         }[self.doing]
 
 
@@ -143,14 +145,14 @@ class HangDetector:
 
         def is_blocked(it: Replica) -> bool:
             waits_for_others = it.doing == "device" and it.count > self.agreed
-            return waits_for_others or it.doing in ("host", "finished")
+            return waits_for_others or it.doing in ("host", "finished", "stopped")
 
         if any(it.doing == "finished" for it in behind):
             raise EarlyExitError(
                 f"some ranks have finished, and others run step {ahead}, which needs them:"
                 f"{where()}\nGive every rank the same number of batches."
             )
-        if seconds <= self.timeout or all(it.doing == "finished" for it in replicas):
+        if seconds <= self.timeout or all(it.doing in ("finished", "stopped") for it in replicas):
             return
         if all(is_blocked(it) for it in replicas):
             raise JobError(

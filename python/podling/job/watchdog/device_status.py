@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from podling import _engine
-from podling.job import compiles, stacks
+from podling.job import compiles, stacks, termination
 
 
 def _uploads(launch: int) -> list[tuple[str, str, int]]:
@@ -37,7 +37,9 @@ class DeviceStatus:
         # Read before the count, so that the count of one that has finished is its last.
         reason = None if self.has_finished else self._reasons.get(thread, "")
         status = _engine.device_status(device, agreed) if _engine.started() else None
-        if reason != "":
+        if reason is None and termination.has_left():
+            doing = "stopped"
+        elif reason != "":
             doing = "finished" if reason is None else "host"
         elif compiles.in_progress(device):
             doing = "compiling"
