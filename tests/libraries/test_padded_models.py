@@ -2,12 +2,13 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import torch_xla
-from podling.data import buckets
 from podling.integrations import transformers_outputs
 from podling.integrations import transformers_padding as padding
 from support.parity import compiles, no_fallback, no_host_read
@@ -27,6 +28,7 @@ SMALL |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"),
 SMALL |= dict.fromkeys(("num_key_value_heads", "decoder_attention_heads", "num_experts_per_tok"), 2)
 SMALL |= dict.fromkeys(("decoder_layers", "num_decoder_layers", "n_group", "topk_group"), 1)
 SMALL |= {"num_hidden_layers": 2, "first_k_dense_replace": 1, "output_router_logits": True}
+WINDOWS = {"sliding_window": 6, "local_attention": 6, "use_sliding_window": True}
 
 
 def batch(length, rows=2, device="cpu", left=False):
@@ -59,12 +61,17 @@ def tiny_models(model_type):
     options = {name: it for name, it in names.items() if name in known}
     if model_type == "deepseek_v3":
         del options["head_dim"]
+    windows = {name: it for name, it in WINDOWS.items() if name in known}
     for head in HEADS:
         kind = getattr(transformers, "AutoModel" + head)
         config = transformers.AutoConfig.for_model(model_type, **options)
         if type(config) in kind._model_mapping:
             torch.manual_seed(0)
             yield head, kind.from_config(config).eval()
+            if windows and head in ("", "ForCausalLM"):
+                config = transformers.AutoConfig.for_model(model_type, **options, **windows)
+                config.use_cache = False
+                yield head, kind.from_config(config).eval()
 
 
 @pytest.mark.parametrize("model_type", sorted(padding.MODEL_TYPES))
@@ -154,7 +161,23 @@ def test_one_length_is_neither_padded_nor_read():
         for _ in range(3):
             seen.append(model(**batch(19, device="xla")).logits.untyped_storage().nbytes())
     assert seen == [2 * 19 * 64 * 4] * 3
-    assert not buckets.have_varied(model, True, (19,))
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpointed_call_is_repeated_in_the_same_shapes(use_reentrant):
+    def gradient(call):
+        model = bert("BertModel", hidden_dropout_prob=0.5).to("xla")
+
+        def encode(ids, scale):
+            return model(ids).pooler_output.sum() * scale
+
+        scale = torch.ones((), device="xla", requires_grad=True)
+        ids = [batch(length, device="xla")["input_ids"] for length in (5, 7)]
+        sum(call(encode, it, scale) for it in ids).backward()
+        return model.pooler.dense.weight.grad.cpu()
+
+    actual = gradient(partial(checkpoint, use_reentrant=use_reentrant))
+    torch.testing.assert_close(actual, gradient(lambda encode, *inputs: encode(*inputs)))
 
 
 def test_a_variable_turns_padding_off(monkeypatch):

@@ -1,11 +1,15 @@
 """Transformers' `Trainer` with its usual collators, against its own run on the CPU."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 from support import tiny_text
-from support.parity import compiles, no_fallback
+from support.jobs import environment
+from support.parity import compiles, no_fallback, run_python
 from support.tiny_text import arguments, assert_same_logs, bert, llama, logs, sentences, train
 
 pytestmark = pytest.mark.long
@@ -32,7 +36,7 @@ def job(name):
     sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
     config = hf.T5Config(vocab_size=64, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
     model = hf.T5ForConditionalGeneration(config)
-    return model, hf.DataCollatorForSeq2Seq(tokenizer, model), lambda ids: {"labels": ids[::3]}
+    return model, hf.DataCollatorForSeq2Seq(tokenizer, model), lambda ids: {"labels": ids[::2]}
 
 
 def samples(count, label, seed=0):
@@ -56,7 +60,9 @@ def trainer_of(name, device, folder, model=None, kind=None, extra=None, **option
 @pytest.mark.parametrize("name", ["sequences", "tokens", "causal", "masked", "seq2seq"])
 def test_training_and_prediction_stop_compiling(name, tmp_path):
     def run(device):
-        trainer, label = trainer_of(name, device, tmp_path, include_num_input_tokens_seen="non_padding")
+        trainer, label = trainer_of(
+            name, device, tmp_path, include_num_input_tokens_seen="non_padding"
+        )
         counts = train(trainer)
         trainer.predict(samples(8, label, seed=1))
         before = compiles()
@@ -102,3 +108,22 @@ def test_a_resumed_run_draws_the_same_dropout(tmp_path):
         return trainer.state.log_history[3]["loss"]
 
     assert run() == run(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+
+
+def test_fsdp_stops_compiling(tmp_path):
+    code = f"""
+        import json, sys
+        sys.path.append({str(Path(__file__).parent)!r})
+        import test_padded_trainer as here, torch_xla.runtime as xr
+        xr.use_spmd()
+        config = {{"xla": True, "xla_fsdp_v2": True}}
+        options = {{"fsdp": True, "fsdp_config": config, "max_steps": 4}}
+        trainer, _ = here.trainer_of("causal", "xla", {str(tmp_path)!r}, **options)
+        print(json.dumps([here.train(trainer), here.logs(trainer)]))
+    """
+    job = run_python(code, environment(CPU_NUM_DEVICES=2), timeout=600)
+    assert job.returncode == 0, job.stderr
+    counts, actual = json.loads(job.stdout.splitlines()[-1])
+    train(expected := trainer_of("causal", "cpu", tmp_path, max_steps=4)[0])
+    assert_same_logs(actual, logs(expected))
+    assert counts[-1] == 0

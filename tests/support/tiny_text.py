@@ -83,4 +83,4 @@ def logs(trainer):
 def assert_same_logs(actual, expected):
     assert len(actual) == len(expected) > 0
     for found, wanted in zip(actual, expected, strict=True):
-        assert found == pytest.approx(wanted, rel=1e-4, abs=1e-5)
+        assert found == pytest.approx(wanted, rel=1e-4, abs=1e-5), (found, wanted)

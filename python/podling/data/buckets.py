@@ -22,31 +22,37 @@ def bucket(length: int) -> int:
 
 
 def are_enabled() -> bool:
-    # Code that is traced or replayed cannot pad on the host.
+    # Code that is traced, transformed or replayed cannot pad on the host.
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or regions.inside():
         return False
-    is_wanted = variable("PODLING_PAD_BATCHES") is None or flag("PODLING_PAD_BATCHES")
-    return is_wanted and not _engine.Recorder.is_active()
+    if torch._C._are_functorch_transforms_active() or _engine.Recorder.is_active():
+        return False
+    return variable("PODLING_PAD_BATCHES") is None or flag("PODLING_PAD_BATCHES")
+
+
+def are_first(owner: Any, key: Hashable, lengths: tuple[int, ...]) -> bool:
+    """Whether these are the lengths that it was first asked about."""
+    return _first_lengths.setdefault(owner, {}).setdefault(key, lengths) == lengths
 
 
 def have_varied(owner: Any, key: Hashable, lengths: tuple[int, ...]) -> bool:
     """Notes these lengths. While there have been no others, padding would only cost."""
-    first = _first_lengths.setdefault(owner, {})
-    if first.setdefault(key, lengths) != lengths:
-        first[key] = None
-    return first[key] is None
+    if not are_first(owner, key, lengths):
+        _first_lengths[owner][key] = None
+    return _first_lengths[owner][key] is None
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
     """Whether the host can have its elements without ending the program that is being recorded."""
-    return not _engine.is_pending(tensor) if is_xla(tensor) else tensor.is_cpu
+    return is_xla(tensor) and not _engine.is_pending(tensor)
 
 
 def pad_right(tensor: torch.Tensor, size: int, value: float) -> torch.Tensor:
-    """Pads the last dimension on the host, since on the device each length would be a program."""
+    """Pads the last dimension, if it can on the host: on the device each length is a program."""
     if tensor.size(-1) == size:
         return tensor
-    padded = torch.nn.functional.pad(tensor.cpu(), (0, size - tensor.size(-1)), value=value)
+    source = tensor.cpu() if is_readable(tensor) else tensor
+    padded = torch.nn.functional.pad(source, (0, size - tensor.size(-1)), value=value)
     padded = padded.to(tensor.device)
     if is_xla(tensor) and (sharding := _engine.sharding_of(tensor)):
         _engine.mark_sharding(padded, sharding)

@@ -18,7 +18,7 @@ from podling.distributed import exchange
 from podling.integrations import opt_in
 from podling.integrations.import_hooks import on_import, patch
 from podling.integrations.pytorch.data_loader import replace
-from podling.runtime import ranks
+from podling.runtime import ranks, steps
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _NARROWING = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
@@ -95,6 +95,18 @@ def _launch(original: Any, args: Any, given: dict[str, str], *rest: Any, **optio
     if args.mixed_precision == "bf16":
         variables["ACCELERATE_MIXED_PRECISION"] = "bf16"
     return args, given | variables
+
+
+@patch("accelerate.utils.operations", "_tpu_gather")
+def _gather(original: Callable[[Any], Any], data: Any) -> Any:
+    if ranks.world_size() > 1:
+        return original(data)
+    # With one replica a copy will do, which unlike a collective is no program for each shape.
+    copies = sys.modules["accelerate.utils.operations"].recursively_apply(
+        lambda it: torch.atleast_1d(it).contiguous().clone(), data, error_on_other_type=True
+    )
+    steps.sync()
+    return copies
 
 
 @patch("accelerate.utils.operations", "gather_object")

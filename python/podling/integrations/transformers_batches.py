@@ -27,8 +27,10 @@ def _call(original: Callable[..., Any], model: Any, /, *arguments: Any, **option
     if is_plain and buckets.are_enabled():
         inputs = {**options, "input_ids": ids}
         lengths = padding.lengths_of(model, inputs)
-        has_varied = lengths and buckets.have_varied(model, model.training, lengths)
-        if lengths and has_varied and (padded := padding.pad(model, inputs)):
+        # The first lengths stay exact: they may be the only ones, and a call that is repeated, as
+        # by checkpointing, must have the same shapes.
+        is_other = lengths and not buckets.are_first(model, model.training, lengths)
+        if lengths and is_other and (padded := padding.pad(model, inputs)):
             rows = len(inputs["input_ids"])
             return transformers_outputs.crop(original(model, **padded), rows, lengths)
     return original(model, *arguments, **options)
@@ -65,15 +67,9 @@ def have_varied(trainer: Any, lengths: set[Lengths], key: str = "inputs") -> boo
     return any(answers) or (is_training and "PodlingBuckets" in saved)
 
 
-def compute_padded_loss(
-    compute: Callable[[Mapping[str, Any]], Any],
-    inputs: Mapping[str, Any],
-    padded: Mapping[str, Any] | None,
-    lengths: Lengths | None,
-) -> Any:
-    """`compute` gives a loss, or a loss and the model's outputs."""
-    result = compute(padded or inputs)
-    if padded and lengths and isinstance(result, tuple):
+def crop_outputs(result: Any, inputs: Mapping[str, Any], lengths: Lengths | None) -> Any:
+    """`compute_loss` gives a loss, or a loss and the model's outputs."""
+    if lengths and isinstance(result, tuple) and isinstance(result[1], Mapping):
         transformers_outputs.crop(result[1], len(inputs["input_ids"]), lengths)
     return result
 
@@ -91,9 +87,8 @@ def _compute_loss(
         seen = lengths_of_replicas(lengths) if in_step else {lengths} if lengths else set()
         if have_varied(trainer, seen) and lengths:
             padded = padding.pad(trainer.model, inputs, longest_of(seen))
-    return compute_padded_loss(
-        lambda it: original(trainer, model, it, *rest, **options), inputs, padded, lengths
-    )
+    result = original(trainer, model, padded or inputs, *rest, **options)
+    return crop_outputs(result, inputs, lengths) if padded else result
 
 
 def _on_host(batch: Any, *names: str) -> Any:
@@ -113,7 +108,9 @@ def _counts_on_host(trainer: Any, batch: Any, name: str) -> bool:
 
 
 @patch("transformers.trainer", "Trainer._get_num_items_in_batch")
-def _count_labels(original: Callable[..., Any], trainer: Any, batch_samples: Any, device: Any) -> Any:
+def _count_labels(
+    original: Callable[..., Any], trainer: Any, batch_samples: Any, device: Any
+) -> Any:
     samples = [
         _on_host(it, "labels") if _counts_on_host(trainer, it, "labels") else it
         for it in batch_samples
@@ -159,4 +156,6 @@ def predict(original: Callable[..., Any], trainer: Any, *arguments: Any, **optio
 @patch("transformers.trainer_pt_utils", "EvalLoopContainer.add")
 def _collect_on_host(original: Callable[..., None], container: Any, tensors: Any) -> None:
     # It joins each batch to those before, which on the device is another program every time.
-    original(container, batches.to_cpu(tensors) if any(map(is_xla, tree_leaves(tensors))) else tensors)
+    original(
+        container, batches.to_cpu(tensors) if any(map(is_xla, tree_leaves(tensors))) else tensors
+    )

@@ -137,7 +137,7 @@ def lengths_of(model: Any, inputs: Mapping[str, Any]) -> Lengths | None:
             if not (type(value) is torch.Tensor and value.dim() == 2 and value.numel()):
                 return None
             length = lengths.setdefault(fields[name][0], value.size(1))
-            if value.size(1) != length or value.requires_grad or not buckets.is_readable(value):
+            if value.size(1) != length or value.requires_grad:
                 return None
         elif name != "labels":  # of whole rows
             return None

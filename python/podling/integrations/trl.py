@@ -15,7 +15,7 @@ from podling.integrations import transformers_batches as trainers
 from podling.integrations import transformers_padding as padding
 from podling.integrations.import_hooks import patch
 from podling.integrations.transformers_padding import Lengths
-from podling.runtime import ranks
+from podling.runtime import ranks, steps
 
 _SFT, _DPO, _GRPO = (f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "grpo"))
 _DPO_FIELDS = ("completion_mask", "ref_chosen_logps", "ref_rejected_logps")
@@ -31,6 +31,43 @@ _GRPO_METHODS = (
 )
 
 _is_completion = ContextVar[torch.Tensor | None]("is_completion", default=None)
+
+
+class _ReadingAccelerator:
+    """Brings what is gathered to the host. TRL makes metrics of it, each a program on the device."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._accelerator, name)
+
+        def read(*arguments: Any, **options: Any) -> Any:
+            steps.sync()  # so that the collective is the same program on every replica
+            return batches.to_cpu(found(*arguments, **options))
+
+        return read if name in ("gather", "gather_for_metrics", "reduce") else found
+
+
+class _HostAccelerator(_ReadingAccelerator):
+    """GRPO makes its tensors on its accelerator's device."""
+
+    device = torch.device("cpu")
+
+    @staticmethod
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        rows = torch.atleast_1d(tensor)
+        return exchange.mesh_reduce("gather", rows, torch.cat) if ranks.world_size() > 1 else rows
+
+
+@contextmanager
+def _using(trainer: Any, kind: type[_ReadingAccelerator]) -> Iterator[None]:
+    accelerator = trainer.accelerator
+    trainer.accelerator = kind(accelerator)
+    try:
+        yield
+    finally:
+        trainer.accelerator = accelerator
 
 
 def _may_pad(trainer: Any) -> bool:
@@ -65,39 +102,20 @@ def _pad(trainer: Any, inputs: Mapping[str, Any]) -> tuple[dict[str, Any] | None
 def _on_padded_batch(
     original: Callable[..., Any], trainer: Any, model: Any, inputs: Any, *rest: Any, **options: Any
 ) -> Any:
-    padded = lengths = None
-    if _may_pad(trainer):
-        own = {name: inputs[name] for name in _DPO_FIELDS if name in inputs}
-        padded, lengths = _pad(trainer, {k: v for k, v in inputs.items() if k not in own})
-        if padded and "completion_mask" in own:
-            size = padded["input_ids"].size(1)
-            own["completion_mask"] = buckets.pad_right(own["completion_mask"], size, 0)
-        padded = padded and padded | own
-    return trainers.compute_padded_loss(
-        lambda it: original(trainer, model, it, *rest, **options), inputs, padded, lengths
-    )
+    if not _may_pad(trainer):
+        return original(trainer, model, inputs, *rest, **options)
+    own = {name: inputs[name] for name in _DPO_FIELDS if name in inputs}
+    padded, lengths = _pad(trainer, {k: v for k, v in inputs.items() if k not in own})
+    if padded and "completion_mask" in own:
+        size = padded["input_ids"].size(1)
+        own["completion_mask"] = buckets.pad_right(own["completion_mask"], size, 0)
+    with _using(trainer, _ReadingAccelerator):
+        result = original(trainer, model, padded | own if padded else inputs, *rest, **options)
+    return trainers.crop_outputs(result, inputs, lengths) if padded else result
 
 
 patch(_SFT, "SFTTrainer.prediction_step")(trainers.predict)
 patch(_DPO, "DPOTrainer.prediction_step")(trainers.predict)
-
-
-def _gather_on_host(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = torch.atleast_1d(tensor)
-    return exchange.mesh_reduce("gather", tensor, torch.cat) if ranks.world_size() > 1 else tensor
-
-
-class _HostAccelerator:
-    """GRPO makes its tensors on its accelerator's device."""
-
-    device = torch.device("cpu")
-    gather = staticmethod(_gather_on_host)
-
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._accelerator, name)
 
 
 @patch(_GRPO, "GRPOTrainer._prepare_inputs")
@@ -106,18 +124,15 @@ def _prepare_on_host(original: Callable[..., Any], trainer: Any, generation_batc
     is_plain = not (trainer.use_vllm or trainer._is_vlm or trainer.tools or trainer.rollout_func)
     if not (is_plain and _may_pad(trainer) and trainers.is_inherited(trainer, *_GRPO_METHODS)):
         return original(trainer, generation_batch)
-    accelerator = trainer.accelerator
-    trainer.accelerator = _HostAccelerator(accelerator)
-    try:
+    with _using(trainer, _HostAccelerator):
         inputs = original(trainer, generation_batch)
-    finally:
-        trainer.accelerator = accelerator
-    return batches.map_tensors(inputs, lambda it, _: it.to(accelerator.device))
+    return batches.map_tensors(inputs, lambda it, _: it.to(trainer.args.device))
 
 
 @patch(_GRPO, "gather", everywhere=False)
 def _gather_rewards(original: Callable[..., Any], rewards: torch.Tensor) -> torch.Tensor:
-    return _gather_on_host(rewards) if rewards.is_cpu and ranks.replicated() else original(rewards)
+    is_on_host = rewards.is_cpu and ranks.replicated()
+    return _HostAccelerator.gather(rewards) if is_on_host else original(rewards)
 
 
 @patch(_GRPO, "unwrap_model_for_generation", everywhere=False)
@@ -176,12 +191,15 @@ def _compute_grpo_loss(original: Callable[..., Any], trainer: Any, model: Any, i
         return original(trainer, model, inputs)
     margins = prompt - 1, whole["input_ids"].size(1) - prompt - completion
     host["tool_mask"] = host["completion_mask"] * host.get("tool_mask", 1)
-    host |= {name: F.pad(host[name], margins) for name in (*_GRPO_LOGPS, "tool_mask") if name in host}
+    host |= {
+        name: F.pad(host[name], margins) for name in (*_GRPO_LOGPS, "tool_mask") if name in host
+    }
     for name, tokens in (("ids", whole["input_ids"]), ("mask", whole["attention_mask"])):
         host[f"prompt_{name}"], host[f"completion_{name}"] = tokens[:, :1], tokens[:, 1:]
     padded = {name: it.contiguous().to(trainer.args.device) for name, it in host.items()}
-    token = _is_completion.set(padded["tool_mask"].bool())
+    token = _is_completion.set(padded["tool_mask"] != 0)
     try:
-        return original(trainer, model, padded)
+        with _using(trainer, _ReadingAccelerator):
+            return original(trainer, model, padded)
     finally:
         _is_completion.reset(token)
