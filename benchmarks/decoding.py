@@ -35,7 +35,9 @@ def main() -> None:
     torch.manual_seed(0)
     config = GPT2Config(n_layer=arguments.layers, eos_token_id=None)
     weights = GPT2LMHeadModel(config).eval().to(torch_xla.device())
-    print("| Batch | Prompt | Default (tokens/s) | Static (tokens/s) | Ratio |\n" + "|---" * 5 + "|")
+    print(
+        "| Batch | Prompt | Default (tokens/s) | Static (tokens/s) | Ratio |\n" + "|---" * 5 + "|"
+    )
     ratios = []
     for rows, length in CASES:
         model = copy.copy(weights)  # which does not remember the last case's static cache

@@ -253,7 +253,17 @@ def test_t5_with_a_static_cache(t5):
 
 @pytest.mark.parametrize(
     "kind",
-    ["bart", "blenderbot", "blenderbot-small", "m2m_100", "marian", "mbart", "mt5", "pegasus", "umt5"],
+    [
+        "bart",
+        "blenderbot",
+        "blenderbot-small",
+        "m2m_100",
+        "marian",
+        "mbart",
+        "mt5",
+        "pegasus",
+        "umt5",
+    ],
 )
 def test_encoders_that_are_padded(kind):
     sizes = T5 | {"decoder_start_token_id": 0} if "t5" in kind else SEQ2SEQ

@@ -27,6 +27,7 @@ _BESIDE_INPUTS = (
     "labels",
 )
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+_FOR_SOUNDS_AND_IMAGES = ("torch.nn.modules.conv", "torch.nn.modules.pooling")  # never padded
 # A model that has its own of these may expect the loop's tensors on its device, or its own cache.
 _STEPS = (
     "_prepare_cache_for_generation",
@@ -58,7 +59,9 @@ def _takes_buckets(model: Any, settings: Any) -> bool:
         and model._supports_default_dynamic_cache()
         and all(getattr(type(model), it) is getattr(GenerationMixin, it) for it in _STEPS)
         and config._attn_implementation in ("sdpa", "eager")
-        and not (config.model_type == "bloom" or getattr(config, "alibi", False))  # sized by the mask
+        and not (
+            config.model_type == "bloom" or getattr(config, "alibi", False)
+        )  # sized by the mask
         and not (model.training and model.is_gradient_checkpointing)
         and _has_plain_adapters(model)
         and settings.use_cache
@@ -92,7 +95,7 @@ def _may_pad(model: Any, settings: Any, mask: torch.Tensor | None) -> bool:
     return (
         buckets.are_enabled()
         and not settings.output_hidden_states
-        and runs_known_code(model, ("torch.nn.modules.conv",))  # Whisper's encoder is not padded
+        and runs_known_code(model, _FOR_SOUNDS_AND_IMAGES)
         and (mask is None or bool(mask.cpu().any(-1).all()))  # an empty row may attend to padding
     )
 
