@@ -241,7 +241,7 @@ def test_a_pipeline(llama):
         assert len(modules) <= at_most
 
 
-@pytest.mark.parametrize("options", [DETAILS, {"num_beams": 2}, {"do_sample": True}])
+@pytest.mark.parametrize("options", [DETAILS, {"num_beams": 2, **DETAILS}, {"do_sample": True}])
 def test_t5(t5, options):
     assert_steady(t5, side="right", min_new_tokens=20, max_new_tokens=20, **options)
 
@@ -291,7 +291,7 @@ def test_seq2seq_trainer_stops_compiling(t5, tmp_path, beams):
     assert t5[1].device.type == "xla"
     assert actual_tokens == tokens
     assert actual_losses == pytest.approx(losses, rel=1e-4)
-    assert counts[0] <= 8  # with those of the loss
+    assert counts[0] <= 3 + 6  # to generate, and for the loss: exact at first, then in buckets
     assert counts[1] == 0
 
 

@@ -18,6 +18,7 @@ class BucketedLayer(cache_utils.CacheLayerMixin):
         super().__init__()
         self._dynamic, self.is_sliding = dynamic, dynamic.is_sliding
         self._length = 0
+        self._beams: list[torch.Tensor] = []
 
     def reserve(self, prompt_length: int, capacities: list[int]) -> None:
         self._prompt_length, self._capacities = prompt_length, capacities
@@ -51,6 +52,7 @@ class BucketedLayer(cache_utils.CacheLayerMixin):
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
             return key_states, value_states  # the prompt attends only to itself
+        self._follow_beams()
         size, start = self._span(self._length + 1)
         shift = start - self._span(self._length)[1]
         slot = torch.full((1,), self._length - start, device=self.device)
@@ -58,6 +60,15 @@ class BucketedLayer(cache_utils.CacheLayerMixin):
         self.values = self._resized(self.values, size, shift).index_copy_(2, slot, value_states)
         self._length += 1
         return self.keys, self.values
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """It waits for the next token, as after the last it would be a program of its own."""
+        self._beams.append(beam_idx)
+
+    def _follow_beams(self) -> None:
+        for rows in self._beams:
+            self.keys, self.values = (it.index_select(0, rows) for it in (self.keys, self.values))
+        self._beams.clear()
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self._span(self._length + 1) if self._length else (query_length, 0)
@@ -72,6 +83,7 @@ class BucketedLayer(cache_utils.CacheLayerMixin):
         """The layer that it stood in for, with views of the tokens that this would hold."""
         layer = self._dynamic
         if self.is_initialized:
+            self._follow_beams()
             end = self._length - self._span(self._length)[1]
             kept = min(end, layer.sliding_window - 1) if self.is_sliding else end
             layer.lazy_initialization(self.keys, self.values)
@@ -103,14 +115,23 @@ class BucketedCache(cache_utils.Cache):
             if isinstance(layer, BucketedLayer):
                 layer.reserve(prompt_length, capacities)
 
-    def end_prompt(self) -> None:
-        self._has_prompt = True
+    def end_prompt(self, device: torch.device) -> None:
+        self._has_prompt, self._device = True, device
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        super().reorder_cache(beam_idx.to(self._device))  # one upload for all layers
 
     def as_dynamic(self) -> Any:
         self._dynamic.layers = [
             it.as_dynamic() if isinstance(it, BucketedLayer) else it for it in self.layers
         ]
         return self._dynamic
+
+
+class _Seq2SeqCache(cache_utils.EncoderDecoderCache):
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        """The beams of a row have the same keys from the encoder."""
+        self.self_attention_cache.reorder_cache(beam_idx)
 
 
 def _grows(layer: Any) -> bool:
@@ -126,7 +147,7 @@ def bucketed_cache(config: Any, pads: bool) -> Any:
         return None
     cache = BucketedCache(dynamic, pads)
     if config.is_encoder_decoder:
-        return cache_utils.EncoderDecoderCache(cache, cache_utils.DynamicCache(config=decoder))
+        return _Seq2SeqCache(cache, cache_utils.DynamicCache(config=decoder))
     return cache
 
 
@@ -142,9 +163,8 @@ def default_cache(cache: Any) -> Any:
         return cache
     if part is cache:
         return part.as_dynamic()
-    cache.self_attention_cache = part.as_dynamic()
     for layer in cache.cross_attention_cache.layers:
         if layer.is_initialized:
             layer.keys = layer.keys[:, :, : part.source_length]
             layer.values = layer.values[:, :, : part.source_length]
-    return cache
+    return cache_utils.EncoderDecoderCache(part.as_dynamic(), cache.cross_attention_cache)

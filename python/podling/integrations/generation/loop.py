@@ -136,6 +136,7 @@ def _for_caller(result: Any, device: torch.device) -> Any:
         return result.to(device)
     for name, value in list(result.items()):
         result[name] = default_cache(value) if name == "cache" else moved(value, device)
+    _engine.flush()  # or the last reordering of beams would become part of the next program
     return result
 
 
@@ -164,7 +165,6 @@ def _generate(original: Callable[..., Any], model: Any, *arguments: Any, **keywo
     ):
         _engine.flush()  # so that earlier work is no part of the prompt's program
         result = original(model, **options | cache)
-    _engine.flush()  # nor the last reordering of beams a part of the caller's next
     return _for_caller(result, first.device)
 
 
