@@ -61,7 +61,7 @@ class BucketedLayer(cache_utils.CacheLayerMixin):
         self._length += 1
         return self.keys, self.values
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+    def reorder_cache(self, beam_idx: Any) -> None:
         """It waits for the next token, as after the last it would be a program of its own."""
         self._beams.append(beam_idx)
 
@@ -118,7 +118,7 @@ class BucketedCache(cache_utils.Cache):
     def end_prompt(self, device: torch.device) -> None:
         self._has_prompt, self._device = True, device
 
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+    def reorder_cache(self, beam_idx: Any) -> None:
         super().reorder_cache(beam_idx.to(self._device))  # one upload for all layers
 
     def as_dynamic(self) -> Any:
@@ -129,7 +129,7 @@ class BucketedCache(cache_utils.Cache):
 
 
 class _Seq2SeqCache(cache_utils.EncoderDecoderCache):
-    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+    def reorder_cache(self, beam_idx: Any) -> None:
         """The beams of a row have the same keys from the encoder."""
         self.self_attention_cache.reorder_cache(beam_idx)
 
