@@ -131,10 +131,22 @@ void bind_compiles(py::module_& module) {
 
 void bind_trace(py::module_& module) {
   static auto& stacks = graph::immortal<Stacks>();
-  graph::hooks.locate = [] { return stacks.current(); };
+  // How many more ops get a stack, where nothing traces them all.
+  static std::atomic<int64_t> ops_to_locate = 0;
+  static constexpr auto kOthers = static_cast<uint8_t>(~graph::kStacksOfOps);
+  graph::hooks.locate = [] {
+    if (ops_to_locate > 0 && --ops_to_locate == 0) graph::noting &= kOthers;
+    return stacks.current();
+  };
+  module.def("locate_next_ops", [](int64_t count) {
+    if (ops_to_locate <= 0 && graph::notes(graph::kStacksOfOps)) return;
+    ops_to_locate = count;
+    graph::noting = (graph::noting & kOthers) | (count > 0 ? graph::kStacksOfOps : 0);
+  });
   module.def("current_stack", [] { return stacks.current(); });
   module.def("frames", [](int32_t stack) { return stacks.frames(stack); });
   module.def("set_tracing", [](bool events, bool stacks_of_ops) {
+    ops_to_locate = 0;
     graph::noting = (graph::noting & graph::kScopes) | (events ? graph::kEvents : 0) |
                     (stacks_of_ops ? graph::kStacksOfOps : 0);
   });

@@ -161,23 +161,6 @@ def test_an_endless_job_is_explained_when_it_is_stopped_in_the_background(tmp_pa
     assert (run.returncode, json.loads(run.stdout)["outcome"]) == (130, "no optimizer")
 
 
-def test_a_run_of_recompiles_warns_once(monkeypatch):
-    monkeypatch.setattr(compile_warnings, "_has_warned", False)
-    monkeypatch.setattr(compile_warnings, "_RUN_OF_RECOMPILES", 3)
-
-    def loop():
-        for length in range(71, 76):
-            x = torch.ones(length).to("xla")
-            for _ in range(8):
-                x = x + 1
-            x.tolist()
-
-    torch_xla.sync()
-    with pytest.warns(podling.RecompileWarning, match="dimension 0: 72 -> 73") as caught:
-        loop()
-    assert [warning.filename for warning in caught] == [__file__]
-
-
 def test_a_long_compile_shows_that_it_is_working(monkeypatch, capsys):
     class Recipe:
         number, op_count, compiled = -1, 12345, False

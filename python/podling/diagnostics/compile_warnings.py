@@ -1,6 +1,5 @@
 """What every job says, unasked: that it keeps compiling, or that a compile takes long."""
 
-import collections
 import contextlib
 import os
 import sys
@@ -10,15 +9,17 @@ import warnings
 from collections.abc import Iterator
 
 from podling import _engine
-from podling.diagnostics import recompiles
+from podling.diagnostics import recompiles, remedies
 from podling.job import compiles, job
 
 _LONG_COMPILE_SECONDS = 30.0
 # More than a few buckets of lengths need.
 _RUN_OF_RECOMPILES = 10
-_FEWEST_OPS = 8  # one who tries things out compiles many smaller programs
+_RUN_OF_BUCKETS = 30
+# Finding an op's line is slow, so it is done for the last programs of a run, and this many ops.
+_LOCATED_OPS = 1 << 15
 
-_recent: collections.deque[recompiles.Summary] = collections.deque(maxlen=2 * _RUN_OF_RECOMPILES)
+_history = recompiles.History(knows_lines=False)
 _has_warned = False
 
 
@@ -49,36 +50,32 @@ def report_long_compile(recipe: _engine.Recipe) -> Iterator[None]:
         has_ended.set()
 
 
-def _run_of(recipe: _engine.Recipe) -> list[recompiles.Summary]:
-    line = compiles.line_of(recipe.number)
-    _recent.append(new := recompiles.Summary(recipe))
-    run = [
-        it
-        for it in list(_recent)
-        if it.recipe.device == recipe.device and compiles.line_of(it.recipe.number) == line
-    ]
-    return (
-        [it for it in run if recompiles.closest(new, [it])]
-        if len(run) >= _RUN_OF_RECOMPILES
-        else []
+def _warn(program: recompiles.Summary, change: recompiles.Change) -> None:
+    hint = "" if change.lines else " `podling explain` finds the line."
+    users = f", called from {change.lines[1]}" if change.lines[1:] and not change.is_users else ""
+    file, _, line = compiles.line_of(program.recipe.number).rpartition(":")
+    warnings.warn_explicit(
+        f"this step has been compiled {program.work.programs} times; the last change: "
+        f"{change}{users}. {remedies.remedy_for(program)}{hint}",
+        RecompileWarning,
+        os.path.abspath(file) if file else "<unknown>",
+        int(line) if line.isdigit() else 0,
     )
 
 
 @contextlib.contextmanager
 def warn_of_recompiles(recipe: _engine.Recipe) -> Iterator[None]:
-    global _has_warned
+    global _has_warned, _history
     yield
-    if _has_warned or recipe.op_count < _FEWEST_OPS or recipe.cause == "eager":
+    if _has_warned:
         return
-    if len(run := _run_of(recipe)) >= _RUN_OF_RECOMPILES:
-        _has_warned = True
-        _recent.clear()
-        change = recompiles.find(*run[-2:])
-        file, _, line = compiles.line_of(recipe.number).rpartition(":")
-        warnings.warn_explicit(
-            f"this step has been compiled {len(run)} times; the last change: {change}. "
-            f"{recompiles.REMEDIES[change.kind]} `podling explain` finds the line.",
-            RecompileWarning,
-            os.path.abspath(file) if file else "<unknown>",
-            int(line) if line.isdigit() else 0,
-        )
+    program = _history.add(recipe)
+    if program.change is None or recipe.op_count < recompiles.FEWEST_OPS:
+        return
+    run = _RUN_OF_BUCKETS if program.change.kind == "bucket" else _RUN_OF_RECOMPILES
+    if program.work.programs >= run:
+        _has_warned, _history = True, recompiles.History(knows_lines=False)
+        _engine.locate_next_ops(0)
+        _warn(program, program.change)
+    elif program.work.programs >= run - 2:
+        _engine.locate_next_ops(_LOCATED_OPS)

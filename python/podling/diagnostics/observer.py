@@ -1,6 +1,5 @@
 """Observes a job, for podling_host.explain to analyse."""
 
-import collections
 import contextlib
 import time
 import weakref
@@ -12,12 +11,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from podling import _engine
-from podling.diagnostics import input_sampler, recompiles, timeline
+from podling.diagnostics import input_sampler, recompiles, remedies, timeline
 from podling.diagnostics.weights import Weights
-from podling.job import compiles, job
+from podling.job import compiles, job, stacks
 from podling_host.explain.explanation import Explanation
 
-_COMPARED = 32  # earlier programs
 
 
 class Observer:
@@ -26,8 +24,8 @@ class Observer:
         self.on_step: Callable[[], None] = lambda: None
         self.timeline = timeline.Timeline(needs_lines_of_ops=True)
         self.programs: list[dict[str, Any]] = []
-        self._earlier: collections.deque[tuple[recompiles.Summary, int]]
-        self._earlier = collections.deque(maxlen=_COMPARED)
+        self._history = recompiles.History(knows_lines=True)
+        self._first_passes: list[dict[str, Any]] = []
         self._weights, self._placed = Weights(), list[dict[str, Any]]()
         self._sampler = input_sampler.Sampler()
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -58,14 +56,8 @@ class Observer:
     @contextlib.contextmanager
     def _compiling(self, recipe: _engine.Recipe) -> Iterator[None]:
         self._sampler.follow_this_thread()
-        new = recompiles.Summary(recipe)
-        steps = {it: step for it, step in list(self._earlier) if it.recipe.device == recipe.device}
-        # The first step also makes the weights and the optimizer's state, so the next one differs.
-        later = [it for it in list(steps)[1:] if steps[it] > 1 or self._step == 0]
-        old = None if recipe.cause == "eager" else recompiles.closest(new, later)
-        first = None if old or recipe.cause == "eager" else recompiles.closest(new, steps)
-        change = recompiles.find(base, new) if (base := old or first) else None
-        is_warm_up = bool(first and change and change.kind not in ("shape", "argument"))
+        new = self._history.add(recipe, self._step)
+        change = new.change
         program = {
             "number": recipe.number,
             "step": self._step,
@@ -73,12 +65,15 @@ class Observer:
             "cause": recipe.cause,
             "region": recipe.region,
             "cut_at": compiles.line_of(recipe.number),
-            "kind": "new" if change is None else "warm-up" if is_warm_up else change.kind,
+            "kind": change.kind if change else "new",
             "change": str(change or ""),
+            "is_inherited": bool(change and change.is_inherited),
             "lines": change.lines if change else [],
-            "remedy": recompiles.REMEDIES[change.kind] if change else "",
+            "is_users": bool(change and change.is_users),
+            "remedy": remedies.remedy_for(new),
         }
-        self._earlier.append((new, self._step))
+        if new.may_be_first_pass():
+            self._first_passes.append(program)
         self.programs.append(program)
         self.on_program(program)
         yield
@@ -89,6 +84,8 @@ class Observer:
 
     def export(self) -> dict[str, Any]:
         """As JSON."""
+        for program in self._first_passes if self._step else ():
+            program |= {"kind": "new", "change": "", "lines": [], "remedy": ""}
         return {
             "rank": job.process().rank,
             "is_cut_short": self.timeline.is_full,
@@ -100,10 +97,11 @@ class Observer:
 
 
 def _exported(event: timeline.Event) -> dict[str, Any]:
-    frames = _engine.frames(event.stack) if event.kind == "read" else []
+    frames = _engine.frames(event.stack) if event.kind in ("read", "input") else []
     return {
         **event._asdict(),
-        "lines": recompiles.lines_of(event.stack),
+        # A slow loader is not the fault of the progress bar that wraps it.
+        "lines": stacks.lines(frames) if event.kind == "input" else recompiles.lines_of(event.stack),
         "in_module": any(code.co_name == "_call_impl" for code, _ in frames),
     }
 

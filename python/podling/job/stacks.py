@@ -2,10 +2,10 @@
 
 import functools
 import os
-import site
+import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
 
@@ -18,7 +18,7 @@ _OURS = tuple(
     os.path.join(_PACKAGES, name, "") for name in ("podling", "podling_host", "torch_xla")
 )
 _CORE = (*_OURS, os.path.join(os.path.dirname(torch.__file__), ""), "<frozen")
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages())
+_INSTALLED = re.compile(r".*/(site|dist)-packages/")
 _STANDARD = sysconfig.get_path("stdlib")
 
 
@@ -27,7 +27,7 @@ def _distance(file: str) -> int:
     """0 for the user's files, 1 for libraries, 2 for Python, PyTorch and Podling."""
     if file.startswith(_CORE):
         return 2
-    return 1 if file.startswith(_INSTALLED) else 2 if file.startswith(_STANDARD) else 0
+    return 1 if _INSTALLED.match(file) else 2 if file.startswith(_STANDARD) else 0
 
 
 def walk(frame: FrameType | None) -> Iterator[Frame]:
@@ -37,7 +37,8 @@ def walk(frame: FrameType | None) -> Iterator[Frame]:
 
 
 def _show(frame: Frame) -> str:
-    return f"{frame[0].co_filename.removeprefix(os.path.join(os.getcwd(), ''))}:{frame[1]}"
+    file = _INSTALLED.sub("", frame[0].co_filename)
+    return f"{file.removeprefix(os.path.join(os.getcwd(), ''))}:{frame[1]}"
 
 
 def lines(frames: Iterable[Frame]) -> list[str]:
@@ -45,6 +46,12 @@ def lines(frames: Iterable[Frame]) -> list[str]:
     known = [(_distance(frame[0].co_filename), frame) for frame in frames]
     nearest = min([1, *(distance for distance, _ in known)])
     return [_show(frame) for distance, frame in known if distance == nearest]
+
+
+def blamed(frames: Sequence[Frame]) -> list[str]:
+    """The user's lines, after the innermost one if that is a library's."""
+    known = [frame for frame in frames if not is_core(frame[0])]
+    return [_show(it) for depth, it in enumerate(known) if depth == 0 or is_users(it[0])]
 
 
 def line(frames: Iterable[Frame] | None = None) -> str:

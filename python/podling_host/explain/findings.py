@@ -61,12 +61,16 @@ def _recompiles(programs: list[dict[str, Any]], breakdown: TimeBreakdown) -> Ite
     for program in programs:
         is_piece = program["kind"] in ("branch", "ops", "outputs") and program["number"] in pieces
         if program["kind"] not in ("new", "warm-up") and not is_piece:
-            groups[program["kind"], "".join(program["lines"][:1])].append(program)
+            kind = "shape" if program["kind"] in ("bucket", "last batch") else program["kind"]
+            groups[kind, "".join(program["lines"][:1])].append(program)
     for (kind, _), group in groups.items():
-        last, count = group[-1], len(group)
+        # One new shape may compile several programs, of which the first shows the cause.
+        causes = [it for it in group if not it["is_inherited"]] or group[:1]
+        last, count = causes[-1], len(group)
         # A few buckets of lengths are soon all compiled, and then cost nothing.
-        has_settled = 2 * last["step"] < breakdown.step_count and 4 * count < breakdown.step_count
-        if kind == "branch" or (count >= _REPEATS and not has_settled):
+        has_settled = max(2 * last["step"], 4 * len(causes)) < breakdown.step_count
+        is_own_branch = kind == "branch" and last["is_users"]
+        if is_own_branch or (len(causes) >= _REPEATS and not has_settled):
             seconds = sum(breakdown.compile_seconds.get(it["number"], 0) for it in group)
             change = last["change"].removesuffix(f", {''.join(last['lines'][:1])}")
             what = f"{counted(count, 'recompile')}{', the last' * (count > 1)} for: {change}"

@@ -61,7 +61,8 @@ def _findings(findings: list[dict[str, Any]]) -> str:
     items = "".join(
         f"<li><span class='cost'>{duration(it['seconds']) if it['seconds'] else ''}</span>"
         f"<code>{escape(it['line'])}</code> <b>{escape(it['what'])}</b>"
-        f"<br>{escape(it['remedy'])}</li>"
+        + "".join(f"<br>called from <code>{escape(line)}</code>" for line in it["callers"][:1])
+        + f"<br>{escape(it['remedy'])}</li>"
         for it in findings
     )
     nothing = "<p>Nothing found that needs changing.</p>"

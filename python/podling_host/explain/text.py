@@ -66,7 +66,7 @@ def render(facts: dict[str, Any]) -> str:
         [
             f"step {it['step']}{', warming up' * (it['kind'] == 'warm-up')}: {it['change']}"
             for it in facts["programs"]
-            if it["kind"] != "new"
+            if it["kind"] != "new" and not it["is_inherited"]
         ],
     )
     for title, key in (("Host reads", "reads"), ("Ops on the CPU", "fallbacks")):
