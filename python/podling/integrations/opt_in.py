@@ -10,6 +10,9 @@ from importlib.machinery import ModuleSpec
 from types import FrameType
 from typing import Any
 
+import torch
+
+from podling import _engine
 from podling.integrations import import_hooks
 from podling_host.base.environment import flag
 from podling_host.cluster import tpu_host
@@ -50,11 +53,16 @@ def is_wanted() -> bool:
     return _is_imported or any(map(flag, _VARIABLES)) or _has_tpu()
 
 
+def replaces_gpu() -> bool:
+    """Whether xla is in use or wanted, and PyTorch has no accelerator of its own."""
+    return (_engine.started() or is_wanted()) and not torch.accelerator.is_available()
+
+
 def _package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _is_library(frame: FrameType) -> bool:
+def is_library(frame: FrameType) -> bool:
     if _package_of(frame) in ("__main__", "__mp_main__"):
         return False
     return _package_of(frame) in _LIBRARIES or bool(_INSTALLED.search(frame.f_code.co_filename))
@@ -65,7 +73,7 @@ def loading_library() -> FrameType | None:
     caller = sys._getframe()
     while caller.f_back and _package_of(caller) == "podling":
         caller = caller.f_back
-    return caller if caller.f_code.co_name == "<module>" and _is_library(caller) else None
+    return caller if caller.f_code.co_name == "<module>" and is_library(caller) else None
 
 
 @import_hooks.patch("accelerate.utils.imports", "is_torch_xla_available")
@@ -83,7 +91,7 @@ def _note_importer(frame: FrameType | None) -> None:
     is_import = frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_NAME"]
     while frame.f_back and _package_of(frame) == "importlib":
         is_import, frame = True, frame.f_back
-    _is_imported |= is_import and not _is_library(frame)
+    _is_imported |= is_import and not is_library(frame)
 
 
 class _Spec(import_hooks.ObservedSpec):

@@ -1,5 +1,6 @@
 """`torch.xla`, through which checkpointing, `fork_rng` and autocast reach the device."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,22 +10,25 @@ import torch
 from podling import _engine
 from podling._engine import current_device as current_device
 from podling._engine import started as is_initialized  # noqa: F401
+from podling.runtime import amp as amp
 from podling.runtime import devices, memory, steps
 from podling.runtime.devices import device_count as device_count
 from podling.runtime.devices import index_of
-from podling.runtime.streams import Event, Stream, current_stream, stream  # noqa: F401
+from podling.runtime.streams import Event, Stream, current_stream, set_stream, stream  # noqa: F401
 
 Device = torch.device | str | int | None
 
 # torch.utils.checkpoint saves the generator only if this is true. Generators need no client.
 _initialized = True
+# By device: the peak when it was last reset, if less was in use. XLA cannot forget it.
+_stale_peaks: dict[int, int] = {}
 
 
 def is_available() -> bool:
     return True
 
 
-def is_bf16_supported() -> bool:
+def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
@@ -64,7 +68,24 @@ def memory_allocated(device: Device = None) -> int:
 
 
 def max_memory_allocated(device: Device = None) -> int:
-    return memory_stats(device)["allocated_bytes.all.peak"]
+    peak = memory_stats(device)["allocated_bytes.all.peak"]
+    if _stale_peaks.get(index_of(device)) == peak:
+        warnings.warn(
+            "max_memory_allocated: XLA cannot reset its peak, and the work since the reset has not "
+            "passed it, so this is only an upper bound. Measure smaller work first.",
+            stacklevel=2,
+        )
+    return peak
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    """Later peaks are exact once they pass the present one, and until then upper bounds."""
+    info = _memory_info(device)
+    peak = info["peak_bytes_used"]
+    _stale_peaks[index_of(device)] = peak if peak > info["bytes_used"] else -1
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
 
 
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated

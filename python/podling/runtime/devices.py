@@ -9,6 +9,7 @@ import torch
 from podling import _engine
 from podling.job import topology
 from podling.runtime import ranks, tpu_info
+from podling_host.base.environment import variable
 from podling_host.cluster import tpu_types
 
 
@@ -67,7 +68,11 @@ def index_of(device: torch.device | str | int | None) -> int:
     named = torch.device("xla", device) if isinstance(device, int) else torch.device(device)
     if named.type != "xla":
         raise ValueError(f"expected an xla device, got {named}")
-    return _engine.current_device() if named.index is None else named.index
+    if named.index is None:
+        return _engine.current_device()
+    # A launcher's process has one device, which a script for CUDA names by its local rank.
+    is_alias = named.index and str(named.index) == variable("LOCAL_RANK") and device_count() == 1
+    return 0 if is_alias else named.index
 
 
 def manual_seed(seed: int, device: torch.device | str | None = None) -> None:

@@ -76,6 +76,10 @@ def current_stream(device: Device = None) -> Stream:
     return Stream(device)
 
 
+def set_stream(stream: Stream) -> None:
+    pass
+
+
 @contextlib.contextmanager
 def stream(stream: Stream | None) -> Iterator[None]:
     yield

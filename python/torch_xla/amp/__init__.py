@@ -2,6 +2,7 @@
 
 import torch
 
+from podling.runtime.amp import GradScaler as GradScaler
 from torch_xla.amp import syncfree as syncfree
 
 
@@ -16,17 +17,3 @@ class autocast(torch.autocast):
         cache_enabled: bool = True,
     ) -> None:
         super().__init__(torch.device(device).type, dtype, enabled, cache_enabled)
-
-
-class GradScaler(torch.amp.GradScaler):
-    """Loss scaling for float16. With a fused or syncfree optimizer it never reads the device."""
-
-    def __init__(
-        self,
-        init_scale: float = 2.0**16,
-        growth_factor: float = 2.0,
-        backoff_factor: float = 0.5,
-        growth_interval: int = 2000,
-        enabled: bool = True,
-    ) -> None:
-        super().__init__("xla", init_scale, growth_factor, backoff_factor, growth_interval, enabled)

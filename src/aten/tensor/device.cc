@@ -30,6 +30,13 @@ c10::DeviceIndex device_count_bound() {
   return static_cast<c10::DeviceIndex>(std::min<int64_t>(count, INT8_MAX));
 }
 
+// A launcher's process has one device, which a script for CUDA names by its local rank.
+c10::DeviceIndex unaliased(c10::DeviceIndex index) {
+  const bool is_alias = index > 0 && graph::started_devices().size() <= 1 &&
+                        runtime::variable("LOCAL_RANK") == std::to_string(index);
+  return is_alias ? c10::DeviceIndex{0} : index;
+}
+
 // Each device runs its programs in order, so there is one stream and events have nothing to do.
 struct GuardImpl final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return c10::kXLA; }
@@ -81,10 +88,10 @@ struct Hooks final : at::XLAHooksInterface {
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override {
-    return default_generator(index < 0 ? current_device() : index);
+    return default_generator(index < 0 ? current_device() : unaliased(index));
   }
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
-    return make_generator(index < 0 ? current_device() : index);
+    return make_generator(index < 0 ? current_device() : unaliased(index));
   }
 };
 
@@ -94,7 +101,9 @@ const at::RegistererXLAHooksRegistry kHooks("torch_xla::detail::XLAHooks", at::X
 
 }  // namespace
 
-c10::DeviceIndex current_device() { return thread_index < 0 ? default_index.load() : thread_index; }
+c10::DeviceIndex current_device() {
+  return thread_index < 0 ? default_index.load() : unaliased(thread_index);
+}
 
 void set_default_device(c10::DeviceIndex index) {
   thread_index = index;
@@ -102,7 +111,9 @@ void set_default_device(c10::DeviceIndex index) {
 }
 
 c10::Device resolve(std::optional<c10::Device> device) {
-  const c10::DeviceIndex index = device && device->has_index() ? device->index() : current_device();
+  graph::client();  // which tells how many devices there are
+  const c10::DeviceIndex index =
+      device && device->has_index() ? unaliased(device->index()) : current_device();
   graph::device(index);
   return {c10::kXLA, index};
 }

@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge
 from podling.integrations.import_hooks import wrap
 from podling.integrations.pytorch import (  # noqa: F401
     checkpoint,
+    cuda,
     data_loader,
     dynamo,
     flex_attention,
@@ -17,6 +18,7 @@ from podling.integrations.pytorch import (  # noqa: F401
     profiler,
     rng,
     serialization,
+    sparse_gradients,
     storage,
     tensor,
 )

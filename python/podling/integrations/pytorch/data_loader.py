@@ -18,6 +18,7 @@ from podling.data.iteration import CountingIterator
 from podling.data.position import SharedState
 from podling.data.sharded import is_sharded
 from podling.diagnostics import timeline
+from podling.integrations import opt_in
 from podling.integrations.import_hooks import patch
 from podling.job import termination
 
@@ -68,6 +69,13 @@ def _time_as_input(original: Callable[[Any], Any], batches: Any) -> Any:
         return original(batches)
     finally:
         timeline.add_input(start)
+
+
+@patch("torch.utils.data.dataloader", "_BaseDataLoaderIter.__init__")
+def _skip_pinning(original: Callable[..., None], batches: Any, loader: DataLoader[Any]) -> None:
+    # An upload takes any memory, and PyTorch would warn that it has found no accelerator.
+    is_needless = loader.pin_memory and opt_in.replaces_gpu()
+    original(batches, replace(loader, pin_memory=False) if is_needless else loader)
 
 
 def _init_worker(trainer: int, init_fn: Callable[[int], None] | None, worker: int) -> None:

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from podling import _engine
 from podling.compile.dynamo import extract_compiled_graph
 from podling.integrations.import_hooks import on_import, patch
 from podling.runtime import device_module, rng
-from podling.runtime.devices import is_xla
+from podling.runtime.devices import index_of, is_xla
 
 
 @patch("torch", "_TorchCompileInductorWrapper.__call__")
@@ -27,8 +26,8 @@ def _bypass_inductor(original: Any, backend: Any, module: Any, inputs: Any, **op
 def _add_device_index(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     # Tracing would take "xla" and "xla:0" for two devices, and refuse to mix their tensors.
     tensor = original(*args, **kwargs)
-    if tensor.fake_device.type == "xla" and tensor.fake_device.index is None:
-        tensor.fake_device = torch.device("xla", _engine.current_device())
+    if tensor.fake_device.type == "xla":
+        tensor.fake_device = torch.device("xla", index_of(tensor.fake_device))
     return tensor
 
 

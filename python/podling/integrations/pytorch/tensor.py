@@ -28,6 +28,6 @@ def _type(original: Any, tensor: torch.Tensor, *arguments: Any, **options: Any) 
 
 @patch("torch", "Tensor.pin_memory")
 def _pin_memory(original: Any, tensor: torch.Tensor, *arguments: Any, **options: Any) -> Any:
-    if tensor.is_cpu and opt_in.is_wanted() and not torch.accelerator.is_available():
+    if tensor.is_cpu and opt_in.replaces_gpu():
         return tensor.clone()  # an upload takes any memory
     return original(tensor, *arguments, **options)
