@@ -6,6 +6,7 @@ Importing a library's file registers its patches, which docs/internals/patches.m
 from podling.integrations import (  # noqa: F401
     accelerate,
     composer,
+    default_device,
     diffusers,
     jax,
     lightning,
