@@ -1,6 +1,6 @@
 """Trains and samples a small GPT with the calls of a script for CUDA, which nanoGPT makes too.
 
-    gpt_for_cuda.py KIND FOLDER
+gpt_for_cuda.py KIND FOLDER
 """
 
 import os

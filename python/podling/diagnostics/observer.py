@@ -17,7 +17,6 @@ from podling.job import compiles, job, stacks
 from podling_host.explain.explanation import Explanation
 
 
-
 class Observer:
     def __init__(self) -> None:
         self.on_program: Callable[[dict[str, Any]], None] = lambda _program: None
@@ -101,7 +100,9 @@ def _exported(event: timeline.Event) -> dict[str, Any]:
     return {
         **event._asdict(),
         # A slow loader is not the fault of the progress bar that wraps it.
-        "lines": stacks.lines(frames) if event.kind == "input" else recompiles.lines_of(event.stack),
+        "lines": stacks.lines(frames)
+        if event.kind == "input"
+        else recompiles.lines_of(event.stack),
         "in_module": any(code.co_name == "_call_impl" for code, _ in frames),
     }
 

@@ -5,7 +5,10 @@ from podling.diagnostics.recompiles import OF_BATCHES, Summary
 
 # By the kind of change: why it compiles, and what to do where the line is the user's own.
 _GENERAL = {
-    "shape": ("Each new shape is a new program.", "Pad to a few sizes, as podling.PadCollator does."),
+    "shape": (
+        "Each new shape is a new program.",
+        "Pad to a few sizes, as podling.PadCollator does.",
+    ),
     "bucket": (
         "The batches are padded already, and each of their sizes compiles once.",
         "Fewer, larger sizes would compile less, and compute more.",
