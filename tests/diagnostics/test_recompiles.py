@@ -19,8 +19,8 @@ WIDTHS = itertools.count(41)  # so that no job finds another's programs compiled
 LIBRARY = """
 import torch
 
-def distinct(ids):
-    return ids.unique().float().mean().item()  # line 5
+def histogram(ids):
+    return ids.flatten().bincount().float().mean().item()  # line 5
 
 def resized(x, size):
     return torch.nn.functional.interpolate(x[None], size=size).mean()  # line 8
@@ -104,10 +104,10 @@ def test_a_batch_that_compiles_several_programs_is_one_finding_with_the_librarys
 
 @pytest.mark.long
 def test_a_padded_job_is_not_told_to_pad(library):
-    distinct = library("trl/trainer/dpo_trainer.py")["distinct"]
-    explanation = train([16, 32, 16, 64, 16, 48, 32], meter=lambda _, ids, hidden: distinct(ids))
+    histogram = library("trl/trainer/dpo_trainer.py")["histogram"]
+    explanation = train([16, 32, 16, 64, 16, 48, 32], meter=lambda _, ids, hidden: histogram(ids))
     found = {it.line: it.remedy for it in recompiles_in(explanation)}
-    assert "override its distinct()" in found.pop("trl/trainer/dpo_trainer.py:5")
+    assert "override its histogram()" in found.pop("trl/trainer/dpo_trainer.py:5")
     assert [it.partition(",")[0] for it in found.values()] == ["The batches are padded already"]
     assert "Pad to" not in str(explanation)
 

@@ -115,10 +115,12 @@ class Summary:
     def type_of(self, ref: int) -> Type:
         return self.inputs[~ref].type if ref < 0 else self.producers[ref][1]
 
-    def passes_on(self, kind: Type) -> bool:
+    def passes_on(self, kind: Type, to: "Summary") -> bool:
         """Whether a later program's input of this type may have its size from this one's change."""
         if self.change is None or self.change.kind not in _SIZES:
             return False
+        if self.change.kind == "growth" and self.has_grad != to.has_grad:
+            return False  # what grows in an evaluation does not reach the training
         batch = range(-len(self.inputs), 0) if self.change.kind in OF_BATCHES else ()
         return any(self.type_of(ref) == kind for ref in (*self.recipe.outputs, *batch))
 
@@ -201,10 +203,10 @@ def _other_input(old: Summary, new: Summary, ref: int, op: Op, earlier: list[Sum
             if name == "cat" and results == [after] and before in map(it.type_of, operands):
                 return Change("growth", f"cat makes a tensor grow, {what}", stack)
     for it in reversed(earlier):
-        if it.change and it.work is not old.work and it.passes_on(after):
-            # The program that made it need not have been compiled again for this step.
-            if it in since or it.change.kind in ("mask", "size"):
-                return dataclasses.replace(it.change, is_inherited=True)
+        # A size that the device's work sets may come from a program that was compiled long ago.
+        is_candidate = it.change and (it in since or it.change.kind in ("mask", "size"))
+        if it.change and is_candidate and it.work is not old.work and it.passes_on(after, new):
+            return dataclasses.replace(it.change, is_inherited=True)
     shapes = old.work.shapes.setdefault(~ref, set())
     shapes |= {tuple(before[1]), tuple(after[1])}
     return Change(_kind_of(shapes), f"input {~ref}, {what}", op[4])

@@ -26,7 +26,7 @@ _GENERAL = {
         "Zero the unwanted elements with torch.where instead.",
     ),
     "size": (
-        "This size comes from a Python number that changes.",
+        "This size follows a Python number or a count that changes.",
         "Select from a fixed size with a mask, such as torch.arange(size) < n.",
     ),
     "dtype": ("Each dtype is a program.", "Convert the tensor, so that it has one in every step."),

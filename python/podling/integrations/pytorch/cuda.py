@@ -19,7 +19,8 @@ _ACCELERATOR: dict[str, Callable[..., Any]] = {
     "current_device_index": device_module.current_device,
     "set_device_index": device_module.set_device,
     "get_memory_info": device_module.mem_get_info,
-} | {
+}
+_ACCELERATOR |= {
     name: getattr(device_module, name)
     for name in (
         "current_stream",
