@@ -1,10 +1,11 @@
 #include "hlo/ops/loop.h"
 
 namespace podling::hlo {
+namespace {
 
-Values counted_loop(int64_t count, const Values& initial,
-                    const std::function<Values(const Value& step, const Values& state)>& body) {
-  if (count == 0) return initial;
+using Body = std::function<Values(const Value& step, const Values& state)>;
+
+Values loop_until(const Operand& count, const Values& initial, const Body& body) {
   Values state = initial;
   state.push_back(scalar(0, kI32));
   state = while_loop(
@@ -16,6 +17,16 @@ Values counted_loop(int64_t count, const Values& initial,
       });
   state.pop_back();
   return state;
+}
+
+}  // namespace
+
+Values counted_loop(int64_t count, const Values& initial, const Body& body) {
+  return count == 0 ? initial : loop_until(count, initial, body);
+}
+
+Values counted_loop(const Value& count, const Values& initial, const Body& body) {
+  return loop_until(count, initial, body);
 }
 
 }  // namespace podling::hlo
