@@ -23,7 +23,16 @@ at::Tensor padded(const at::Tensor& tensor, int64_t rows) {
   return at::constant_pad_nd(tensor, margins);
 }
 
+runtime::HostArray host_copy(const at::Tensor& tensor) {
+  const Cell cell = look_up_cell(tensor);
+  // A replay has another value here.
+  const bool is_known = cell.matches(tensor) && cell.value->data && Recorder::active() == nullptr;
+  return is_known ? cell.value->data->host() : runtime::HostArray();
+}
+
 }  // namespace
+
+bool is_on_host(const at::Tensor& tensor) { return host_copy(tensor).bytes != nullptr; }
 
 int64_t held_rows(const at::Tensor& tensor) {
   Cell cell = look_up_cell(tensor);
@@ -40,12 +49,8 @@ at::Tensor with_spare_rows(const at::Tensor& tensor, int64_t rows) {
   const int64_t held = std::min(held_rows(tensor), rows);
   at::Tensor all = tensor.as_strided(sizes_with(tensor, held), tensor.strides());
   if (held == rows) return all;
-  // What has not been uploaded yet is padded by the host. A replay has another value here.
-  const Cell cell = look_up_cell(all);
-  if (cell.matches(all) && cell.value->data && Recorder::active() == nullptr) {
-    if (const runtime::HostArray host = cell.value->data->host(); host.bytes) {
-      return upload(padded(as_tensor(host).to(all.scalar_type()), rows), all.device());
-    }
+  if (const runtime::HostArray host = host_copy(all); host.bytes) {
+    return upload(padded(as_tensor(host).to(all.scalar_type()), rows), all.device());
   }
   return padded(all, rows);
 }
