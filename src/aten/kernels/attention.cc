@@ -4,6 +4,7 @@
 // fail.
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_fused_sdp_choice_cpu_dispatch.h>
 #include <ATen/ops/_scaled_dot_product_efficient_attention.h>
@@ -13,9 +14,11 @@
 #include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
+#include <cmath>
 #include <limits>
 
 #include "aten/tensor/dtype.h"
+#include "graph/cache.h"
 #include "graph/engine.h"
 #include "ops/core/backend.h"
 #include "ops/nn/attention_in_blocks.h"
@@ -98,9 +101,35 @@ Mask additive(const Mask& mask, const at::Tensor& query) {
       .masked_fill_(mask->logical_not(), -std::numeric_limits<double>::infinity());
 }
 
+double usual_scale(const at::Tensor& query) {
+  return 1 / std::sqrt(static_cast<double>(query.size(-1)));
+}
+
+// A kernel holds its scale as a constant. So does a program, for the usual one and for the first
+// other that such queries come with. Any further scale is on a schedule, and goes into the queries.
+bool is_constant(double scale, const at::Tensor& query) {
+  if (at::isTensorSubclassLike(query) || !query.is_floating_point() || query.dim() < 2 ||
+      query.numel() == 0 || scale == 1 ||
+      static_cast<float>(scale) == static_cast<float>(usual_scale(query))) {
+    return true;
+  }
+  using First = std::shared_ptr<const double>;
+  constexpr size_t kMostShapes = 1024;
+  static auto& firsts = graph::immortal<graph::Cache<hlo::Ints, First>>(kMostShapes);
+  hlo::Ints key = query.sizes().vec();
+  key.push_back(static_cast<int64_t>(query.scalar_type()));
+  if (const First first = firsts.find(key)) return *first == scale;
+  firsts.insert(std::move(key), std::make_shared<const double>(scale));
+  return true;
+}
+
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const Mask& mask, double dropout, bool is_causal, std::optional<double> scale,
                      bool enable_gqa) {
+  if (scale && !is_constant(*scale, query)) {
+    return attention(query.mul(*scale / usual_scale(query)), key, value, mask, dropout, is_causal,
+                     std::nullopt, enable_gqa);
+  }
   const auto is_float = [](const at::Tensor& x) { return x.scalar_type() == c10::kFloat; };
   if (uses_bfloat16() && is_float(query) && is_float(key) && is_float(value)) {
     return attention(query.to(c10::kBFloat16), key.to(c10::kBFloat16), value.to(c10::kBFloat16),

@@ -144,9 +144,12 @@ LOWER("masked_scatter_backward", {.without_meta = true})(Value grad, Value mask,
   return reshape(select(position < count.numel(), picked, 0), sizes);
 };
 
-LOWER("nonzero_static", {.without_meta = true})(Value x, int64_t size, int64_t fill) {
+LOWER("nonzero_static", {.without_meta = true})(Value x, int64_t size, Scalar fill) {
   require(size >= 0, "the size is negative");
-  return coordinates_of(convert(x, kBool), size, fill);
+  if (const auto usual = fill.constant())
+    return coordinates_of(convert(x, kBool), size, usual->integer);
+  const Value found = coordinates_of(convert(x, kBool), size, -1);
+  return select(found < 0, fill.cast(kI64), found);
 };
 
 LOWER("repeat_interleave.Tensor", {.without_meta = true})(Value repeats, int64_t output_size) {

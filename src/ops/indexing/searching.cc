@@ -122,17 +122,21 @@ Value whole_times(const Value& dividend, const Value& divisor) {
   return convert(nearest, kI32) - convert(nearest * divisor > dividend, kI32);
 }
 
-LOWER("histc", kChecksItself)(Wide x, int64_t bins, double from, double to) {
+LOWER("histc", kChecksItself)(Wide x, int64_t bins, Scalar from, Scalar to) {
   // The CPU refuses integers, but libraries count experts with them on every accelerator.
   if (is_integer(x.dtype())) x = {convert(x, kF32), x.narrow};
   require_float(x);
-  require(bins > 0 && from <= to, "expected at least one bin, and a rising range");
-  const bool from_data = from == to && x.numel() > 0;
-  const auto edge = [&](double number) {
-    return convert(scalar(number, is_float(x.narrow) ? x.narrow : kF32), x.dtype());
+  require(bins > 0, "expected at least one bin");
+  const auto is_open = [has_data = x.numel() > 0](double first, double last) {
+    require(first <= last, "torch.histc: max must be larger than min");
+    return first == last && has_data;
   };
-  Value low = from_data ? min(x, all_dims(x)) : edge(from);
-  Value high = from_data ? max(x, all_dims(x)) : edge(to);
+  const Value from_data = derive(is_open, from, to).cast(kBool);
+  const auto edge = [&](const Scalar& number) {
+    return convert(number.cast(is_float(x.narrow) ? x.narrow : kF32), x.dtype());
+  };
+  Value low = select(from_data, min(x, all_dims(x)), edge(from));
+  Value high = select(from_data, max(x, all_dims(x)), edge(to));
   assert_all(is_finite(low) & is_finite(high),
              {DeviceAssert::kRuntimeError, "the range is not finite"});
   const Value margin = convert(low == high, x.dtype());

@@ -49,9 +49,17 @@ LOWER("topk", {.layout = Traits::kContiguous})(Value x, int64_t k, Dim dim, bool
   return Values{gather_along(x, dim, positions), positions};
 };
 
-LOWER("kthvalue")(Value x, int64_t k, Dim dim) {
+LOWER("kthvalue")(Value x, Scalar k, Dim dim) {
   require_numbers(x);
-  return sliced(sorted_with_positions(x, dim), dim, k - 1, k);
+  const auto from_zero = [size = x.size(dim), dim = dim.value](double given) {
+    require(given >= 1 && given <= static_cast<double>(size),
+            "kthvalue(): selected number k out of range for dimension {}", dim);
+    return given - 1;
+  };
+  const Value rank = derive(from_zero, k).cast(position_dtype(x.size(dim)));
+  const Values sorted = sorted_with_positions(x, dim);
+  return Values{dynamic_slice_in_dim(sorted[0], dim, rank, 1),
+                dynamic_slice_in_dim(sorted[1], dim, rank, 1)};
 };
 
 // The lower of two middle elements. A NaN that is not ignored is the median.

@@ -7,7 +7,7 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kContiguous{.layout = Traits::kContiguous};
+constexpr Traits kOrder{.layout = Traits::kContiguous, .constant_if = is_special_order};
 
 // [..., row of a, row of b, feature].
 Value differences(const Value& a, const Value& b) {
@@ -16,7 +16,7 @@ Value differences(const Value& a, const Value& b) {
   return unsqueeze(a, a.rank() - 1) - unsqueeze(b, b.rank() - 2);
 }
 
-Value distances(const Value& a, const Value& b, double p) {
+Value distances(const Value& a, const Value& b, const Scalar& p) {
   const Value gaps = differences(a, b);
   const int64_t feature = gaps.rank() - 1;
   if (gaps.size(feature) == 0) return sum(gaps, {feature});
@@ -24,16 +24,17 @@ Value distances(const Value& a, const Value& b, double p) {
 }
 
 // The derivative of a p-norm by each element.
-Value slopes(const Value& gaps, const Value& norm, double p) {
-  if (p == 0) return full_like(gaps, 0);
-  if (p == 2) return select(norm == 0, 0, gaps / norm);
+Value slopes(const Value& gaps, const Value& norm, const Scalar& p) {
+  if (p.is(0)) return full_like(gaps, 0);
+  if (p.is(2)) return select(norm == 0, 0, gaps / norm);
   Value sign = convert(gaps > 0, gaps.dtype()) - convert(gaps < 0, gaps.dtype());
-  if (p == 1) return sign;
-  if (p == kInf) return select(abs(gaps) == norm, sign, 0);
-  return select((norm == 0) | (gaps == 0), 0, sign * pow(abs(gaps) / norm, p - 1));
+  if (p.is(1)) return sign;
+  if (p.is(kInf)) return select(abs(gaps) == norm, sign, 0);
+  return select((norm == 0) | (gaps == 0), 0,
+                sign * pow(abs(gaps) / norm, p.cast(gaps.dtype()) - 1));
 }
 
-Value gradient_of_first(const Value& grad, const Value& a, const Value& b, double p,
+Value gradient_of_first(const Value& grad, const Value& a, const Value& b, const Scalar& p,
                         const Value& norms) {
   const Value gaps = differences(a, b);
   const Value terms =
@@ -41,9 +42,9 @@ Value gradient_of_first(const Value& grad, const Value& a, const Value& b, doubl
   return sum(terms, {gaps.rank() - 2});
 }
 
-LOWER("_cdist_forward", kContiguous)(Value a, Value b, double p) { return distances(a, b, p); };
+LOWER("_cdist_forward", kOrder)(Value a, Value b, Scalar p) { return distances(a, b, p); };
 
-LOWER("_cdist_backward", kContiguous)(Value grad, Value a, Value b, double p, Value norms) {
+LOWER("_cdist_backward", kOrder)(Value grad, Value a, Value b, Scalar p, Value norms) {
   if (grad.numel() == 0 || a.numel() == 0) return full_like(a, 0);
   return gradient_of_first(grad, a, b, p, norms);
 };
@@ -58,12 +59,12 @@ Value pair_positions(int64_t n) {
   return select(i == j, n * (n - 1) / 2, position);
 }
 
-LOWER("_pdist_forward", kContiguous)(Value x, double p) {
+LOWER("_pdist_forward", kOrder)(Value x, Scalar p) {
   return scatter(full(result_type().shape, 0, x.dtype()), {0}, {pair_positions(x.size(0))},
                  distances(x, x, p), [](const Value&, const Value& update) { return update; });
 };
 
-LOWER("_pdist_backward", kContiguous)(Value grad, Value x, double p, Value norms) {
+LOWER("_pdist_backward", kOrder)(Value grad, Value x, Scalar p, Value norms) {
   const Value positions = pair_positions(x.size(0));
   const auto square = [&](const Value& list) {
     return gather(pad(list, 0, {0}, {1}), {0}, {positions});

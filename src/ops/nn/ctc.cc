@@ -7,7 +7,8 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kChecksItself{.without_meta = true};
+constexpr Traits kChecksItself{.without_meta = true,
+                               .constant_if = [](double blank) { return blank == 0; }};
 constexpr double kNever = -std::numeric_limits<double>::infinity();
 
 Value base_for(const Value& largest) { return select(largest == kNever, 0, largest); }
@@ -26,17 +27,21 @@ Value shifted(const Value& x, int64_t by, const Operand& fill) {
 // A sample's states are its labels, with a blank before, between and after them.
 struct Lattice {
   Lattice(const Wide& log_probs, const Value& targets, const Value& input_lengths,
-          const Value& target_lengths, int64_t blank) {
+          const Value& target_lengths, const Scalar& blank_label) {
     require(log_probs.narrow == kF32 || log_probs.narrow == kF64, "expected float32 or float64");
     require(log_probs.rank() == 3 && log_probs.numel() > 0 && targets.numel() > 0,
             "expected [frames, batch, classes], and labels");
     const int64_t batch = log_probs.size(1);
-    require(blank >= 0 && blank < log_probs.size(2), "blank must be in label range");
     require(input_lengths.numel() == batch && target_lengths.numel() == batch,
             "expected two lengths for each sample");
     require(targets.rank() == 1 || (targets.rank() == 2 && targets.size(0) == batch),
             "expected a row of labels for each sample, or all in one");
     require_index_dtype(targets);
+    const auto in_range = [classes = static_cast<double>(log_probs.size(2))](double label) {
+      require(label >= 0 && label < classes, "blank must be in label range");
+      return label;
+    };
+    const Value blank = derive(in_range, blank_label).cast(targets.dtype());
     frames = convert(reshape(input_lengths, {batch, 1}), kI32);
     const Value count = convert(reshape(target_lengths, {batch, 1}), kI32);
     assert_all((frames >= 0) & (frames <= log_probs.size(0)),
@@ -101,7 +106,7 @@ struct Lattice {
 };
 
 LOWER("_ctc_loss.Tensor", kChecksItself)
-(Wide log_probs, Value targets, Value input_lengths, Value target_lengths, int64_t blank) {
+(Wide log_probs, Value targets, Value input_lengths, Value target_lengths, Scalar blank) {
   const Lattice it(log_probs, targets, input_lengths, target_lengths, blank);
   const Values paths = it.paths(/*is_forward=*/true);
   const Value& alpha = paths[0];
@@ -119,7 +124,7 @@ LOWER("_ctc_loss.Tensor", kChecksItself)
 // As PyTorch's, it is the gradient of the scores from which log_softmax has made `log_probs`.
 LOWER("_ctc_loss_backward.Tensor", kChecksItself)
 (Wide grad, Wide log_probs, Value targets, Value input_lengths, Value target_lengths, Wide losses,
- Wide alpha, int64_t blank, bool zero_infinity) {
+ Wide alpha, Scalar blank, bool zero_infinity) {
   const Lattice it(log_probs, targets, input_lengths, target_lengths, blank);
   const Value both = transpose(alpha, {1, 0, 2}) + it.paths(/*is_forward=*/false)[0];
   // Every path passes one state in each frame.

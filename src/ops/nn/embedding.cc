@@ -1,12 +1,13 @@
 // Tables of rows that are looked up by id, singly or in bags.
-#include <cmath>
-
 #include "ops/indexing/indices.h"
+#include "ops/linalg/norm.h"
 
 namespace podling::ops {
 namespace {
 
-constexpr Traits kChecksItself{.without_meta = true};
+// A padding_idx of -1 is none.
+constexpr Traits kChecksItself{.without_meta = true,
+                               .constant_if = [](double id) { return id < 0; }};
 
 // A value for each row, broadcast along it.
 Value per_row(const Value& x) { return unsqueeze(x, x.rank()); }
@@ -22,10 +23,10 @@ LOWER("embedding", kChecksItself)(Value weight, Value ids) {
 };
 
 LOWER("embedding_dense_backward", kChecksItself)
-(Wide grad, Value ids, int64_t rows, int64_t padding, bool scale_by_frequency) {
+(Wide grad, Value ids, int64_t rows, Scalar padding, bool scale_by_frequency) {
   require_index_dtype(ids);
   Value each = reshape(grad, concat(ids.shape(), {grad.size(-1)}));
-  if (padding >= 0) each = select(per_row(ids == padding), 0, each);
+  if (!padding.constant()) each = select(per_row(ids == padding.cast(ids.dtype())), 0, each);
   Value total = add_rows(rows, ids, each);
   if (scale_by_frequency) {
     total = total / per_row(convert(maximum(occurrences(ids, rows), 1), total.dtype()));
@@ -33,19 +34,14 @@ LOWER("embedding_dense_backward", kChecksItself)
   return convert(total, grad.narrow);
 };
 
-Value norm_of_rows(const Value& rows, double p) {
-  require(p > 0, "the norm's order must be positive");
-  const Ints last = {rows.rank() - 1};
-  if (std::isinf(p)) return max(abs(rows), last, kKeepDim);
-  return pow(sum(pow(abs(rows), p), last, kKeepDim), 1 / p);
-}
-
-LOWER("embedding_renorm_", kChecksItself)(Value weight, Value ids, Scalar max_norm, double p) {
+LOWER("embedding_renorm_", {.without_meta = true, .constant_if = is_special_order})
+(Value weight, Value ids, Scalar max_norm, Scalar p) {
   require_float(weight);
   require(weight.rank() == 2, "the weight must be a matrix");
   const Value index = wrapped(ids, weight.size(0));
   const Value rows = convert(gather(weight, {0}, {index}), math_dtype(weight.dtype()));
-  const Value norm = convert(convert(norm_of_rows(rows, p), weight.dtype()), rows.dtype());
+  const Value norm =
+      convert(convert(vector_norm(rows, p, {rows.rank() - 1}), weight.dtype()), rows.dtype());
   const Value limit = max_norm.as(rows.dtype());
   const Value scaled = select(norm > limit, rows * (limit / (norm + 1e-7)), rows);
   return scatter(weight, {0}, {index}, convert(scaled, weight.dtype()), overwrite);
@@ -87,7 +83,7 @@ Values largest_in_bags(const Value& rows, const Value& ids, const Value& bag, co
 
 LOWER("_embedding_bag _embedding_bag_forward_only", kChecksItself)
 (Value weight, Value ids, Value offsets, Unused /*scale_by_frequency*/, int64_t mode,
- Unused /*sparse*/, std::optional<Wide> id_weights, bool includes_end, int64_t padding) {
+ Unused /*sparse*/, std::optional<Wide> id_weights, bool includes_end, Scalar padding) {
   require_float(weight);
   require_index_dtype(offsets);
   const int64_t bags = offsets.numel() - (includes_end ? 1 : 0);
@@ -104,7 +100,7 @@ LOWER("_embedding_bag _embedding_bag_forward_only", kChecksItself)
   }
   const Value bag_of_id = segment_of_each(offsets, ids.numel()) - 1;
   // Scatters drop what is sent past the last bag.
-  const Value bag = select(ids == padding, bags, bag_of_id);
+  const Value bag = select(ids == padding.cast(ids.dtype()), bags, bag_of_id);
   const Value sizes = occurrences(bag, bags);
   Values pooled = mode == kMax ? largest_in_bags(rows, ids, bag, sizes)
                                : Values{add_rows(bags, bag, rows), sizes};
@@ -117,7 +113,7 @@ LOWER("_embedding_bag _embedding_bag_forward_only", kChecksItself)
 LOWER("_embedding_bag_backward", kChecksItself)
 (Wide grad, Value ids, Unused /*offsets*/, Value bag, Value sizes, Value largest, int64_t rows,
  bool scale_by_frequency, int64_t mode, Unused /*sparse*/, std::optional<Wide> id_weights,
- int64_t padding) {
+ Scalar padding) {
   require(bag.shape() == ids.shape(), "expected each id's bag");
   require(!scale_by_frequency, "scale_grad_by_freq has no lowering for bags");
   if (mode == kMax) {
@@ -129,14 +125,15 @@ LOWER("_embedding_bag_backward", kChecksItself)
       mode == kMean ? grad / per_row(convert(maximum(sizes, 1), grad.dtype())) : grad;
   Value each = gather(share, {0}, {bag});
   if (id_weights) each = each * per_row(*id_weights);
-  return convert(add_rows(rows, ids, select(per_row(ids == padding), 0, each)), grad.narrow);
+  return convert(add_rows(rows, ids, select(per_row(ids == padding.cast(ids.dtype())), 0, each)),
+                 grad.narrow);
 };
 
 LOWER("_embedding_bag_per_sample_weights_backward", kChecksItself)
-(Wide grad, Wide weight, Value ids, Unused /*offsets*/, Value bag, int64_t mode, int64_t padding) {
+(Wide grad, Wide weight, Value ids, Unused /*offsets*/, Value bag, int64_t mode, Scalar padding) {
   require(mode == kSum && bag.shape() == ids.shape(), "expected mode 'sum' and each id's bag");
   const Value products = sum(gather(grad, {0}, {bag}) * gather(weight, {0}, {ids}), {1});
-  return convert(select(ids == padding, 0, products), grad.narrow);
+  return convert(select(ids == padding.cast(ids.dtype()), 0, products), grad.narrow);
 };
 
 }  // namespace

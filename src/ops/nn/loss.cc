@@ -14,7 +14,7 @@ Value reduced(const Value& losses, int64_t reduction) {
 // Class labels, against scores that have the classes in dimension 1, or 0 if that is the only one.
 struct Labels {
   Labels(const Wide& scores, Value target, const std::optional<Wide>& class_weights,
-         int64_t ignore_index)
+         const Value& ignore_index)
       : dim(scores.rank() > 1 ? 1 : 0) {
     require_float(scores);
     require(target.dtype() == kI64 || (target.dtype() == kU8 && scores.rank() <= 2),
@@ -42,10 +42,14 @@ struct Labels {
   Value chosen;                      // for each score
 };
 
-LOWER("nll_loss_forward nll_loss2d_forward", {.layout = Traits::kContiguous})
+// The usual ignore_index is no class, and is worth no argument.
+constexpr Traits kLabelled{.layout = Traits::kContiguous,
+                           .constant_if = [](double ignored) { return ignored < 0; }};
+
+LOWER("nll_loss_forward nll_loss2d_forward", kLabelled)
 (Wide scores, Value target, std::optional<Wide> class_weights, int64_t reduction,
- int64_t ignore_index) {
-  const Labels labels(scores, target, class_weights, ignore_index);
+ Scalar ignore_index) {
+  const Labels labels(scores, target, class_weights, ignore_index.cast(kI64));
   assert_all(labels.in_range | ~labels.counted,
              {DeviceAssert::kIndexError,
               format("a target is out of bounds for {} classes", scores.size(labels.dim))});
@@ -56,10 +60,10 @@ LOWER("nll_loss_forward nll_loss2d_forward", {.layout = Traits::kContiguous})
   return Values{reduction == kMean ? total / total_weight : total, total_weight};
 };
 
-LOWER("nll_loss_backward nll_loss2d_backward", {.layout = Traits::kContiguous})
+LOWER("nll_loss_backward nll_loss2d_backward", kLabelled)
 (Wide grad, Wide scores, Value target, std::optional<Wide> class_weights, int64_t reduction,
- int64_t ignore_index, Wide total_weight) {
-  const Labels labels(scores, target, class_weights, ignore_index);
+ Scalar ignore_index, Wide total_weight) {
+  const Labels labels(scores, target, class_weights, ignore_index.cast(kI64));
   const Value each = -(reduction == kMean ? grad / total_weight : grad) * labels.weights;
   return select(labels.chosen, unsqueeze(reshape(each, labels.weights.shape()), labels.dim), 0);
 };
@@ -157,7 +161,7 @@ struct Margins {
   Margins(const Wide& x, const Value& target, int64_t power, const Scalar& margin,
           const std::optional<Wide>& class_weights)
       : scores{as_rows(x), x.narrow},
-        labels(scores, reshape(target, {scores.size(0)}), class_weights, -1) {
+        labels(scores, reshape(target, {scores.size(0)}), class_weights, scalar(-1, kI64)) {
     require(target.dtype() == kI64 && target.rank() <= 1, "expected a vector of int64 labels");
     require(power == 1 || power == 2, "p must be 1 or 2");
     assert_all(labels.in_range, {DeviceAssert::kRuntimeError, "target out of range"});

@@ -75,14 +75,14 @@ Values only_wanted(Values gradients, const Ints& wanted) {
 
 Values batch_norm(const Wide& x, const Optional& weight, const Optional& bias,
                   const std::optional<InOut>& running_mean, const std::optional<InOut>& running_var,
-                  bool training, const Scalar& momentum, double eps) {
+                  bool training, const Scalar& momentum, const Scalar& eps) {
   require(x.numel() > 0 && running_mean.has_value() == running_var.has_value(), "bad statistics");
   const DType stats = parameter_dtype(x, {weight, bias, running_mean, running_var});
   result_type(1).dtype = result_type(2).dtype = stats;
   if (!training) {
     require_float(x);
     require(running_mean.has_value(), "evaluation needs running statistics");
-    const Value scale = rsqrt(per_channel(*running_var, x) + eps);
+    const Value scale = rsqrt(per_channel(*running_var, x) + eps.cast(x.dtype()));
     const Value none = full({0}, 0, stats);
     return {channel_affine((x - per_channel(*running_mean, x)) * scale, weight, bias), none, none};
   }
@@ -95,41 +95,45 @@ Values batch_norm(const Wide& x, const Optional& weight, const Optional& bias,
     running_var->assign(rate * (variance * (count / (count - 1))) +
                         (1 - rate) * per_channel(*running_var, x));
   }
-  const Value scale = rsqrt(variance + eps);
+  const Value scale = rsqrt(variance + eps.cast(x.dtype()));
   return {channel_affine((x - center) * scale, weight, bias), reshape(center, {x.size(1)}),
           reshape(scale, {x.size(1)})};
 }
 
-constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
-constexpr Traits kContiguous{.layout = Traits::kContiguous};
+// Nearly every model has one of these, which are not worth an argument for each layer.
+bool is_usual_eps(double eps) { return eps == 1e-5 || eps == 1e-6 || eps == 1e-12; }
+
+constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst, .constant_if = is_usual_eps};
+constexpr Traits kContiguous{.layout = Traits::kContiguous, .constant_if = is_usual_eps};
 
 LOWER("native_batch_norm _native_batch_norm_legit", kLikeInput)
 (Wide x, Optional weight, Optional bias, std::optional<InOut> running_mean,
- std::optional<InOut> running_var, bool training, Scalar momentum, double eps) {
+ std::optional<InOut> running_var, bool training, Scalar momentum, Scalar eps) {
   return batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps);
 };
 
 LOWER("_native_batch_norm_legit.no_stats", kLikeInput)
-(Wide x, Optional weight, Optional bias, bool training, Scalar momentum, double eps) {
+(Wide x, Optional weight, Optional bias, bool training, Scalar momentum, Scalar eps) {
   return batch_norm(x, weight, bias, {}, {}, training, momentum, eps);
 };
 
 // The last result is cuDNN's workspace.
 LOWER("_batch_norm_with_update", kLikeInput)
 (Wide x, Optional weight, Optional bias, InOut running_mean, InOut running_var, Scalar momentum,
- double eps) {
+ Scalar eps) {
   Values results = batch_norm(x, weight, bias, running_mean, running_var, true, momentum, eps);
   results.push_back(full({0}, 0, kU8));
   return results;
 };
 
-LOWER("native_batch_norm_backward batch_norm_backward", {.layout = Traits::kChannelsLastIfAny})
+LOWER("native_batch_norm_backward batch_norm_backward",
+      {.layout = Traits::kChannelsLastIfAny, .constant_if = is_usual_eps})
 (Wide grad, Wide x, Optional weight, Optional running_mean, Optional running_var,
- Optional saved_mean, Optional saved_scale, bool training, double eps, Ints wanted) {
+ Optional saved_mean, Optional saved_scale, bool training, Scalar eps, Ints wanted) {
   const Ints dims = other_dims(x.rank(), {1});
   const Value center = per_channel((training ? saved_mean : running_mean).value(), x);
   const Value scale = training ? per_channel(saved_scale.value(), x)
-                               : rsqrt(per_channel(running_var.value(), x) + eps);
+                               : rsqrt(per_channel(running_var.value(), x) + eps.cast(x.dtype()));
   const Value normalized = (x - center) * scale;
   const Value gain = weight ? scale * per_channel(*weight, x) : scale;
   const Value dx = training ? through_moments(grad, normalized, gain, dims) : grad * gain;
@@ -143,11 +147,11 @@ Ints last_dims(const Value& x, const Ints& shape) {
 }
 
 LOWER("native_layer_norm", kContiguous)
-(Wide x, Ints shape, Optional weight, Optional bias, double eps) {
+(Wide x, Ints shape, Optional weight, Optional bias, Scalar eps) {
   require(product(shape) > 0, "there is nothing to normalize");
   result_type(1).dtype = result_type(2).dtype = parameter_dtype(x, {weight, bias});
   const auto [center, variance] = moments(x, last_dims(x, shape));
-  const Value scale = rsqrt(variance + eps);
+  const Value scale = rsqrt(variance + eps.cast(x.dtype()));
   Value y = rescale(x - center, scale);
   if (weight) y = y * *weight;
   return Values{bias ? y + *bias : y, center, scale};
@@ -173,11 +177,11 @@ Value in_groups(const Value& x, int64_t groups) {
 }
 
 LOWER("native_group_norm", kLikeInput)
-(Wide x, Optional weight, Optional bias, Unused, Unused, Unused, int64_t groups, double eps) {
+(Wide x, Optional weight, Optional bias, Unused, Unused, Unused, int64_t groups, Scalar eps) {
   result_type(1).dtype = result_type(2).dtype = parameter_dtype(x, {weight, bias});
   const Value grouped = in_groups(x, groups);
   const auto [center, variance] = moments(grouped, other_dims(grouped.rank(), {0, 1}));
-  const Value scale = rsqrt(variance + eps);
+  const Value scale = rsqrt(variance + eps.cast(x.dtype()));
   return Values{channel_affine(reshape((grouped - center) * scale, x.shape()), weight, bias),
                 center, scale};
 };

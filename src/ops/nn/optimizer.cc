@@ -161,9 +161,10 @@ LOWER("_amp_foreach_non_finite_check_and_unscale_", kUpdate)(InOuts grads, InOut
 };
 
 LOWER("_amp_update_scale_", kUpdate)(Value scale, InOut successes, Value found_inf, Scalar growth,
-                                     Scalar backoff, int64_t interval) {
+                                     Scalar backoff, Scalar period) {
   require(scale.dtype() == kF32 && found_inf.dtype() == kF32 && successes.dtype() == kI32,
           "expected float32 and an int32 tracker");
+  const Value interval = period.as(kI32);
   const Value overflowed = reshape(found_inf, {}) != 0;
   const Value count = reshape(successes, {}) + 1;
   const Value grown = scale * growth.as(kF32);

@@ -204,10 +204,12 @@ Value max_unpool(const Value& x, const Value& indices, const Ints& sizes) {
 
 // What each window's sum is divided by. Padding that only ceil_mode adds never counts.
 Value divisor(const Value& x, const Ints& pooled, const Window& w, int64_t count,
-              bool count_padding, std::optional<int64_t> chosen) {
-  require(chosen != 0, "the divisor is zero");
-  Value total = scalar(chosen.value_or(1), x.dtype());
-  if (chosen) return total;
+              bool count_padding, const std::optional<Scalar>& chosen) {
+  if (chosen) {
+    const auto is_divisor = [](double it) { return it != 0; };
+    return checked(*chosen, is_divisor, "divisor must be not zero, but is ").cast(x.dtype());
+  }
+  Value total = scalar(1, x.dtype());
   for (const int64_t dim : last_dims(x, count)) {
     const int64_t margin = count_padding ? w.low[dim] : 0;
     const Value start = iota(pooled, dim, kI32) * w.strides[dim] - w.low[dim];
@@ -224,7 +226,7 @@ Value window_sums(const Value& x, const Window& window) {
 
 template <int64_t kCount>
 Value avg_pool(Wide x, Ints kernel, Ints stride, Ints padding, Unused /*ceil_mode*/,
-               bool count_padding, std::optional<int64_t> chosen) {
+               bool count_padding, std::optional<Scalar> chosen) {
   require(is_float(x.dtype()) || x.dtype() == kI64, "expected floats or int64");
   require(kCount == 2 || math_dtype(x.narrow) == x.narrow, "the CPU has no such half kernel");
   const Ints& pooled = result_type().shape;
@@ -234,7 +236,7 @@ Value avg_pool(Wide x, Ints kernel, Ints stride, Ints padding, Unused /*ceil_mod
 
 template <int64_t kCount>
 Value avg_pool_backward(Wide grad, Wide x, Ints kernel, Ints stride, Ints padding,
-                        Unused /*ceil_mode*/, bool count_padding, std::optional<int64_t> chosen) {
+                        Unused /*ceil_mode*/, bool count_padding, std::optional<Scalar> chosen) {
   const Window w = window_over(x, grad.shape(), kCount, kernel, stride, padding);
   const Value share = grad / divisor(x, grad.shape(), w, kCount, count_padding, chosen);
   Ints low, high, gaps;

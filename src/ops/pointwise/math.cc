@@ -1,4 +1,5 @@
 // Elementary functions.
+#include <cmath>
 #include <numbers>
 
 #include "ops/core/lowering.h"
@@ -68,12 +69,20 @@ POINTWISE("special_xlog1py")(Value x, Value y) {
 
 POINTWISE("special_entr")(Value x) { return select(x < 0, -kInf, select(x == 0, 0, -x * log(x))); };
 
-POINTWISE("logit")(Value x, std::optional<double> eps) {
-  if (eps && *eps >= 0) {
-    const Value low = scalar(*eps, x.dtype());
-    x = select(x < low, low, minimum(x, 1 - low));
+// A negative eps is none.
+POINTWISE("logit")(Value x, std::optional<Scalar> eps) {
+  if (eps) {
+    const Value low = eps->cast(x.dtype());
+    x = select(low < 0, x, select(x < low, low, minimum(x, 1 - low)));
   }
   return log(x / (1 - x));
+};
+
+POINTWISE("logit_backward")(Value grad, Value x, std::optional<Scalar> eps) {
+  const Value given = eps ? eps->cast(x.dtype()) : scalar(-1, x.dtype());
+  const Value low = maximum(given, 0);
+  return select((x < low) | (x > 1 - low), select(given < 0, full_like(x, NAN), 0),
+                grad / (x * (1 - x)));
 };
 
 }  // namespace

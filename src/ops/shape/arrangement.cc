@@ -1,7 +1,7 @@
 // Ops that only move elements.
 #include <algorithm>
 
-#include "ops/core/lowering.h"
+#include "ops/indexing/indices.h"
 
 namespace podling::ops {
 namespace {
@@ -34,18 +34,17 @@ LOWER("repeat", {.without_meta = true})(Value x, Ints repeats) {
   return reshape(broadcast_in_dim(x, tiled, dims), merged);
 };
 
-Value rolled(const Value& x, int64_t dim, int64_t shift) {
-  if (x.numel() == 0) return x;
-  const int64_t size = x.size(dim);
-  const int64_t split = (size - shift % size) % size;
-  return concatenate({slice_in_dim(x, dim, split, size), slice_in_dim(x, dim, 0, split)}, dim);
-}
-
-LOWER("roll")(Value x, Ints shifts, std::vector<Dim> dims) {
-  if (dims.empty() && shifts.size() == 1) return rolled(reshape(x, {x.numel()}), 0, shifts[0]);
-  require(!dims.empty() && shifts.size() == dims.size(), "expected one shift per dimension");
-  for (size_t i = 0; i < dims.size(); ++i) x = rolled(x, dims[i], shifts[i]);
-  return x;
+LOWER("narrow_copy", {.layout = Traits::kContiguous})
+(Value x, Dim dim, Scalar start, int64_t length) {
+  const auto wrap = [size = x.size(dim), length](double given) {
+    const auto first = static_cast<int64_t>(given) + (given < 0 ? size : 0);
+    require(first >= 0 && first + length <= size,
+            "narrow_copy: start ({}) + length ({}) exceeds dimension size ({})", given, length,
+            size);
+    return first;
+  };
+  return dynamic_slice_in_dim(x, dim, derive(wrap, start).cast(position_dtype(x.size(dim))),
+                              length);
 };
 
 LOWER("constant_pad_nd")(Value x, Ints padding, Scalar value) {
