@@ -1,5 +1,10 @@
 """A number that shapes no result may change at each step without a compile."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -126,3 +131,19 @@ def test_a_number_out_of_range_is_refused_after_a_good_one(call):
     call(x, 2)
     with pytest.raises(RuntimeError, match=r"out of range|larger than min|exceeds"):
         call(x, -1)
+
+
+# What docs/reference/pytorch.md lists as static: windows, formulas, and an offset that leaves a row.
+STATIC = re.compile(
+    r"stride|dilation|kernel_size|fractional_max_pool|local_response_norm|_upsample|grid_sampler"
+    r"|^(rot90|polygamma|mvlgamma|linalg.matrix_power|dist|renorm|norm|linalg.norm)\b"
+)
+
+
+@pytest.mark.long
+def test_no_other_number_in_opinfo_compiles():
+    # In a process of its own, because importing OpInfo freezes PyTorch's backend flags.
+    command = [sys.executable, "-m", "conformance.static_numbers"]
+    found = subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True).split()
+    assert "rot90[1]" in found
+    assert [it for it in found if not STATIC.search(it)] == []

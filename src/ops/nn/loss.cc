@@ -44,7 +44,7 @@ struct Labels {
 
 // The usual ignore_index is no class, and is worth no argument.
 constexpr Traits kLabelled{.layout = Traits::kContiguous,
-                           .constant_if = [](double ignored) { return ignored < 0; }};
+                           .constant_if = [](double ignored) { return ignored == -100; }};
 
 LOWER("nll_loss_forward nll_loss2d_forward", kLabelled)
 (Wide scores, Value target, std::optional<Wide> class_weights, int64_t reduction,
