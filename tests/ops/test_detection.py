@@ -75,19 +75,39 @@ def test_multi_scale_roi_align(ops):
     assert_parity(lambda *it: pool(*it, [(64, 64)] * 2), features, boxes)
 
 
-@pytest.mark.parametrize("is_start_of_more", [False, True])
-def test_the_number_of_rois_is_no_part_of_the_program(ops, is_start_of_more):
+@pytest.mark.parametrize("is_selected", [False, True])
+def test_the_number_of_rois_is_no_part_of_the_program(ops, is_selected):
     features, rois = torch.randn(2, 3, 10, 12), rois_of(40, 2, 12, 9)
     rois[30:] = torch.tensor([7, torch.nan, 0, torch.inf, 1e30])
     on_device = features.to("xla")
-    for count in (5, 30, 1, 17):
+    for count in (5, 30, 2, 17):
         if count == 30:
             before = compiles()
-        given = rois.to("xla")[:count] if is_start_of_more else rois[:count].to("xla")
+        given = (
+            rois.to("xla")[(torch.arange(40) < count).to("xla")]
+            if is_selected
+            else rois[:count].to("xla")
+        )
         with no_host_read():
             pooled = ops.roi_align(on_device, given, 2)
         torch.testing.assert_close(pooled.cpu(), ops.roi_align(features, rois[:count], 2))
     assert compiles() == before
+
+
+@pytest.mark.long
+def test_selected_boxes_are_suppressed_and_pooled_without_a_compile(ops):
+    def step(features, boxes, scores, least):
+        chosen = scores > least
+        kept = ops.nms(boxes[chosen], scores[chosen], 0.5)
+        rois = torch.cat([boxes[:, :1] * 0, boxes], 1)[chosen][kept]
+        return kept, ops.roi_align(features, rois, 2).square().sum(0)
+
+    inputs = torch.randn(1, 3, 20, 20, requires_grad=True), boxes_of(300, 20, 12), torch.rand(300)
+    counts = []
+    for least in 0.1, 0.5, 0.3, 0.8, 0.0:
+        assert_parity(step, *(it.double() for it in inputs), least)
+        counts.append(compiles())
+    assert counts[-1] == counts[1]
 
 
 def test_bad_boxes_raise(ops):

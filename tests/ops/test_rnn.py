@@ -134,14 +134,23 @@ def test_the_program_does_not_grow_with_the_length():
     assert short == lengthy
 
 
-@pytest.mark.parametrize("is_sorted", [True, pytest.param(False, marks=long)])
-def test_training_on_lengths_that_vary_stops_compiling(is_sorted):
+@pytest.mark.parametrize(
+    ("is_sorted", "read"),
+    [
+        (True, lambda it: pad_packed_sequence(it, True, total_length=8)[0]),
+        pytest.param(
+            False, lambda it: pad_packed_sequence(it, True, total_length=8)[0], marks=long
+        ),
+        pytest.param(True, lambda it: it.data.tanh(), marks=long),
+    ],
+)
+def test_training_on_lengths_that_vary_stops_compiling(is_sorted, read):
     def train(layer, device):
         optimizer = torch.optim.SGD(layer.to(device).parameters(), 0.1)
-        for lengths in [7, 4, 2], [6, 6, 1], [8, 8, 8], [1, 1, 1], [5, 3, 3]:
+        for lengths in [7, 4, 2], [6, 6, 1], [8, 8, 8], [7, 1, 1], [5, 3, 3]:
             x = torch.linspace(-1, 1, 72).view(3, 8, 3).to(device).requires_grad_()
             packed = pack_padded_sequence(x, lengths[:: 1 if is_sorted else -1], True, is_sorted)
-            output = pad_packed_sequence(layer(packed)[0], True, total_length=8)[0]
+            output = read(layer(packed)[0])
             optimizer.zero_grad()
             output.square().sum().backward()
             optimizer.step()

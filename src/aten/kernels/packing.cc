@@ -24,21 +24,23 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 using Pair = std::tuple<at::Tensor, at::Tensor>;
 
-// The first `count` of rows[index].
+// The first `count` of rows[index]. Packed rows are in a bucket even if they fill it.
 struct TakeRows : torch::autograd::Function<TakeRows> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& rows,
                             const at::Tensor& index, const at::Tensor& inverse, int64_t count,
-                            const c10::Scalar& fill) {
-    context->saved_data = {{"index", index}, {"inverse", inverse}, {"count", rows.size(0)}};
-    const at::Tensor all = with_spare_rows(rows, inverse.size(0));
-    return first_rows(call_own("podling::take_rows", {all, index, fill})[0], count);
+                            bool packs, const c10::Scalar& fill) {
+    context->saved_data = {
+        {"index", index}, {"inverse", inverse}, {"count", rows.size(0)}, {"packs", packs}};
+    const at::Tensor all =
+        call_own("podling::take_rows", {with_spare_rows(rows, inverse.size(0)), index, fill})[0];
+    return packs || count < all.size(0) ? without_spare_rows(all, count) : all;
   }
 
   static variable_list backward(AutogradContext* context, variable_list grads) {
     auto& saved = context->saved_data;
     grads[0] = apply(grads[0], saved["inverse"].toTensor(), saved["index"].toTensor(),
-                     saved["count"].toInt(), c10::Scalar(0.0));
-    grads.resize(5);
+                     saved["count"].toInt(), !saved["packs"].toBool(), c10::Scalar(0.0));
+    grads.resize(6);
     return grads;
   }
 };
@@ -76,7 +78,7 @@ Pair pad(const at::Tensor& data, const at::Tensor& batch_sizes, bool batch_first
   const int64_t wanted = std::max(total_length, batch_sizes.size(0));
   const int64_t steps = std::max(wanted, Packing::steps_of(data, batch_sizes));
   const Packing packing(batch_sizes, steps, data.device());
-  const at::Tensor padded = packing.unpack(data, fill).narrow(0, 0, wanted);
+  const at::Tensor padded = packing.unpack(data, wanted, fill);
   return {batch_first ? padded.transpose(0, 1) : padded, packing.lengths()};
 }
 
@@ -128,19 +130,22 @@ bool Packing::suits(const at::Tensor& data, const at::Tensor& batch_sizes) {
 int64_t Packing::steps_of(const at::Tensor& data, const at::Tensor& batch_sizes) {
   constexpr uint64_t kFewest = 16;
   const int64_t batch = batch_sizes[0].item<int64_t>();
-  const int64_t held = held_rows(data);
-  if (held % batch == 0 && held / batch >= batch_sizes.size(0) && !is_on_host(data))
-    return held / batch;
+  const int64_t held = capacity_of(data).value_or(is_on_host(data) ? 0 : data.size(0));
+  if (held % batch == 0 && held / batch >= batch_sizes.size(0)) return held / batch;
   return static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(batch_sizes.size(0), kFewest)));
 }
 
 at::Tensor Packing::pack(const at::Tensor& padded) const {
-  return TakeRows::apply(padded.flatten(0, 1), places_, rows_, count_, c10::Scalar(0.0));
+  return TakeRows::apply(padded.flatten(0, 1), places_, rows_, count_, /*packs=*/true,
+                         c10::Scalar(0.0));
 }
 
-at::Tensor Packing::unpack(const at::Tensor& data, const c10::Scalar& fill) const {
-  return TakeRows::apply(data, rows_, places_, rows_.size(0), fill)
-      .unflatten(0, {steps_, lengths_.size(0)});
+at::Tensor Packing::unpack(const at::Tensor& data, std::optional<int64_t> wanted,
+                           const c10::Scalar& fill) const {
+  const int64_t steps = wanted.value_or(steps_);
+  const int64_t batch = lengths_.size(0);
+  return TakeRows::apply(data, rows_, places_, steps * batch, /*packs=*/false, fill)
+      .unflatten(0, {steps, batch});
 }
 
 }  // namespace podling::aten

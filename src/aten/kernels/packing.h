@@ -1,4 +1,4 @@
-// A PackedSequence's data has another number of rows in every batch. Here its storage has those of
+// A PackedSequence's data has another number of rows in every batch. Here its bucket has those of
 // the padded batch, and which is which is uploaded, so the lengths are no part of a program.
 #pragma once
 
@@ -21,7 +21,9 @@ class Packing {
   static int64_t steps_of(const at::Tensor& data, const at::Tensor& batch_sizes);
 
   at::Tensor pack(const at::Tensor& padded) const;
-  at::Tensor unpack(const at::Tensor& data, const c10::Scalar& fill = 0.0) const;
+  // All steps, or the first `wanted`.
+  at::Tensor unpack(const at::Tensor& data, std::optional<int64_t> wanted = std::nullopt,
+                    const c10::Scalar& fill = 0.0) const;
   // On the CPU.
   const at::Tensor& lengths() const { return lengths_; }
 

@@ -2,22 +2,16 @@
 
 #include <ATen/ops/constant_pad_nd.h>
 
-#include <utility>
-
-#include "aten/replay/replay.h"
+#include "aten/buckets/buckets.h"
 #include "aten/tensor/access.h"
+#include "aten/tensor/bucket.h"
 #include "aten/tensor/transfer.h"
 
 namespace podling::aten {
 namespace {
 
-std::vector<int64_t> sizes_with(const at::Tensor& tensor, int64_t rows) {
-  std::vector<int64_t> sizes = tensor.sizes().vec();
-  sizes[0] = rows;
-  return sizes;
-}
-
-at::Tensor padded(const at::Tensor& tensor, int64_t rows) {
+at::Tensor resized(const at::Tensor& tensor, int64_t rows) {
+  if (rows <= tensor.size(0)) return tensor.narrow(0, 0, rows);
   std::vector<int64_t> margins(2 * tensor.dim());
   margins.back() = rows - tensor.size(0);
   return at::constant_pad_nd(tensor, margins);
@@ -25,39 +19,32 @@ at::Tensor padded(const at::Tensor& tensor, int64_t rows) {
 
 runtime::HostArray host_copy(const at::Tensor& tensor) {
   const Cell cell = look_up_cell(tensor);
-  // A replay has another value here.
-  const bool is_known = cell.matches(tensor) && cell.value->data && Recorder::active() == nullptr;
+  const bool is_known = may_use_buckets() && cell.matches(tensor) && cell.value->data;
   return is_known ? cell.value->data->host() : runtime::HostArray();
 }
 
 }  // namespace
 
+std::optional<int64_t> capacity_of(const at::Tensor& tensor) {
+  const std::optional<PaddedView> padded = padded_view(tensor, look_up_cell(tensor));
+  if (!may_use_buckets() || !padded || padded->dim != 0) return std::nullopt;
+  return padded->capacity;
+}
+
 bool is_on_host(const at::Tensor& tensor) { return host_copy(tensor).bytes != nullptr; }
 
-int64_t held_rows(const at::Tensor& tensor) {
-  Cell cell = look_up_cell(tensor);
-  const auto bytes = c10::multiply_integers(cell.sizes) * tensor.element_size();
-  if (cell.sizes.empty() || std::cmp_not_equal(bytes, tensor.storage().nbytes())) {
-    return tensor.size(0);
-  }
-  const int64_t rows = std::exchange(cell.sizes[0], tensor.size(0));
-  const bool is_start = cell.matches(tensor) && cell.strides[0] == tensor.stride(0);
-  return is_start ? std::max(rows, tensor.size(0)) : tensor.size(0);
-}
-
 at::Tensor with_spare_rows(const at::Tensor& tensor, int64_t rows) {
-  const int64_t held = std::min(held_rows(tensor), rows);
-  at::Tensor all = tensor.as_strided(sizes_with(tensor, held), tensor.strides());
-  if (held == rows) return all;
-  if (const runtime::HostArray host = host_copy(all); host.bytes) {
-    return upload(padded(as_tensor(host).to(all.scalar_type()), rows), all.device());
-  }
-  return padded(all, rows);
+  if (capacity_of(tensor)) return resized(with_padding(tensor, 0), rows);
+  const runtime::HostArray host = host_copy(tensor);
+  if (!host.bytes || rows == tensor.size(0)) return resized(tensor, rows);
+  return upload(resized(as_tensor(host).to(tensor.scalar_type()), rows), tensor.device());
 }
 
-at::Tensor first_rows(at::Tensor fresh, int64_t count) {
-  fresh.unsafeGetTensorImpl()->set_sizes_contiguous(sizes_with(fresh, count));
-  return fresh;
+at::Tensor without_spare_rows(const at::Tensor& all, int64_t count) {
+  if (may_use_buckets() && count >= kFewestPaddedRows && all.numel() > 0) {
+    return first_rows(all, 0, count);
+  }
+  return all.narrow(0, 0, count).clone();
 }
 
 }  // namespace podling::aten

@@ -16,8 +16,7 @@ int64_t bucket_of(const at::Tensor& boxes, int64_t always_affordable) {
   constexpr uint64_t kSmallest = 64;
   const auto bucket =
       static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(boxes.size(0), kSmallest)));
-  const int64_t held = held_rows(boxes);
-  return held > boxes.size(0) && held <= std::max(2 * bucket, always_affordable) ? held : bucket;
+  return std::min(capacity_of(boxes).value_or(bucket), std::max(bucket, always_affordable));
 }
 
 void require_alike(const at::Tensor& a, const at::Tensor& b, const char* names) {
@@ -36,7 +35,7 @@ void nms(const c10::OperatorHandle& /*op*/, Stack* stack) {
               "nms: expected boxes of shape [N, 4] and scores of shape [N], got ", boxes.sizes(),
               " and ", scores.sizes());
   require_alike(boxes, scores, "nms: boxes and scores");
-  const int64_t rows = bucket_of(boxes, 1 << 14);
+  const int64_t rows = bucket_of(boxes, 1 << 13);
   const auto ranked = call_own(
       "podling::nms",
       {with_spare_rows(boxes, rows), with_spare_rows(scores, rows), boxes.size(0), threshold});
@@ -53,14 +52,18 @@ void roi_align(const c10::OperatorHandle& op, Stack* stack) {
               "roi_align: expected an input of shape [N, C, H, W] and rois of shape [K, 5], got ",
               first.sizes(), " and ", rois.sizes());
   require_alike(first, rois, "roi_align: input and rois");
-  const int64_t rows = bucket_of(rois, 1 << 11);
+  const int64_t count = rois.size(0);
+  // Otherwise the count is a part of the program already.
+  const bool pads = count == 0 || capacity_of(rois) || is_on_host(rois);
+  const int64_t rows = pads ? bucket_of(rois, 1 << 10) : count;
   arguments[1] = with_spare_rows(rois, rows);
-  arguments.emplace_back(rois.size(0));
+  arguments.emplace_back(count);
   if (kIsBackward) {
     arguments[0] = with_spare_rows(first, rows);
     stack->emplace_back(call_own("podling::roi_align_backward", arguments)[0]);
   } else {
-    stack->emplace_back(first_rows(call_own("podling::roi_align", arguments)[0], rois.size(0)));
+    const at::Tensor pooled = call_own("podling::roi_align", arguments)[0];
+    stack->emplace_back(pads ? without_spare_rows(pooled, count) : pooled);
   }
 }
 
