@@ -2,11 +2,13 @@
 
 XLA's partitioner shares work between the ops of a program, so each op alone shows little."""
 
+import functools
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import rnn
 
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
@@ -117,6 +119,32 @@ def check_on_split_length(*names):
         return sum(OPS[name](x) for name in names)
 
     assert_like_cpu(program, x, lambda it: xs.mark_sharding(it, mesh, (None, None, "x")), names)
+
+
+@pytest.mark.long
+@four
+def test_rnns_and_moving_rolls_on_a_split_batch():
+    xr.use_spmd()
+    mesh = xs.Mesh(range(4), (4,), ("x",))
+    torch.manual_seed(0)
+    lstm = torch.nn.LSTM(4, 4, bidirectional=True, batch_first=True).double()
+    x = torch.randn(8, 5, 4, dtype=torch.float64)
+
+    def program(x, shift):
+        lstm.to(x.device)
+        if x.is_xla:
+            xs.mark_sharding(lstm.weight_hh_l0, mesh, ("x", None))
+        packed = rnn.pack_padded_sequence(x, [5, 5, 4, 4, 3, shift, 1, 1], batch_first=True)
+        padded = rnn.pad_packed_sequence(lstm(packed)[0], batch_first=True)[0]
+        return padded + lstm(x)[0].roll(shift, 0)
+
+    for shift in (1, 2):
+        assert_like_cpu(
+            functools.partial(program, shift=shift),
+            x,
+            lambda it: xs.mark_sharding(it, mesh, ("x", None, None)),
+            shift,
+        )
 
 
 @four
