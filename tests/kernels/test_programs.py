@@ -55,10 +55,13 @@ def test_a_large_loss_is_computed_in_chunks():
         ((1, 251), {"reduction": "sum"}),
         ((256, 1), {"reduction": "none", "label_smoothing": 0.1}),
         ((2, 128), {"change": lambda logits: 30 * torch.tanh(logits / 30)}),
+        ((2, 128), {"ignore_index": 7}),
     ):
+        *x, labels = head(*shape)
+        labels[labels < 0] = options.get("ignore_index", -100)
         with compiled_modules() as modules:
             assert_parity(
-                lambda *x, o=options: cross_entropy(*x, **o), *head(*shape), rtol=1e-4, atol=1e-4
+                lambda *x, o=options: cross_entropy(*x, **o), *x, labels, rtol=1e-4, atol=1e-4
             )
         assert largest_logits(modules[0]) <= 64, options
         assert modules[0].count("stablehlo.while") == 1

@@ -49,7 +49,10 @@ def test_batched_nms(ops, count):
     assert_parity(lambda *it: ops.batched_nms(*it, 0.7), *inputs)
 
 
-@pytest.mark.parametrize(("ratio", "aligned"), [(2, False), (-1, False), (-1, True)])
+@pytest.mark.parametrize(
+    ("ratio", "aligned"),
+    [(-1, False), *(pytest.param(*it, marks=pytest.mark.long) for it in [(2, False), (-1, True)])],
+)
 def test_roi_align(ops, ratio, aligned):
     rois = rois_of(9, 2, 24, 30)
     rois[:3, 1:] = torch.tensor([[0, 0, 12, 18], [4, 4, 4, 4], [9, 9, 2, 3]])
@@ -75,6 +78,7 @@ def test_multi_scale_roi_align(ops):
     assert_parity(lambda *it: pool(*it, [(64, 64)] * 2), features, boxes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_selected", [False, True])
 def test_the_number_of_rois_is_no_part_of_the_program(ops, is_selected):
     features, rois = torch.randn(2, 3, 10, 12), rois_of(40, 2, 12, 9)
@@ -110,6 +114,7 @@ def test_selected_boxes_are_suppressed_and_pooled_without_a_compile(ops):
     assert counts[-1] == counts[1]
 
 
+@pytest.mark.long
 def test_bad_boxes_raise(ops):
     features = torch.randn(2, 3, 10, 12).to("xla")
     with pytest.raises(RuntimeError, match=r"\[N, 4\]"):

@@ -52,7 +52,9 @@ def check(layer, run=plainly, x=None, **tolerances):
     assert_parity(function, dict(layer.named_parameters()), x.requires_grad_(), state, **tolerances)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [it if it == "gru" else pytest.param(it, marks=long) for it in LAYERS]
+)
 def test_packed_in_both_directions(name):
     x = torch.randn(6, 3, 3)
     x[2:, 0] = torch.nan
@@ -123,6 +125,7 @@ def test_autocast_is_as_near_to_float32_as_the_cpus(name):
         assert (ours - exact).norm() < 2 * (theirs - exact).norm() + 2**-8 * exact.norm()
 
 
+@long
 def test_the_program_does_not_grow_with_the_length():
     layer = LAYERS["lstm"]().to("xla")
     with compiled_modules() as modules:
@@ -164,6 +167,7 @@ def test_training_on_lengths_that_vary_stops_compiling(is_sorted, read):
     assert counts[-1] == counts[1]
 
 
+@long
 def test_data_that_the_host_has_packed_stops_compiling():
     layer = LAYERS["gru"]()
     on_device = copy.deepcopy(layer).to("xla")
