@@ -133,9 +133,11 @@ def test_a_number_out_of_range_is_refused_after_a_good_one(call):
         call(x, -1)
 
 
-# What docs/reference/pytorch.md lists as static: windows, formulas, and an offset that leaves a row.
+# The windows and formulas of docs/reference/pytorch.md, an offset that leaves its row, and a branch
+# in PyTorch's own Python.
 STATIC = re.compile(
     r"stride|dilation|kernel_size|fractional_max_pool|local_response_norm|_upsample|grid_sampler"
+    r"|linear_cross_entropy.chunked.*ignore_index"
     r"|^(rot90|polygamma|mvlgamma|linalg.matrix_power|dist|renorm|norm|linalg.norm)\b"
 )
 
