@@ -9,6 +9,9 @@ namespace {
 // Each peek computes its ancestors anew, so a chain of reads would take quadratic time.
 constexpr size_t kMostPeeks = 8;
 
+// The tape of the whole region that this thread has last left. It is cut after that.
+thread_local uint64_t whole_epoch = 0;
+
 }  // namespace
 
 Device::Device(runtime::Client& client, int index, Mode mode)
@@ -54,6 +57,7 @@ Device::Recording Device::record(const Role& role) {
 
 void Device::set_region(std::optional<Region> region) {
   const Recording recording = lock();
+  if (region_ && region_->whole) whole_epoch = tape_.epoch();
   region_ = std::move(region);
 }
 
@@ -133,7 +137,7 @@ void Device::raise_failure(uint64_t last_step, bool anyones) {
     // What has been recorded since would not have been, had the op itself raised.
     Recording recording = lock();
     if (std::optional<Step> step = take(boundaries_.follows_optimizer_step(tape_.epoch()))) {
-      executor_.submit(std::move(*step), "failure");
+      executor_.submit(std::move(*step), "failure", /*may_split=*/false);
     }
     boundaries_.reset();
     const std::optional<Position> position = failures.end_generation();
@@ -146,17 +150,30 @@ void Device::raise_failure(uint64_t last_step, bool anyones) {
 
 uint64_t Device::start(Recording recording, Step step, const char* cause) {
   const auto op_count = std::ssize(step.ops);
-  const Executor::Submitted submitted = executor_.submit(std::move(step), cause);
-  if (submitted.recipe && region_) submitted.recipe->region = region_->name;
+  const bool may_split = step.epoch != whole_epoch;
+  const std::vector<Executor::Submitted> parts =
+      executor_.submit(std::move(step), cause, may_split);
+  const std::string region = region_ ? region_->name : "";
   recording.lock.unlock();
   const Span span("cut", cause, op_count);
-  const auto wait = [&] { executor_.progress().wait(submitted.wait_for); };
-  if (submitted.recipe && hooks.on_compile) {
-    hooks.on_compile(submitted.recipe, wait);
-  } else {
-    wait();
+  uint64_t waited_for = 0;
+  for (const Executor::Submitted& part : parts) {
+    RecipePtr recipe = part.recipe;
+    if (part.late_recipe.valid()) {
+      executor_.progress().wait(part.wait_for - 1);
+      const std::shared_ptr<void> aside = hooks.step_aside ? hooks.step_aside() : nullptr;
+      recipe = part.late_recipe.get();
+    }
+    const auto wait = [&] { executor_.progress().wait(part.wait_for); };
+    if (recipe) recipe->region = region;
+    if (recipe && hooks.on_compile) {
+      hooks.on_compile(recipe, wait);
+    } else {
+      wait();
+    }
+    waited_for = std::max(waited_for, part.wait_for);
   }
-  return submitted.wait_for;
+  return waited_for;
 }
 
 void Device::sync() {

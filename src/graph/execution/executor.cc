@@ -9,14 +9,13 @@
 #include "graph/hooks.h"
 #include "graph/metrics.h"
 #include "graph/program/offsets.h"
+#include "graph/program/splitter.h"
 #include "graph/program/undo.h"
 #include "runtime/process.h"
 
 namespace podling::graph {
 namespace {
 
-// One running and one queued behind it keep a device busy; more only hold memory.
-constexpr uint64_t kStepsInFlight = 2;
 constexpr size_t kMostScalars = 512;
 constexpr int kMostBisections = 32;
 
@@ -93,6 +92,7 @@ runtime::Buffers resident(Data& data, const DeviceGroup& group) {
 Executor::Executor(int device)
     : device_(device),
       history_(std::make_unique<OffsetHistory>()),
+      splitter_(std::make_unique<Splitter>()),
       scalars_(kMostScalars),
       worker_([this] { work(); }) {}
 
@@ -106,27 +106,72 @@ Executor::~Executor() {
   worker_.join();
 }
 
-Executor::Submitted Executor::submit(Step step, const char* cause) {
+std::vector<Executor::Submitted> Executor::submit(Step step, const char* cause, bool may_split) {
+  std::vector<Submitted> submitted;
+  ProgramPtr program = programs_.find(step);
+  const std::vector<Step::Output> outputs = program ? std::vector<Step::Output>() : step.outputs;
+  submit_parts(std::move(step), std::move(program), cause, may_split, submitted);
+  const uint64_t last = progress_.last_step();
+  // A read hears of a failure in any part, as it would from one program.
+  for (const Step::Output& output : outputs) output.data->step = last;
+  in_flight_ = {in_flight_[1], last};
+  return submitted;
+}
+
+void Executor::submit_parts(Step step, ProgramPtr program, const char* cause, bool may_split,
+                            std::vector<Submitted>& submitted) {
+  std::vector<Step> parts = !program && may_split ? splitter_->split(step) : std::vector<Step>();
+  if (parts.empty()) {
+    submitted.push_back(enqueue(std::move(step), std::move(program), cause, !submitted.empty()));
+    return;
+  }
+  count("SplitStep");
+  for (Step& part : parts) {
+    ProgramPtr its_program = programs_.find(part);
+    // The replicas have cut this one alike, and might not do so again.
+    const bool may_split_again = !part.communicates;
+    submit_parts(std::move(part), std::move(its_program), cause, may_split_again, submitted);
+  }
+}
+
+Executor::Submitted Executor::enqueue(Step step, ProgramPtr program, const char* cause,
+                                      bool is_later_part) {
   const uint64_t id = progress_.begin_step();
   for (const Step::Output& output : step.outputs) output.data->step = id;
-  ProgramPtr program = programs_.find(step);
   sample("TensorsGraphSize", static_cast<double>(step.ops.size()));
-  Submitted submitted{id};
-  OffsetsPtr offsets;
-  if (program) {
-    submitted.wait_for -= std::min(id, kStepsInFlight);
-    count("CachedCompile");
-    place_outputs(step, *program);
+  Job job{.id = id, .step = std::make_shared<Step>(std::move(step)), .program = std::move(program)};
+  const auto prepare = [this, cause](Job& it) {
+    if (it.program) {
+      count("CachedCompile");
+      place_outputs(*it.step, *it.program);
+    } else {
+      it.recipe = std::make_shared<Recipe>(it.offsets->settle(*it.step), device_, cause);
+    }
+  };
+
+  Submitted submitted{job.program ? in_flight_[0] : id};
+  if (job.program) {
+    splitter_->note_reuse(job.program->number);
   } else {
-    offsets = history_->decide(step);
-    submitted.recipe = std::make_shared<Recipe>(offsets->settle(step), device_, cause);
+    job.offsets = history_->decide(*job.step);
   }
-  auto shared = std::make_shared<Step>(std::move(step));
-  const uint64_t generation = failures_.add_step(id, shared);
+  if (job.program || !is_later_part) {
+    prepare(job);
+    submitted.recipe = job.recipe;
+  } else {
+    const auto late_recipe = std::make_shared<std::promise<RecipePtr>>();
+    submitted.late_recipe = late_recipe->get_future();
+    job.look_up = [this, prepare, late_recipe](Job& it) {
+      it.program = programs_.find(*it.step);
+      prepare(it);
+      late_recipe->set_value(it.recipe);
+    };
+  }
+  if (!job.program) splitter_->note_program(job.recipe ? job.recipe->number : 0);
+  job.generation = failures_.add_step(id, job.step);
   {
     const std::scoped_lock lock(mutex_);
-    jobs_.push_back({id, generation, std::move(shared), std::move(program), submitted.recipe,
-                     std::move(offsets)});
+    jobs_.push_back(std::move(job));
   }
   queued_.notify_one();
   return submitted;
@@ -137,9 +182,10 @@ void Executor::work() {
     std::unique_lock lock(mutex_);
     queued_.wait(lock, [this] { return stopping_ || !jobs_.empty(); });
     if (jobs_.empty()) return;
-    const Job job = std::move(jobs_.front());
+    Job job = std::move(jobs_.front());
     jobs_.pop_front();
     lock.unlock();
+    if (job.look_up) std::exchange(job.look_up, nullptr)(job);
     run(job);
   }
 }
@@ -153,15 +199,19 @@ void Executor::run(const Job& job) {
     failure = attempt(job);
   } else {
     try {
-      launch(job, job.program, /*donate=*/true,
-             [this, finish, id = job.id, outputs = outputs_of(*job.step)](const auto& error) {
-               if (!error) return;
-               const FailurePtr late = failure_of(*error);
-               for (const auto& output : outputs) {
-                 if (const DataPtr data = output.lock()) data->fail(late);
-               }
-               failures_.add_failure(id, late, 0);
-             });
+      const auto ended = job.step->runs_alone ? std::make_shared<std::promise<void>>() : nullptr;
+      launch(
+          job, job.program, /*donate=*/true,
+          [this, finish, ended, id = job.id, outputs = outputs_of(*job.step)](const auto& error) {
+            if (ended) ended->set_value();
+            if (!error) return;
+            const FailurePtr late = failure_of(*error);
+            for (const auto& output : outputs) {
+              if (const DataPtr data = output.lock()) data->fail(late);
+            }
+            failures_.add_failure(id, late, 0);
+          });
+      if (ended) ended->get_future().wait();
     } catch (const std::exception& error) {
       failure = failure_of(error.what());
     }
@@ -195,7 +245,10 @@ FailurePtr Executor::attempt(const Job& job, const std::vector<bool>& only) {
 
 void Executor::recover(const Job& job, const FailurePtr& failure) {
   const Step& step = *job.step;
-  if (step.is_peek) return step.outputs[0].data->fail(failure);
+  if (step.is_peek) {
+    for (const Step::Output& output : step.outputs) output.data->fail(failure);
+    return;
+  }
   const bool is_out_of_memory = failure->kind == Failure::kOutOfMemory;
   const bool undoes_all = std::exchange(failed_generation_, job.generation) == job.generation;
   Recovery recovery(step, is_out_of_memory, undoes_all);

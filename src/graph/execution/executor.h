@@ -1,5 +1,6 @@
 #pragma once
 
+#include <future>
 #include <thread>
 
 #include "graph/execution/failures.h"
@@ -9,6 +10,7 @@
 namespace podling::graph {
 
 class OffsetHistory;
+class Splitter;
 
 // Compiles and launches one device's steps, in order, on a thread of its own. The recording thread
 // thus pays for neither, and can be interrupted while XLA compiles.
@@ -24,8 +26,12 @@ class Executor {
     // compiled, else the one that keeps the number in flight bounded.
     uint64_t wait_for = 0;
     RecipePtr recipe;  // null unless it must be compiled
+    // In its place, for a part whose inputs' shardings are known only once the part before has a
+    // program. It is ready soon after that part has run.
+    std::shared_future<RecipePtr> late_recipe;
   };
-  Submitted submit(Step step, const char* cause);
+  // One for each program that the step runs as, in order. See splitter.h.
+  std::vector<Submitted> submit(Step step, const char* cause, bool may_split = true);
 
   Progress& progress() { return progress_; }
   FailureLog& failures() { return failures_; }
@@ -39,8 +45,14 @@ class Executor {
     ProgramPtr program;
     RecipePtr recipe;
     std::shared_ptr<const Offsets> offsets;
+    // If set, this gives it its program or its recipe, when its turn has come.
+    std::function<void(Job&)> look_up;
   };
 
+  // Takes the step's program, or null.
+  void submit_parts(Step step, ProgramPtr program, const char* cause, bool may_split,
+                    std::vector<Submitted>& submitted);
+  Submitted enqueue(Step step, ProgramPtr program, const char* cause, bool is_later_part);
   void work();
   void run(const Job& job);
   FailurePtr attempt(const Job& job, const std::vector<bool>& only = {});
@@ -55,6 +67,10 @@ class Executor {
   FailureLog failures_;
   ProgramCache programs_;
   std::unique_ptr<OffsetHistory> history_;
+  std::unique_ptr<Splitter> splitter_;
+  // The last parts of the steps in flight, oldest first. One running and one queued behind it keep
+  // a device busy; more only hold memory.
+  std::array<uint64_t, 2> in_flight_ = {};
   Cache<std::array<uint64_t, 4>, runtime::Buffers> scalars_;
   // Of the last program that had one.
   runtime::Buffers status_;

@@ -90,7 +90,7 @@ void FailureLog::open(const Entry& entry, int32_t code) {
   const Step& step = *entry.step;
   const Status status{code};
   if (entry.failure) {
-    open_ = {entry.failure, {step.epoch, entry.first_undone}, step.writers};
+    open_ = {entry.failure, {step.epoch, step.position(entry.first_undone)}, step.writers};
   } else if (status.check() >= 0) {
     const auto [op, site] = find_check(step, status.check());
     const std::string& message = entry.program->assertions.at(status.check()).message;
@@ -102,7 +102,8 @@ void FailureLog::open(const Entry& entry, int32_t code) {
     const char* message = status.kind() == Failure::kIndexError
                               ? "an index is out of range on another replica, which names the op"
                               : "a step has failed on another replica, which says why";
-    open_ = {std::make_shared<Failure>(status.kind(), message), {step.epoch, first_exchange(step)}};
+    open_ = {std::make_shared<Failure>(status.kind(), message),
+             {step.epoch, step.position(first_exchange(step))}};
     spoil(entry, first_exchange(step));
   }
   for (const Entry& later : entries_) {

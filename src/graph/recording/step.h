@@ -95,6 +95,8 @@ struct Step {
 
   void append(const OpPtr& op, std::span<const Ref> operands, Origin origin = {});
   Origin origin(size_t op) const { return op < origins.size() ? origins[op] : Origin(); }
+  // Where on its tape an op was recorded, or would be if it is one past the last.
+  size_t position(size_t op) const { return positions.empty() ? op : positions[op]; }
 
   std::vector<OpPtr> ops;
   // For each op its id, then its operands. This is all that a program's body depends on.
@@ -105,6 +107,8 @@ struct Step {
   bool has_checks = false;
   bool communicates = false;
   DeviceGroupPtr group;
+  // Nothing is launched until it has finished, and has freed its inputs.
+  bool runs_alone = false;
 
   // The rest serves to undo it. See undo.h, failures.h and recovery.h.
   uint64_t epoch = 0;                  // of its tape
@@ -112,6 +116,7 @@ struct Step {
   bool is_peek = false;                // it leaves its tape as it is
   std::vector<size_t> differentiated;  // the ops that autograd has recorded
   std::vector<Ref> replaced;           // by slot: what its tensor held before, or kNoRef
+  std::vector<size_t> positions;       // set for a part of a step; see parts.h
   std::vector<CheckSite> check_sites;
   std::vector<Thread> writers;  // of tensors, in place
 };
