@@ -84,7 +84,8 @@ def test_the_model_is_not_compiled_again(varying, warm_up):
         results = [trainer.step(size).item() for size in sizes[:warm_up]]
         with compiled_modules() as modules:
             results += [trainer.step(size).item() for size in sizes[warm_up:]]
-    assert modules and not has_products(modules)
+    assert modules
+    assert not has_products(modules)
     assert results == pytest.approx([reference.step(size).item() for size in sizes])
     assert_same(trainer.model.state_dict(), reference.model.state_dict())
 
@@ -105,7 +106,8 @@ def test_the_parts_update_weights_in_place_and_draw_the_same_numbers():
         split = copy.deepcopy(train(trainer.step))
     assert splits() - before == 2
     aliases = [it.count("tf.aliasing_output") for it in modules]
-    assert aliases[0] > 0 and sum(aliases[2:5]) == aliases[0]
+    assert aliases[0] > 0
+    assert sum(aliases[2:5]) == aliases[0]
 
     trainer.model.load_state_dict(initial)
     torch_xla.sync()

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "aten/buckets/buckets.h"
+#include "aten/kernels/boxes.h"
 #include "aten/kernels/layouts.h"
 #include "aten/replay/replay.h"
 #include "aten/tensor/access.h"
@@ -73,7 +74,8 @@ at::Tensor& copy_(at::Tensor& self, const at::Tensor& source, bool /*non_blockin
   if (same_view) return self;
   at::assert_no_internal_overlap(self);
   at::assert_no_partial_overlap(self, source);
-  if (!has_live_counts() || !copy_in_bucket(self, source)) assign(self, source);
+  if (has_live_counts() && copy_in_bucket(self, source)) return self;
+  if (!write_changed_box(self, source)) assign(self, source);
   return self;
 }
 
