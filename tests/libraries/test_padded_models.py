@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 import torch_xla
 from podling.integrations import transformers_outputs
@@ -234,3 +235,25 @@ def test_what_might_see_the_padding_gets_none():
         assert padding.pad(llama(), inputs | more) is None
     packed = {"input_ids": inputs["input_ids"], "position_ids": torch.arange(19)[None] % 7}
     assert padding.pad(llama(), packed) is None
+
+
+def test_accelerate_with_lora_and_mixed_precision_stops_compiling():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+    from peft import LoraConfig, get_peft_model
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator, counts = Accelerator(mixed_precision="bf16"), []
+    model = get_peft_model(llama(), LoraConfig(task_type="CAUSAL_LM"))
+    loader = DataLoader([batch(it) for it in (37, 41, 33, 47, 39, 48)], batch_size=None)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for inputs in loader:
+        counts.append(compiles())
+        outputs = model(**inputs)
+        accelerator.backward(outputs.loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert counts[0] < counts[2] == compiles()
+    assert outputs.logits.is_xla

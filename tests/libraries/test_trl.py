@@ -71,11 +71,20 @@ def test_sft_stops_compiling_under_autocast_and_accumulation(tmp_path):
     assert not any(counts[2:])
 
 
+def test_sft_predicts_in_the_cpus_shapes(tmp_path):
+    def predict(device):
+        trainer = sft(device, tmp_path, sentences(6, 33, 46), bf16=False, per_device_eval_batch_size=2)
+        return trainer.predict(trainer.train_dataset)[:2]
+
+    torch.testing.assert_close(predict("xla"), predict("cpu"), rtol=1e-4, atol=1e-4)
+
+
 def test_dpo_stops_compiling(tmp_path):
     pairs = {"prompt": [it + " " for it in sentences(16, 20, 24)]}
     pairs |= {"chosen": sentences(16, 44, 55, 1), "rejected": sentences(16, 30, 55, 2)}
     options = {"bf16": False, "per_device_train_batch_size": 2}
     counts = compare(lambda device: trainer_of("DPO", device, tmp_path, pairs, **options))
+    assert sum(counts) <= 16
     assert not any(counts[2:])
 
 

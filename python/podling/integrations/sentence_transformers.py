@@ -19,11 +19,9 @@ _MODULES = (
     *(f"{_ENCODER}.modules.{it}" for it in ("dropout", "layer_norm", "pooling")),
 )
 # These use only the sentences' embeddings.
-_LOSSES = tuple(
-    f"{_ENCODER}.losses.{name}"
-    for name in """angle batch_ contrastive cosent cosine_similarity distill_kl_div margin_mse
-    matryoshka mse multiple_negatives_ online_contrastive softmax triplet""".split()  # noqa: SIM905
-) + ("torch.nn.modules.loss",)
+_LOSS_FILES = """angle batch_ contrastive cosent cosine_similarity distill_kl_div margin_mse
+    matryoshka mse multiple_negatives_ online_contrastive softmax triplet"""
+_LOSSES = (*(f"{_ENCODER}.losses.{it}" for it in _LOSS_FILES.split()), "torch.nn.modules.loss")
 _NOT_FOR_THE_MODEL = ("modality", "prompt_length", "task")
 
 _is_encoding = ContextVar("is_encoding", default=False)

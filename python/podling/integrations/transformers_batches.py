@@ -59,7 +59,7 @@ def longest_of(lengths: set[Lengths]) -> Lengths:
 
 
 def have_varied(trainer: Any, lengths: set[Lengths], key: str = "inputs") -> bool:
-    """A checkpoint keeps the answer, so that a resumed run draws its dropout for the same shapes."""
+    """A checkpoint keeps the answer, so that a resumed run draws dropout for the same shapes."""
     is_training, saved = trainer.model.training, trainer.state.stateful_callbacks
     answers = [buckets.have_varied(trainer.model, (key, is_training), it) for it in lengths]
     if is_training and any(answers):

@@ -34,7 +34,7 @@ _is_completion = ContextVar[torch.Tensor | None]("is_completion", default=None)
 
 
 class _ReadingAccelerator:
-    """Brings what is gathered to the host. TRL makes metrics of it, each a program on the device."""
+    """Reads what is gathered. TRL makes metrics of it, which on the device are a program each."""
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
