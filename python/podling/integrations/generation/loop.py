@@ -9,12 +9,15 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from podling import _engine
+from podling.data import buckets
 from podling.integrations.generation import callbacks
+from podling.integrations.generation.prefill import MASKED_ENCODERS
 from podling.integrations.generation.transfers import moved
 from podling.integrations.import_hooks import on_import, wrap
+from podling.integrations.transformers_padding import runs_known_code
 from podling.runtime import rng
 
-_INPUTS = ("inputs", "input_ids", "input_features", "input_values")
+_INPUTS = ("inputs", "input_ids", "input_features")
 _BESIDE_INPUTS = (
     "attention_mask",
     "position_ids",
@@ -49,11 +52,13 @@ def _has_plain_adapters(model: Any) -> bool:
 def _takes_buckets(model: Any, settings: Any) -> bool:
     from transformers import GenerationMixin
 
+    config = model.config.get_text_config(decoder=True)
     return bool(
         model._can_compile_fullgraph  # which is how a model says that it takes a static cache
         and model._supports_default_dynamic_cache()
         and all(getattr(type(model), it) is getattr(GenerationMixin, it) for it in _STEPS)
-        and model.config.get_text_config(decoder=True)._attn_implementation in ("sdpa", "eager")
+        and config._attn_implementation in ("sdpa", "eager")
+        and not (config.model_type == "bloom" or getattr(config, "alibi", False))  # sized by the mask
         and not (model.training and model.is_gradient_checkpointing)
         and _has_plain_adapters(model)
         and settings.use_cache
@@ -62,17 +67,33 @@ def _takes_buckets(model: Any, settings: Any) -> bool:
     )
 
 
-def _is_ordinary(model: Any, settings: Any, options: dict[str, Any]) -> bool:
+def _is_ordinary(model: Any, settings: Any, first: Any, options: dict[str, Any]) -> bool:
     """No other tensor or model meets the loop's tensors."""
     from transformers.integrations.fsdp import is_fsdp_managed_module
 
-    others = [it for name, it in options.items() if name not in _INPUTS + _BESIDE_INPUTS]
+    if not (torch.is_tensor(first) and first.numel()):
+        return False
+    if model.config.is_encoder_decoder:
+        is_known = model.config.model_type in (*MASKED_ENCODERS, "whisper")
+    else:
+        is_known = first.dim() == 2
+    others = [it for name, it in options.items() if it is not first and name not in _BESIDE_INPUTS]
     return (
-        settings.get_generation_mode(options.get("assistant_model")) in _MODES
+        is_known
+        and settings.get_generation_mode(options.get("assistant_model")) in _MODES
         and settings.guidance_scale in (None, 1)
         and not (settings.token_healing or options.get("custom_generate"))
         and not (options.get("synced_gpus") or is_fsdp_managed_module(model))
         and not any(map(torch.is_tensor, tree_leaves(others)))
+    )
+
+
+def _may_pad(model: Any, settings: Any, mask: torch.Tensor | None) -> bool:
+    return (
+        buckets.are_enabled()
+        and not settings.output_hidden_states
+        and runs_known_code(model, ("torch.nn.modules.conv",))  # Whisper's encoder is not padded
+        and (mask is None or bool(mask.cpu().any(-1).all()))  # an empty row may attend to padding
     )
 
 
@@ -85,9 +106,15 @@ def _cache_for_host(model: Any, settings: Any, options: dict[str, Any]) -> dict[
         return {}
     if given is not None or not _takes_buckets(model, settings):
         return None
-    cache = bucketed_cache(model.config, pads=not settings.output_hidden_states)
-    unset = {"cache_implementation": None} if settings.cache_implementation else {}
-    return None if cache is None else {"cache": cache, **unset}
+    cache = bucketed_cache(model.config, _may_pad(model, settings, options.get("attention_mask")))
+    if cache is None:
+        return None
+    changes = {"cache": cache}
+    if settings.cache_implementation:
+        changes["cache_implementation"] = None
+    if options.get("output_router_logits") or getattr(model.config, "output_router_logits", False):
+        changes["output_router_logits"] = False  # their loss is dropped, and refuses a cache's mask
+    return changes
 
 
 @contextmanager
@@ -106,7 +133,6 @@ def _for_caller(result: Any, device: torch.device) -> Any:
         return result.to(device)
     for name, value in list(result.items()):
         result[name] = default_cache(value) if name == "cache" else moved(value, device)
-    _engine.flush()  # or the last reordering of beams would become part of the next program
     return result
 
 
@@ -119,11 +145,9 @@ def _generate(original: Callable[..., Any], model: Any, *arguments: Any, **keywo
     extra = options.pop("kwargs", {})
     settings, _ = model._prepare_generation_config(options.get("generation_config"), **extra)
     options = {name: it for name, it in (options | extra).items() if name != "self"}
-    first = next((options[name] for name in _INPUTS if options.get(name) is not None), None)
-    cache = None
-    if torch.is_tensor(first) and first.numel() and _is_ordinary(model, settings, options):
-        cache = _cache_for_host(model, settings, options)
-    if first is None or cache is None:
+    first: Any = next((options[name] for name in _INPUTS if options.get(name) is not None), None)
+    is_ordinary = _is_ordinary(model, settings, first, options)
+    if not is_ordinary or (cache := _cache_for_host(model, settings, options)) is None:
         return original(model, *arguments, **keywords)
 
     for name in options.keys() & {*_INPUTS, *_BESIDE_INPUTS}:
@@ -135,7 +159,10 @@ def _generate(original: Callable[..., Any], model: Any, *arguments: Any, **keywo
         if settings.do_sample and first.is_xla
         else nullcontext()
     ):
-        return _for_caller(original(model, **options | cache), first.device)
+        _engine.flush()  # so that earlier work is no part of the prompt's program
+        result = original(model, **options | cache)
+    _engine.flush()  # nor the last reordering of beams a part of the caller's next
+    return _for_caller(result, first.device)
 
 
 def _patch_generate(module: Any) -> None:
