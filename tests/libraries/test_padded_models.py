@@ -191,7 +191,9 @@ def test_a_variable_turns_padding_off(monkeypatch):
 def test_a_compiled_function_is_left_alone():
     model, inputs = varied(llama()), batch(19, device="xla")
     step = torch_xla.compile(lambda: model(**inputs).loss, full_graph=True)
-    assert step().item() == pytest.approx(llama()(**batch(19)).loss.item(), rel=1e-4)
+    expected = pytest.approx(llama()(**batch(19)).loss.item(), rel=1e-4)
+    assert step().item() == expected
+    assert torch.compile(model, backend="eager", fullgraph=True)(**inputs).loss.item() == expected
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,8 @@ patch(_DPO, "DPOTrainer.prediction_step")(trainers.predict)
 def _prepare_on_host(original: Callable[..., Any], trainer: Any, generation_batch: Any) -> Any:
     """It trims, counts, scores and shuffles its completions, in new shapes at every step."""
     is_plain = not (trainer.use_vllm or trainer._is_vlm or trainer.tools or trainer.rollout_func)
-    if not (is_plain and _may_pad(trainer) and trainers.is_inherited(trainer, *_GRPO_METHODS)):
+    is_plain = is_plain and trainers.is_inherited(trainer, *_GRPO_METHODS)
+    if not (is_plain and trainers.may_pad(trainer)):
         return original(trainer, generation_batch)
     with _using(trainer, _HostAccelerator):
         inputs = original(trainer, generation_batch)
