@@ -36,7 +36,6 @@ def train(_ordinal: int, args: argparse.Namespace) -> None:
         max_steps=args.steps,
         learning_rate=5e-3,
         per_device_train_batch_size=args.batch_size,
-        eval_accumulation_steps=1,  # joining the results on the device would compile for each batch
         logging_steps=10,
         save_steps=args.save_every,
         bf16=args.bf16,

@@ -73,7 +73,6 @@ def test_training_and_prediction_stop_compiling(name, tmp_path):
     expected_logs, expected, _, _ = run("cpu")
     with no_fallback():
         actual_logs, actual, counts, in_evaluation = run("xla")
-    print(name, counts, in_evaluation)
     assert_same_logs(actual_logs, expected_logs)
     torch.testing.assert_close(actual.predictions, expected.predictions, rtol=1e-3, atol=1e-3)
     np.testing.assert_array_equal(actual.label_ids, expected.label_ids)

@@ -30,7 +30,6 @@ def test_encode_stops_compiling(load, options):
         assert not options or actual.is_xla
         torch.testing.assert_close(actual, expected, check_device=False, rtol=1e-4, atol=1e-5)
         counts.append(compiles() - before)
-    print(counts)
     assert not any(counts[1:])
 
 
@@ -59,6 +58,5 @@ def test_its_trainer_stops_compiling(load, tmp_path):
 
     with no_fallback():
         counts, actual = run("xla")
-    print(counts)
     assert_same_logs(actual, run("cpu")[1])
     assert not any(counts[2:])

@@ -41,7 +41,6 @@ def compare(make):
     with no_fallback():
         actual = make("xla")
         counts = train(actual)
-    print(counts)
     assert_same_logs(logs(actual), logs(expected))
     return counts
 
@@ -67,13 +66,14 @@ def test_sft_with_lora_stops_compiling(tmp_path):
 
 def test_sft_stops_compiling_under_autocast_and_accumulation(tmp_path):
     counts = train(sft("xla", tmp_path, gradient_accumulation_steps=2))
-    print(counts)
     assert not any(counts[2:])
 
 
 def test_sft_predicts_in_the_cpus_shapes(tmp_path):
     def predict(device):
-        trainer = sft(device, tmp_path, sentences(6, 33, 46), bf16=False, per_device_eval_batch_size=2)
+        trainer = sft(
+            device, tmp_path, sentences(6, 33, 46), bf16=False, per_device_eval_batch_size=2
+        )
         return trainer.predict(trainer.train_dataset)[:2]
 
     torch.testing.assert_close(predict("xla"), predict("cpu"), rtol=1e-4, atol=1e-4)
@@ -126,7 +126,6 @@ def test_grpo_stops_compiling(tmp_path):
     trainer = grpo("xla", tmp_path, max_completion_length=32, max_steps=6)
     with no_fallback():
         counts = train(trainer)
-    print(counts)
     assert not any(counts[3:])
     assert all(entry["grad_norm"] > 0 for entry in logs(trainer)[:-1])
 
@@ -160,7 +159,6 @@ def test_two_replicas_take_one_bucket_and_match_the_cpu(tmp_path, monkeypatch):
         train(expected := make("cpu", tmp_path))
         for rank in range(2):
             counts, actual, prompts = json.loads((tmp_path / f"{rank}/{name}.json").read_text())
-            print(name, counts)
             assert_same_logs(actual[:-1], logs(expected)[:-1])
             assert not any(counts[2:])
             assert name == "sft" or prompts == 8

@@ -75,11 +75,6 @@ _OF_LIBRARIES = (
     ("shape", "/torchvision/models/detection/", "Resize the images to one size in the dataset."),
     ("last batch", "/transformers/trainer.py", "Set dataloader_drop_last=True in its arguments."),
     ("growth", "/transformers/generation/", 'Pass cache_implementation="static" to generate.'),
-    (
-        "growth",
-        "/transformers/trainer_pt_utils.py",
-        "Set eval_accumulation_steps=1 in the Trainer's arguments.",
-    ),
     ("size", "/timm/data/", 'Apply it to the batch before .to("xla"), as in a collate_fn.'),
 )
 

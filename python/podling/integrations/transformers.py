@@ -42,7 +42,8 @@ def _describe(function: Callable[..., Any], parts: dict[str, Any]) -> bool:
 
 def _sdpa_mask(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     device, padding = torch.device(options.get("device", "cpu")), options.get("attention_mask")
-    length, parts = options.get("kv_length"), dict[str, Any]()
+    length = options.get("kv_length")
+    parts: dict[str, Any] = {}
     is_whole = (
         device.type == "xla"
         and not torch.compiler.is_compiling()

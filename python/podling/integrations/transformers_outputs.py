@@ -87,6 +87,7 @@ def crop(outputs: Any, rows: int, lengths: Lengths) -> Any:
             _crop_cache(value.cross_attention_cache, source)
         elif hasattr(value, "layers"):
             _crop_cache(value, target)
-    if type(outputs).__module__ != __name__:
-        outputs.__class__ = _copying_when_read(type(outputs))
+    kind: type = type(outputs)
+    if kind.__module__ != __name__:
+        outputs.__class__ = _copying_when_read(kind)
     return outputs
