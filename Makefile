@@ -20,9 +20,9 @@ LONG := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m long
 export PATH := $(BIN):$(PATH)
 
 LONG_SUITES := test-pod test-storage test-frameworks test-compile test-kernels test-diagnostics \
-  test-spmd test-schedulers test-install conformance
+  test-libraries test-spmd test-schedulers test-install conformance
 .PHONY: build demo wheel lint test test-all $(LONG_SUITES) sanitize test-pretrained tpu-compile \
-  bench bench-streaming bench-fit bench-programs gpu-kit gpu-check
+  bench bench-streaming bench-buckets bench-fit bench-programs gpu-kit gpu-check
 .DELETE_ON_ERROR:
 
 build: $(VENV)/.built
@@ -86,6 +86,13 @@ $(VENV)/.frameworks: | build
 test-frameworks: build $(VENV)/.frameworks
 	$(LONG) tests/integrations $(ARGS)
 
+$(VENV)/.libraries: $(VENV)/.frameworks
+	$(PIP) install --quiet datasets peft sentence-transformers timm trl
+	touch $@
+
+test-libraries: build $(VENV)/.libraries
+	$(LONG) tests/libraries $(ARGS)
+
 $(VENV)/.schedulers: | build
 	$(PIP) install --quiet 'ray[train]==2.61.0'
 	touch $@
@@ -139,6 +146,10 @@ bench: build $(PEER)/.peers
 
 bench-streaming: build
 	$(BIN)/python benchmarks/streaming.py $(ARGS)
+
+bench-buckets: build
+	$(BIN)/python benchmarks/buckets.py
+	$(BIN)/python benchmarks/decoding.py
 
 bench-fit: build
 	$(BIN)/python benchmarks/fit.py $(ARGS)
