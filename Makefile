@@ -102,7 +102,8 @@ test-schedulers: build $(VENV)/.schedulers
 	$(BIN)/python -m pytest tests/schedulers -m long $(ARGS)
 
 test-compile: build
-	$(LONG) tests/compile tests/torch_xla_api tests/ops tests/models $(ARGS)
+	$(LONG) tests/compile tests/torch_xla_api tests/ops tests/models tests/eager tests/distributed \
+	  $(ARGS)
 
 test-kernels: build
 	$(LONG) tests/kernels $(ARGS)
