@@ -91,7 +91,7 @@ def test_a_leaf_still_refuses_the_write():
 
 
 def test_boxes_in_any_layout_from_any_source():
-    def written(x, y, boxes):
+    def written(x, y):
         for target, source in boxes:
             x.permute(1, 0, 2)[target] = y[source]
         return x
@@ -108,4 +108,5 @@ def test_boxes_in_any_layout_from_any_source():
     choose = random.Random(0)
     x, y = torch.zeros(8, 8, 10), torch.arange(12**3).view(12, 12, 12).transpose(0, 2)
     for _ in range(3):
-        assert_parity(written, x, y, [box(choose) for _ in range(8)])
+        boxes = [box(choose) for _ in range(8)]
+        assert_parity(written, x, y)

@@ -56,6 +56,5 @@ def test_cutmix_stops_compiling(make_mix, size, most):
     before = compiles()
     with no_fallback():
         losses = train("xla", make_mix(), size)
-    print("COMPILES", compiles() - before)
     assert compiles() - before <= most
     assert losses == pytest.approx(train("cpu", make_mix(), size), abs=1e-5)

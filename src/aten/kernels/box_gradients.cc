@@ -148,8 +148,8 @@ at::Tensor slice_backward(const at::Tensor& gradient, c10::IntArrayRef sizes, in
   const at::Tensor zeros =
       make_tensor(cell.sizes, cell.strides, gradient.scalar_type(), gradient.device());
   at::Tensor result = view_of(zeros, sizes, gradient.strides(), offset);
-  const bool is_window =
-      result.is_non_overlapping_and_dense() && offset + result.numel() <= zeros.numel();
+  const bool is_window = result.numel() > 0 && result.is_non_overlapping_and_dense() &&
+                         offset + result.numel() <= zeros.numel();
   if (!is_window && !Box::of(result)) return as_usual();
   write_box(result.slice(dim, start, end), gradient);
   box_gradient = is_window ? nullptr : result.storage().unsafeGetStorageImpl();
