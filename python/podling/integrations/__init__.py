@@ -8,8 +8,12 @@ from podling.integrations import (  # noqa: F401
     composer,
     default_device,
     diffusers,
+    generation,
     jax,
     lightning,
     pytorch,
+    sentence_transformers,
     transformers,
+    transformers_batches,
+    trl,
 )
