@@ -8,8 +8,6 @@ from support.parity import compiled_modules, no_fallback
 
 pytestmark = pytest.mark.long
 
-HEAD_WIDTH = 1024  # only the box head has so many features
-
 
 def detector(device):
     from torchvision.models.detection import FasterRCNN
@@ -18,7 +16,8 @@ def detector(device):
 
     torch.manual_seed(0)
     stages = [nn.Conv2d(3, 8, 8, 8), nn.ReLU(), nn.Conv2d(8, 8, 3, 2, 1), nn.ReLU()]
-    backbone = BackboneWithFPN(nn.Sequential(*stages), {"1": "0", "3": "1"}, [8, 8], 4)
+    # With fewer channels, ReLU leaves equal scores, whose order no device promises.
+    backbone = BackboneWithFPN(nn.Sequential(*stages), {"1": "0", "3": "1"}, [8, 8], 24)
     model = FasterRCNN(
         backbone,
         num_classes=3,
@@ -67,10 +66,10 @@ def inference(device):
 
 
 def holds_weights(module):
-    return "stablehlo.convolution" in module or f"x{HEAD_WIDTH}xf64" in module
+    return "stablehlo.convolution" in module or "1024x1024x" in module  # the box head's
 
 
-@pytest.mark.parametrize(("loop", "warm_up"), [(training, 7), (inference, 3)])
+@pytest.mark.parametrize(("loop", "warm_up"), [(training, 5), (inference, 1)])
 def test_backbone_and_heads_stop_compiling(monkeypatch, loop, warm_up):
     # The device has a generator of its own, so both runs sample their boxes on the CPU.
     randperm = torch.randperm
@@ -81,5 +80,5 @@ def test_backbone_and_heads_stop_compiling(monkeypatch, loop, warm_up):
         actual = [next(steps) for _ in range(warm_up)]
         with compiled_modules() as modules:
             actual += [next(steps) for _ in range(3)]
-    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)  # one loss is float32
     assert not any(map(holds_weights, modules))

@@ -12,6 +12,8 @@ import torch_xla
 from support.parity import compiled_modules, compiles, no_fallback
 from torch_xla.debug import metrics
 
+pytestmark = pytest.mark.filterwarnings("ignore::podling.RecompileWarning")
+
 # The engine remembers steps, so each test has a model that no other has.
 widths = itertools.count(37)
 
@@ -68,12 +70,11 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize(
     ("varying", "warm_up"),
     [
-        ({"before": centred}, 3),
-        ({"between": hardest}, 3),
-        ({"after": hardest}, 3),
-        ({"after": summed_one_by_one}, 6),
+        pytest.param({"before": centred}, 3, id="augmentation", marks=pytest.mark.long),
+        pytest.param({"between": hardest}, 3, id="loss"),
+        pytest.param({"after": hardest}, 3, id="metric", marks=pytest.mark.long),
+        pytest.param({"after": summed_one_by_one}, 6, id="longer_metric", marks=pytest.mark.long),
     ],
-    ids=["augmentation", "loss", "metric", "longer_metric"],
 )
 def test_the_model_is_not_compiled_again(varying, warm_up):
     width = next(widths)
@@ -90,6 +91,7 @@ def test_the_model_is_not_compiled_again(varying, warm_up):
     assert_same(trainer.model.state_dict(), reference.model.state_dict())
 
 
+@pytest.mark.long
 def test_the_parts_update_weights_in_place_and_draw_the_same_numbers():
     def noisy(losses, size):
         return (losses[:size] * torch.rand_like(losses[:size])).mean()
@@ -116,7 +118,7 @@ def test_the_parts_update_weights_in_place_and_draw_the_same_numbers():
     assert_same(split, whole)
 
 
-@pytest.mark.parametrize("place", ["between", "after"])
+@pytest.mark.parametrize("place", ["between", pytest.param("after", marks=pytest.mark.long)])
 def test_a_failed_part_leaves_what_the_cpu_leaves(place):
     def picked(losses, size):
         rows = torch.arange(size) + (99 if size == 6 else 0)
@@ -138,6 +140,7 @@ def test_a_failed_part_leaves_what_the_cpu_leaves(place):
     assert splits() - before >= 4
 
 
+@pytest.mark.long
 def test_a_part_that_does_not_fit_changes_no_weight():
     def spread(losses, size):
         points = torch.arange(size, device=losses.device) * losses.mean()
@@ -155,6 +158,7 @@ def test_a_part_that_does_not_fit_changes_no_weight():
     assert trainer.step(4).isfinite()
 
 
+@pytest.mark.long
 def test_the_forms_of_an_ordinary_loop_stay_whole():
     trainer, total = Trainer("xla", next(widths)), 0
     before = compiles(), splits()
@@ -172,6 +176,7 @@ def test_the_forms_of_an_ordinary_loop_stay_whole():
     assert (compiles() - before[0], splits() - before[1]) == (5, 0)
 
 
+@pytest.mark.long
 def test_ops_that_nothing_needs_do_not_compile_it_again():
     trainer = Trainer("xla", next(widths))
     torch_xla.sync()
@@ -184,6 +189,7 @@ def test_ops_that_nothing_needs_do_not_compile_it_again():
     assert compiles() == before
 
 
+@pytest.mark.long
 def test_what_has_come_to_rest_is_one_program_again():
     def step(size):
         y = weights[0].cos()
