@@ -1,9 +1,11 @@
 """Compare the arithmetic of batches that are padded to buckets with that of their exact shapes.
 
 The figures are counts of PyTorch's FlopCounterMode on `meta`, so they do not vary between runs.
-Rows have log-normal lengths, and a batch has the length of its longest.
+Rows have log-normal lengths, and a batch has the length of its longest. For the rows that a mask
+selects, the figures come from the products in the compiled programs.
 """
 
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ import torch
 import transformers as hf
 from torch.utils.flop_counter import FlopCounterMode
 
+from podling import _engine
 from podling.data.buckets import bucket
 
 TARGET, BATCHES = 1.25, 2000
@@ -57,6 +60,29 @@ JOBS = {
     "Instructions": Job("Qwen2.5-0.5B", 8, (90,), 0.7, 1024),
     "Conversations": Job("Qwen2.5-0.5B", 1, (1000,), 0.7, 8192),
 }
+
+
+# The tokens of a batch, and the share of them that goes through a language model's head.
+SELECTIONS = {
+    "Masked tokens of 8 x 128": (1024, 0.15),
+    "Masked tokens of 32 x 512": (16384, 0.15),
+    "Answers' tokens of 4 x 1,024": (4096, 0.4),
+}
+
+
+def rows_multiplied(counts: np.ndarray, tokens: int) -> np.ndarray:
+    """How many rows the product of `hidden[mask]` has in the program that each count runs."""
+    hidden, head = torch.zeros(tokens, 768).to("xla"), torch.zeros(768, 3).to("xla")
+    rows, latest = {}, 0
+    for count in sorted(set(counts.tolist())):
+        _engine.start_keeping_modules()
+        (hidden[(torch.arange(tokens) < count).to("xla")] @ head).cpu()
+        text = "".join(_engine.stop_keeping_modules())
+        if product := re.search(r"-> \(tensor<(\d+)x3x", text):
+            latest = int(product[1])
+        assert latest >= count
+        rows[count] = latest
+    return np.vectorize(rows.get)(counts)
 
 
 def terms(lengths: np.ndarray) -> np.ndarray:
@@ -104,6 +130,13 @@ def main() -> int:
         shapes = [len(np.unique(it, axis=0)) for it in (exact, padded)]
         cells = name, job.model, job.rows, " and ".join(map(str, job.medians)), *shapes
         print("|", " | ".join(map(str, cells)), f"| {ratios[-1]:.2f} |")
+    print("\n| Selected rows | Exact shapes | Buckets | Arithmetic |\n|---|---|---|---|")
+    for name, (tokens, share) in SELECTIONS.items():
+        random = np.random.default_rng(0)
+        exact = random.binomial(random.integers(tokens // 2, tokens, 100), share)
+        padded = rows_multiplied(exact, tokens)
+        ratios.append(padded.sum() / exact.sum())
+        print(f"| {name} | {len(set(exact))} | {len(set(padded))} | {ratios[-1]:.2f} |")
     print(f"\nThe most is {max(ratios):.2f}, and the target {TARGET}.")
     return int(max(ratios) > TARGET)
 
