@@ -121,8 +121,8 @@ def test_the_parts_update_weights_in_place_and_draw_the_same_numbers():
 @pytest.mark.parametrize("place", ["between", pytest.param("after", marks=pytest.mark.long)])
 def test_a_failed_part_leaves_what_the_cpu_leaves(place):
     def picked(losses, size):
-        rows = torch.arange(size) + (99 if size == 6 else 0)
-        return losses[rows.to(losses.device)].mean()
+        rows = torch.tensor([0, 99 if size == 6 else 1])
+        return losses.topk(size).values[rows.to(losses.device)].mean()
 
     def train(device):
         trainer, skipped = Trainer(device, width, **{place: picked}), []
