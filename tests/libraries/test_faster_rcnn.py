@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+import torch_xla
 from support.parity import compiled_modules, no_fallback
 
 pytestmark = pytest.mark.long
@@ -74,6 +75,7 @@ def test_backbone_and_heads_stop_compiling(monkeypatch, loop, warm_up):
     # The device has a generator of its own, so both runs sample their boxes on the CPU.
     randperm = torch.randperm
     monkeypatch.setattr(torch, "randperm", lambda count, device: randperm(count).to(device))
+    torch_xla.sync()
     reference, steps = loop("cpu"), loop("xla")
     expected = [next(reference) for _ in range(warm_up + 3)]
     with no_fallback():

@@ -1,6 +1,7 @@
 #include "aten/kernels/boxes.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/library.h>
@@ -12,6 +13,7 @@
 #include "aten/tensor/access.h"
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
+#include "aten/tensor/transfer.h"
 #include "aten/tensor/view.h"
 #include "hlo/ops/ops.h"
 
@@ -49,6 +51,20 @@ graph::OpPtr select_in_box(const hlo::Type& type) {
   });
   ops.insert(std::move(key), op);
   return op;
+}
+
+bool is_broadcast(const at::Tensor& source, const at::Tensor& view) {
+  return storage_numel(source) < view.numel();
+}
+
+// Such as the colour of an erased box, which is the same for any size.
+at::Tensor upload_distinct(const at::Tensor& source, const at::Tensor& like) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  at::Tensor distinct = source;
+  for (int64_t dim = 0; dim < source.dim(); ++dim) {
+    if (source.stride(dim) == 0) distinct = distinct.narrow(dim, 0, 1);
+  }
+  return upload(distinct.to(like.scalar_type()), like.device());
 }
 
 void record_fill(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -153,12 +169,12 @@ std::optional<at::Tensor> Box::widen(const at::Tensor& source) const {
   const c10::DimVector given =
       at::inferExpandGeometry_dimvector(source.sizes(), source.strides(), view.sizes()).strides;
   // Where the box is one element thick, the source may be a slice or may be broadcast.
-  for (const bool is_broadcast : {false, true}) {
+  for (const bool repeats : {false, true}) {
     c10::DimVector strides;
     int64_t first = source.storage_offset();
     int64_t reach = 0;
     for (size_t i = 0; i < dims.size(); ++i) {
-      strides.push_back(dims[i] < 0 || (is_broadcast && extents[i] <= 1) ? 0 : given[dims[i]]);
+      strides.push_back(dims[i] < 0 || (repeats && extents[i] <= 1) ? 0 : given[dims[i]]);
       first -= starts[i] * strides[i];
       reach += (window.sizes()[i] - 1) * strides[i];
     }
@@ -194,7 +210,11 @@ bool is_changed_box(const at::Tensor& view, const at::Tensor& source) {
 
 bool write_changed_box(const at::Tensor& view, const at::Tensor& source) {
   const std::optional<Box> box = Box::of(view);
-  const std::optional<at::Tensor> widened = box ? box->widen(source) : std::nullopt;
+  if (!box) return false;
+  const bool uploads =
+      source.is_cpu() && source.has_storage() && is_broadcast(source, view) && box->has_changed();
+  const std::optional<at::Tensor> widened =
+      box->widen(uploads ? upload_distinct(source, view) : source);
   if (!widened || !box->has_changed()) return false;
   box->write(*widened);
   return true;

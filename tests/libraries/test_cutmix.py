@@ -58,3 +58,17 @@ def test_cutmix_stops_compiling(make_mix, size, most):
         losses = train("xla", make_mix(), size)
     assert compiles() - before <= most
     assert losses == pytest.approx(train("cpu", make_mix(), size), abs=1e-5)
+
+
+def test_random_erasing_stops_compiling():
+    from torchvision.transforms import v2
+
+    images, erase = torch.rand(4, 3, 28, 28), v2.RandomErasing(p=1, value=(0.1, 0.2, 0.3))
+    torch_xla.sync()
+    before = compiles()
+    for seed in range(10):
+        torch.manual_seed(seed)
+        erased = erase(images.to("xla")).cpu()
+        torch.manual_seed(seed)
+        assert torch.equal(erased, erase(images))
+    assert compiles() - before == 2
