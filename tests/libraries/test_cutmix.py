@@ -26,7 +26,7 @@ def torchvision_cutmix():
 
 def train(device, mix, size):
     torch.manual_seed(0)
-    np.random.seed(0)  # noqa: NPY002
+    np.random.seed(0)
     layers = [nn.Conv2d(3, 4, 3, 2), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     model = nn.Sequential(*layers, nn.Linear(4, 10)).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)

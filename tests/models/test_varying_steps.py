@@ -71,8 +71,8 @@ def assert_same(actual, expected):
     ("varying", "warm_up"),
     [
         pytest.param({"before": centred}, 3, id="augmentation", marks=pytest.mark.long),
-        pytest.param({"between": hardest}, 3, id="loss"),
-        pytest.param({"after": hardest}, 3, id="metric", marks=pytest.mark.long),
+        pytest.param({"between": hardest}, 3, id="loss", marks=pytest.mark.long),
+        pytest.param({"after": hardest}, 3, id="metric"),
         pytest.param({"after": summed_one_by_one}, 6, id="longer_metric", marks=pytest.mark.long),
     ],
 )
