@@ -71,8 +71,8 @@ def assert_same(actual, expected):
     ("varying", "warm_up"),
     [
         pytest.param({"before": centred}, 3, id="augmentation", marks=pytest.mark.long),
-        pytest.param({"between": hardest}, 3, id="loss"),
-        pytest.param({"after": hardest}, 3, id="metric", marks=pytest.mark.long),
+        pytest.param({"between": hardest}, 3, id="loss", marks=pytest.mark.long),
+        pytest.param({"after": hardest}, 3, id="metric"),
         pytest.param({"after": summed_one_by_one}, 6, id="longer_metric", marks=pytest.mark.long),
     ],
 )
@@ -121,8 +121,8 @@ def test_the_parts_update_weights_in_place_and_draw_the_same_numbers():
 @pytest.mark.parametrize("place", ["between", pytest.param("after", marks=pytest.mark.long)])
 def test_a_failed_part_leaves_what_the_cpu_leaves(place):
     def picked(losses, size):
-        rows = torch.arange(size) + (99 if size == 6 else 0)
-        return losses[rows.to(losses.device)].mean()
+        rows = torch.tensor([0, 99 if size == 6 else 1])
+        return losses.topk(size).values[rows.to(losses.device)].mean()
 
     def train(device):
         trainer, skipped = Trainer(device, width, **{place: picked}), []
