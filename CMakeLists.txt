@@ -15,7 +15,9 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_program(CCACHE ccache)
 if(CCACHE)
   # With relative paths, a clone elsewhere, such as pip's, finds this one's objects.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}/src ${CCACHE})
+  # ccache takes no precompiled header without that sloppiness.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}/src
+      "CCACHE_SLOPPINESS=pch_defines,time_macros" ${CCACHE})
 endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -48,6 +50,9 @@ target_compile_options(ops PRIVATE -Og)
 
 add_layer(aten graph ops ${TORCH_DIR}/lib/libc10.so ${TORCH_DIR}/lib/libtorch_cpu.so)
 target_compile_definitions(aten PUBLIC AT_PER_OPERATOR_HEADERS)
+# Parsing these takes most of a file's time.
+target_precompile_headers(aten PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
+                          <torch/library.h>)
 
 add_layer(backends aten)
 target_include_directories(backends SYSTEM PRIVATE ${PJRT_INCLUDE_DIR})
@@ -58,6 +63,7 @@ target_link_libraries(_engine PRIVATE hlo passes runtime graph ops aten backends
                       ${TORCH_DIR}/lib/libtorch_python.so)
 target_include_directories(_engine SYSTEM PRIVATE ${TORCH_DIR}/include/torch/csrc/api/include)
 target_compile_options(_engine PRIVATE -Os)
+target_precompile_headers(_engine PRIVATE <torch/csrc/utils/pybind.h> <pybind11/stl.h>)
 
 # Lowerings share no state and own no memory, and would take a third of the time to build.
 if(PODLING_SANITIZE)

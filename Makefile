@@ -55,8 +55,8 @@ lint: build
 	ruff check .
 	lint-imports --no-cache
 	mypy
-	grep -o '"file": "[^"]*"' $(BUILD)/compile_commands.json | cut -d'"' -f4 | tr '\n' '\0' | \
-	  xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD)
+	grep -o '"file": "[^"]*\.cc"' $(BUILD)/compile_commands.json | cut -d'"' -f4 | tr '\n' '\0' | \
+	  xargs -0 -n 1 -P $(JOBS) clang-tidy --quiet -p $(BUILD) --extra-arg=-Wno-ignored-gch
 
 test: build
 	cmake --build $(BUILD) --parallel $(JOBS) --target engine_check
