@@ -32,11 +32,6 @@ EXCEPTIONS = {
         ("float64",),
         Outcome.WRONG,
     ),
-    "linalg.pinv.hermitian": Known(
-        "One element of the gradient differs by 4e-5, as much as the CPU's does from float64.",
-        ("float32",),
-        Outcome.WRONG,
-    ),
     "matrix_exp": Known(
         "The CPU's bfloat16 kernel returns NaN or huge numbers; the device computes in float32.",
         ("bfloat16",),

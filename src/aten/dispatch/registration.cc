@@ -31,6 +31,8 @@ std::optional<CppFunction> kernel_for(const c10::OperatorHandle& op) {
   const auto is_lowered = [&] { return Route(op).lowering != nullptr; };
   const auto recorded = [] { return CppFunction::makeFromBoxedFunction<record>(); };
   if (has(DispatchKey::XLA)) return std::nullopt;
+  // Its factorisation runs on the CPU anyway, and the result is less to upload than the factors.
+  if (op.schema().name() == "aten::linalg_pinv") return std::nullopt;
 
   if (has(DispatchKey::CompositeImplicitAutograd)) {
     // Only an op that the CPU also overrides has a derivative of its own; others would lose theirs.
