@@ -4,9 +4,8 @@ import sys
 
 import typer
 
-from podling_cli import pack, run
+from podling_cli import explain, pack, run
 from podling_cli.doctor.options import doctor
-from podling_cli.explain.options import explain
 from podling_cli.fit.options import fit
 from podling_host.base.errors import CommandError
 
@@ -23,7 +22,7 @@ app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(run.logs)
 app.command()(run.stop)
 app.command()(pack.pack)
-app.command(context_settings=run.SETTINGS)(explain)
+app.command(context_settings=run.SETTINGS)(explain.explain)
 app.command()(doctor)
 app.command(context_settings=run.SETTINGS)(fit)
 

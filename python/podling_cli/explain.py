@@ -1,4 +1,4 @@
-"""Runs a command under observation."""
+"""`podling explain`: runs a command under observation."""
 
 import json
 import os
@@ -7,6 +7,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Annotated
+
+import typer
 
 from podling_host.base.errors import CommandError
 from podling_host.explain.explanation import Explanation
@@ -32,8 +35,14 @@ def _run(command: list[str], folder: str, owns_output: bool) -> int:
     return status if status >= 0 else 128 - status
 
 
-def explain(command: list[str], as_json: bool, html: Path | None) -> int:
-    """The command's status, or 1 if it ran no step."""
+def explain(
+    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    html: Annotated[
+        Path | None, typer.Option("--html", metavar="FILE", help="Write a web page too.")
+    ] = None,
+) -> None:
+    """Run a job, and say where its time goes and what to change first."""
     if not command:
         raise CommandError("give the command after `--`, as in: podling explain -- python train.py")
     if html and (html.is_dir() or not os.access(html.absolute().parent, os.W_OK)):
@@ -46,4 +55,4 @@ def explain(command: list[str], as_json: bool, html: Path | None) -> int:
     print(json.dumps(explanation.as_dict(), indent=1) if as_json else f"\n{explanation}")
     if html:
         html.write_text(explanation.as_html(), encoding="utf-8", errors="replace")
-    return status or int(explanation.as_dict()["outcome"] == "no steps")
+    raise typer.Exit(status or int(explanation.as_dict()["outcome"] == "no steps"))

@@ -1,1 +1,0 @@
-"""`podling explain`."""
