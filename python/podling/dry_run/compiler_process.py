@@ -127,9 +127,8 @@ def _serve(library: str, name: str, descriptor: str, dumps: str, *wanted: str) -
                 found = (_plan if "plan" in wanted else _whole)(compiler, *question)
                 answer = _summarize(found) | {"hlo": _dumped_text() if "text" in wanted else ""}
         except RuntimeError as error:
-            connection.send(str(error))
-        else:
-            connection.send(answer)
+            answer = str(error)
+        connection.send(answer)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -38,11 +37,8 @@ class Journal:
 
     def add(self, kind: str, **facts: Any) -> None:
         """One write for each line, since several threads and processes add them."""
-        descriptor = os.open(self._events, os.O_WRONLY | os.O_APPEND)
-        try:
-            os.write(descriptor, json.dumps({"kind": kind, **facts}).encode() + b"\n")
-        finally:
-            os.close(descriptor)
+        with self._events.open("ab", buffering=0) as file:
+            file.write(json.dumps({"kind": kind, **facts}).encode() + b"\n")
 
     def news(self) -> list[Event]:
         """The events that are complete and that no earlier call gave."""

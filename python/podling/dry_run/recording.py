@@ -37,16 +37,13 @@ def _parameter_names() -> list[tuple[tuple[int, ...], str]]:
 
 
 def _saver_on_stack() -> str | None:
-    frame: Any = sys._getframe(2)
     outermost = None
-    while frame is not None:
-        code = frame.f_code
+    for code, _ in stacks.walk(sys._getframe(2)):
         # Replicas exchange values with torch.save.
         if code is exchange.mesh_reduce.__code__:
             return None
         if "save" in code.co_name.lower().split("_"):
             outermost = code.co_name
-        frame = frame.f_back
     return outermost
 
 

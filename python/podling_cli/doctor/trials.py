@@ -151,8 +151,7 @@ def sharding() -> str:
     return f"The same as one SPMD program on {count} devices, {found}"
 
 
-def _on_replica(own: int, file: Path) -> None:
-    _use_full_precision()
+def collectives(own: int) -> str:
     count, device = ranks.world_size(), xla_devices.device()
     everyones = torch.arange(1.0, 2 * count * count + 1).view(count, count, 2)
     x = everyones[own].to(device)
@@ -173,18 +172,15 @@ def _on_replica(own: int, file: Path) -> None:
     for name, (actual, expected) in results.items():
         compare(f"{name} on replica {own}", actual, expected)
     found = _compare_training(_models(), count, lambda x: x.chunk(count)[own].to(device), True)
-    exchange.rendezvous("every replica has passed")
-    if ranks.is_master_ordinal():
-        file.write_text(f"{len(results)} collectives, and training as {count} replicas, {found}")
+    return f"{len(results)} collectives, and training as {count} replicas, {found}"
 
 
 def _transposed(x: torch.Tensor) -> torch.Tensor:
     return 0.9 * x.transpose(0, -1).contiguous()
 
 
-def _on_unequal_replica(own: int, file: Path) -> None:
+def unequal(own: int) -> str:
     """The first replica's further work would have XLA lay out its gradients in another way."""
-    _use_full_precision()
     count, device = ranks.world_size(), xla_devices.device()
     generator = torch.Generator().manual_seed(0)
     images = torch.randn(count, 8, 24, 8, 8, generator=generator)
@@ -206,25 +202,21 @@ def _on_unequal_replica(own: int, file: Path) -> None:
             results[f"{name}, transposed"] = _transposed(actual), _transposed(expected)
     steps.sync()
     errors = [compare(f"{name} on replica {own}", *pair) for name, pair in results.items()]
+    return f"Collectives of {count} replicas, one with more work, within {max(errors):.0e}"
+
+
+def _on_replica(own: int, trial: Callable[[int], str], file: Path) -> None:
+    _use_full_precision()
+    shown = trial(own)
     exchange.rendezvous("every replica has passed")
     if ranks.is_master_ordinal():
-        file.write_text(
-            f"Collectives of {count} replicas, one with more work, within {max(errors):.0e}"
-        )
+        file.write_text(shown)
 
 
-def _launch(on_replica: Callable[[int, Path], None]) -> str:
+def _launch(trial: Callable[[int], str]) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        spawn.launch(on_replica, (file := Path(folder, "shown"),))
+        spawn.launch(_on_replica, (trial, file := Path(folder, "shown")))
         return file.read_text()
-
-
-def collectives() -> str:
-    return _launch(_on_replica)
-
-
-def unequal() -> str:
-    return _launch(_on_unequal_replica)
 
 
 def _use_full_precision() -> None:
@@ -249,6 +241,7 @@ def run(check: str) -> Finding:
             return Finding(check, "skipped", str(error))
         if check == "unequal" and each.process_count < each.device_count:
             return Finding(check, "skipped", "Replicas that share a process run one program.")
-    trials = [devices, computation, training, cache, sharding, collectives, unequal]
+        return Finding(check, "ok", _launch(unequal if check == "unequal" else collectives))
+    trials = [devices, computation, training, cache, sharding]
     trials += [operations.int64, operations.float64, operations.linalg]
     return Finding(check, "ok", {trial.__name__: trial for trial in trials}[check]())

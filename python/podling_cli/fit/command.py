@@ -24,9 +24,7 @@ def _progress(event: Event, settings: Settings, compiler: str) -> str | None:
         is_slow = compiler == "libtpu" and settings.whole and event["lines"] > _SLOW_LINES
         warning = ". libtpu may take minutes and several GB for it, because of --whole"
         return f"compiling a program of {event['lines']:,} lines{warning * is_slow}"
-    if event["kind"] != "start" or settings.estimate:
-        return None
-    if compiler != "cpu":
+    if event["kind"] != "start" or settings.estimate or compiler != "cpu":
         return None
     target = targets.parse(settings.target)
     if target.tpu and not target.tpu.topology:

@@ -27,9 +27,7 @@ def _some(names: list[str]) -> str:
 
 
 def _flops(count: float) -> str:
-    units = {"PFLOP": 1e15, "TFLOP": 1e12, "GFLOP": 1e9}
-    unit = next((it for it, size in units.items() if count >= size), "MFLOP")
-    return f"{count / units.get(unit, 1e6):.4g} {unit}"
+    return size_text(count / 1e6, 1000, ("MFLOP", "GFLOP", "TFLOP", "PFLOP"))
 
 
 def _verdict(found: Findings) -> Iterator[str]:
