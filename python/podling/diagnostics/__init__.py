@@ -8,9 +8,8 @@ from podling_host.base.environment import flag, variable
 
 def _save_metrics() -> None:
     if path := variable("XLA_METRICS_FILE"):
-        with open(saved_programs.path_for_process(path), "a", encoding="utf-8") as file:
-            step = metrics.counter_value("MarkStep")
-            file.write(f"[MetricsData; step={step}]\n{metrics.metrics_report()}\n")
+        step = metrics.counter_value("MarkStep")
+        saved_programs.append(path, f"[MetricsData; step={step}]\n{metrics.metrics_report()}")
 
 
 def install() -> None:
@@ -28,4 +27,4 @@ def follow_variables() -> None:
     if variable("XLA_METRICS_FILE") and _save_metrics not in steps.sync_observers:
         steps.sync_observers.append(_save_metrics)
     if flag("XLA_HLO_DEBUG") or flag("XLA_IR_DEBUG"):
-        scopes.always_name_modules()
+        scopes.name_modules("XLA_HLO_DEBUG")

@@ -1,7 +1,6 @@
 """One stretch of profiling in this process, and gathering those of a job's processes."""
 
 import base64
-import contextlib
 import json
 import time
 import warnings
@@ -21,7 +20,7 @@ Part = dict[str, Any]
 _SECONDS_FOR_OTHERS = 20
 
 
-def _is_in_job() -> bool:
+def is_in_job() -> bool:
     return _engine.started() and job.process().count > 1
 
 
@@ -29,12 +28,11 @@ class Capture:
     """Those of one name, in a job's processes, belong together."""
 
     def __init__(self, name: str) -> None:
-        self._prefix, self._is_shared = f"profile/{name}", _is_in_job()
+        self._prefix, self._is_shared = f"profile/{name}", is_in_job()
         if self._is_shared:
             job.store().set(f"{self._prefix}/began/{job.process().rank}", "")
         self._traces_device = _engine.started() and _engine.start_device_trace()
-        self._undo = contextlib.ExitStack()
-        self._undo.enter_context(scopes.naming_modules())
+        scopes.name_modules(self)
         self._timeline = Timeline().open()
 
     def _collect(self, messages: Messages, ranks: list[int]) -> list[Part]:
@@ -46,12 +44,12 @@ class Capture:
     def finish(self, gathers: bool | None = None) -> list[Part]:
         """The parts of all that take part, for one that `gathers`: by default each host's first."""
         events, process = self._timeline.close(), job.process()
-        self._undo.close()
+        scopes.stop_naming_modules(self)
         if self._timeline.is_full:
             warnings.warn(f"the trace ends after {MOST_EVENTS:,} events", stacklevel=1)
         device = _engine.stop_device_trace() if self._traces_device else b""
         own = {
-            "name": f"{chrome.host_name()}-rank{process.rank}",
+            "name": f"{job.host_name()}-rank{process.rank}",
             "rows": chrome.rows(events),
             "device": base64.b64encode(device).decode(),
         }

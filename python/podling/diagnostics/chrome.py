@@ -1,12 +1,11 @@
 """A timeline in the Trace Event format, which Perfetto opens."""
 
-import socket
 from typing import Any
 
 from podling.diagnostics.recompiles import lines_of
 from podling.diagnostics.timeline import Event
 from podling.job import job
-from podling_host.base.environment import variable
+from podling_host.explain.breakdown import WAITS
 
 Row = dict[str, Any]
 
@@ -21,11 +20,6 @@ _ENGINE = {
     "TransferToDeviceTime": ("transfers", "upload", "bytes"),
     "TransferFromDeviceTime": ("transfers", "download", "bytes"),
 }
-_WAITS = ("input", "cut", "read", "fallback", "wait")
-
-
-def host_name() -> str:
-    return variable("PODLING_HOST_NAME") or socket.gethostname()
 
 
 def _recording(events: list[Event]) -> list[Event]:
@@ -33,7 +27,7 @@ def _recording(events: list[Event]) -> list[Event]:
     threads = {event.thread for event in events if event.kind == "cut"}
     gaps, ends = [], dict[int, int]()
     for event in events:
-        if event.thread in threads and event.kind in _WAITS:
+        if event.thread in threads and event.kind in WAITS:
             end = ends.get(event.thread, events[0].start)
             if event.start > end:
                 gaps.append(Event("recording", "", 0, end, event.start - end, event.thread, 0))
@@ -58,9 +52,9 @@ def rows(events: list[Event]) -> list[Row]:
     """Their times are microseconds since the epoch."""
     rank = job.process().rank
     process = _FIRST_PROCESS + rank * _MOST_TRACKS
-    name = f"xla: rank {rank} on {host_name()}"
+    name = f"xla: rank {rank} on {job.host_name()}"
     found: list[Row] = [{"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}}]
-    shown = [it for it in events if it.kind in (*_ENGINE, *_WAITS, "scope")]
+    shown = [it for it in events if it.kind in (*_ENGINE, *WAITS, "scope")]
     shown.sort(key=lambda it: it.start)
     tracks: dict[tuple[str, int], int] = {}
     busy_until: dict[tuple[str, int], int] = {}

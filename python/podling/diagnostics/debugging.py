@@ -6,9 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from podling.diagnostics import recompiles
+from podling.diagnostics import recompiles, saved_programs
 from podling.diagnostics.observer import Observer
-from podling.diagnostics.saved_programs import path_for_process
 from podling.job import job, shutdown
 from podling_host.base.environment import flag, variable, whole_number
 from podling_host.explain.explanation import Explanation
@@ -19,8 +18,7 @@ _observer: Observer | None = None
 
 def _write(text: str) -> None:
     if path := variable("PT_XLA_DEBUG_FILE"):
-        with open(path_for_process(path), "a", encoding="utf-8") as file:
-            print(text, file=file)
+        saved_programs.append(path, text)
     elif job.process().local_rank == 0:
         print(text, file=sys.stderr, flush=True)
 

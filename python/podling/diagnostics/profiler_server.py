@@ -34,7 +34,7 @@ def _capture(name: str, milliseconds: int, gathers: bool) -> list[captures.Part]
 def _lead(milliseconds: int) -> list[captures.Part]:
     """Have the job's other processes capture too."""
     number = 0
-    if _engine.started() and job.process().count > 1:
+    if captures.is_in_job():
         number = job.store().add(f"{_REQUESTS}/count", 1)
         job.store().set(f"{_REQUESTS}/{number}", f"{job.process().rank} {milliseconds}")
         milliseconds = max(milliseconds, int(2000 * _POLL_SECONDS))  # so that all have heard
@@ -88,9 +88,8 @@ class Server:
         self._stopped, self._asked_port = threading.Event(), port
         self._http = _listen(address, port) if listens else None
         self.port: int = self._http.server_address[1] if self._http else port
-        self._undo = contextlib.ExitStack()
         # Programs keep the names that they were compiled with, and that is before any request.
-        self._undo.enter_context(scopes.naming_modules())
+        scopes.name_modules(self)
         if self._http:
             threading.Thread(target=self._http.serve_forever, daemon=True).start()
         if job.process().count > 1:
@@ -99,7 +98,7 @@ class Server:
 
     def close(self) -> None:
         self._stopped.set()
-        self._undo.close()
+        scopes.stop_naming_modules(self)
         _servers.pop(self._asked_port, None)
         if self._http:
             self._http.shutdown()

@@ -58,8 +58,11 @@ def _hlo(recipe: _engine.Recipe) -> str:
 _FORMATS = {"text": _text, "dot": _dot, "hlo": _hlo, "stablehlo": _engine.Recipe.take_module}
 
 
-def path_for_process(path: str) -> str:
-    return f"{path}.{job.process().rank}" if job.process().count > 1 else path
+def append(path: str, text: str) -> None:
+    """Each of a job's processes has a file of its own."""
+    own = f"{path}.{job.process().rank}" if job.process().count > 1 else path
+    with open(own, "a", encoding="utf-8") as file:
+        file.write(f"{text}\n")
 
 
 @contextlib.contextmanager
@@ -73,6 +76,5 @@ def save(recipe: _engine.Recipe) -> Iterator[None]:
             )
         lines = "".join(f"  {line}\n" for line in stacks.lines(stacks.walk(sys._getframe())))
         head = f"Program {recipe.number} on xla:{recipe.device}, cut by {recipe.cause} at:\n{lines}"
-        with open(path_for_process(path), "a", encoding="utf-8") as file:
-            file.write(f"{head}## BEGIN_GRAPH\n{_FORMATS[form](recipe).strip()}\n## END_GRAPH\n\n")
+        append(path, f"{head}## BEGIN_GRAPH\n{_FORMATS[form](recipe).strip()}\n## END_GRAPH\n")
     recipe.take_module()  # a recipe may be kept for long, and its text is large

@@ -1,11 +1,9 @@
 """Names for parts of a step, which reach the timeline and the programs' metadata."""
 
 import contextlib
-import functools
 import threading
 import time
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -92,30 +90,20 @@ def _leave_module(module: torch.nn.Module, *_: Any) -> None:
 
 _naming = threading.Lock()
 _hooks: list[Any] = []
-_namers = 0
+_namers: set[object] = set()
 
 
-@contextlib.contextmanager
-def naming_modules() -> Iterator[None]:
-    """Meanwhile each module's forward pass is a scope."""
-    global _namers
+def name_modules(who: object) -> None:
+    """Each module's forward pass is a scope, until all who have asked for that stop it."""
     with _naming:
-        _namers += 1
+        _namers.add(who)
         if not _hooks:
             _hooks.append(register_module_forward_pre_hook(_enter_module))
             _hooks.append(register_module_forward_hook(_leave_module, always_call=True))
-    try:
-        yield
-    finally:
-        with _naming:
-            _namers -= 1
-            while _hooks and not _namers:
-                _hooks.pop().remove()
 
 
-_never_closed = contextlib.ExitStack()
-
-
-@functools.cache
-def always_name_modules() -> None:
-    _never_closed.enter_context(naming_modules())
+def stop_naming_modules(who: object) -> None:
+    with _naming:
+        _namers.discard(who)
+        while _hooks and not _namers:
+            _hooks.pop().remove()

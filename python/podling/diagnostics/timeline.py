@@ -33,10 +33,10 @@ def _deliver(events: list[Event]) -> None:
             timeline.events += [] if timeline.is_full else events
 
 
-def add(kind: str, detail: str, start: int, stack: int = 0, thread: int = 0) -> None:
+def add(kind: str, detail: str, start: int, stack: int = 0) -> None:
     """An event that ends now."""
     if _open:
-        thread = thread or threading.get_native_id()
+        thread = threading.get_native_id()
         _deliver([Event(kind, detail, 0, start, time.time_ns() - start, thread, stack)])
 
 

@@ -95,6 +95,10 @@ def is_standalone() -> bool:
     return _is_standalone
 
 
+def host_name() -> str:
+    return variable("PODLING_HOST_NAME") or socket.gethostname()
+
+
 def own_address() -> str:
     """By which the other processes reach this one: loopback in a job of one host."""
     if process().local_count == process().count:

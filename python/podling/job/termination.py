@@ -36,14 +36,10 @@ def _is_caught() -> bool:
     return signal.getsignal(signal.SIGTERM) is _handle
 
 
-def _on_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
-
-
 def catch() -> bool:
     """Only the main thread can, so it does before it starts replicas in threads. The signal has
     its usual effect until one of them defers it."""
-    if _on_main_thread():
+    if threading.current_thread() is threading.main_thread():
         if not _is_caught():
             _state.previous = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
         signal.signal(signal.SIGTERM, _handle)  # again, in case a plugin has put in its own

@@ -11,7 +11,7 @@ from typing import Any
 Event = dict[str, Any]
 
 PARTS = ("input", "recording", "compiling", "device")
-_WAITS = ("input", "cut", "read", "fallback", "wait")
+WAITS = ("input", "cut", "read", "fallback", "wait")
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Wait:
 
 def _sampled_input(samples: list[Event], events: list[Event]) -> Iterator[Event]:
     """Of each sample's interval, what follows the last wait that was timed exactly."""
-    waits = sorted((it["start"], it["duration"]) for it in events if it["kind"] in _WAITS)
+    waits = sorted((it["start"], it["duration"]) for it in events if it["kind"] in WAITS)
     ends = [0, *itertools.accumulate((start + duration for start, duration in waits), max)]
     for sample in samples:
         start = max(sample["start"], ends[bisect.bisect(waits, (sample["end"], 0))])
@@ -62,7 +62,7 @@ class TimeBreakdown:
         has_stepped = False
         for event in events:
             has_stepped |= event["kind"] == "step"
-            if event["kind"] not in _WAITS:
+            if event["kind"] not in WAITS:
                 continue
             if not self.waits or event["start"] >= self.waits[-1].end:
                 self.waits.append(Wait(event))

@@ -11,7 +11,6 @@ import torch
 import podling
 from podling.job import job, network, signing
 from podling.job.messages import Messages, await_readers
-from podling_host.base.environment import variable
 
 _RUNTIMES = ("libtpu", "jaxlib", "jax-cuda13-pjrt", "jax-cuda12-pjrt")
 
@@ -81,8 +80,7 @@ def _difference(members: list[Member]) -> str | None:
 def join() -> Membership:
     process, store, address = job.process(), job.store(), job.own_address()
     listener = network.listen(address, 0)
-    host = variable("PODLING_HOST_NAME") or socket.gethostname()
-    own = Member(process.rank, host, address, listener.getsockname()[1], _facts())
+    own = Member(process.rank, job.host_name(), address, listener.getsockname()[1], _facts())
     messages = Messages(store, "members")
     messages.put(process.rank, json.dumps(asdict(own)).encode())
     known: dict[int, Member] = {process.rank: own}
