@@ -196,15 +196,7 @@ def _whole_host() -> dict[str, str]:
     told = [math.prod(bounds) if bounds else len(found.addresses) if found else 1]
     if all(count == len(addresses) for count in told + [len(peers)] * bool(peers)):
         return {}
-    if len(addresses) > 1:
-        return _one_for_each_host(addresses, worker, len(chips()))
-    return _one_for_each_host(addresses, worker, len(_visible()))
-
-
-def process_variables(local_rank: int, local_count: int, alone: bool = False) -> dict[str, str]:
-    if alone:
-        return _one_for_each_host(("localhost",), 0, 1) | {"TPU_VISIBLE_CHIPS": _visible()[0]}
-    return _one_of_several(local_rank, local_count) if local_count > 1 else _whole_host()
+    return _one_for_each_host(addresses, worker, len(chips() if len(addresses) > 1 else _visible()))
 
 
 def prepare(local_rank: int, local_count: int, alone: bool = False) -> None:
@@ -213,7 +205,11 @@ def prepare(local_rank: int, local_count: int, alone: bool = False) -> None:
     if not chips():
         return
     megascale = _megascale(local_count, alone)
-    os.environ.update(process_variables(local_rank, local_count, alone) | megascale)
+    if alone:
+        own = _one_for_each_host(("localhost",), 0, 1) | {"TPU_VISIBLE_CHIPS": _visible()[0]}
+    else:
+        own = _one_of_several(local_rank, local_count) if local_count > 1 else _whole_host()
+    os.environ.update(own | megascale)
     os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
     if generation() == "v4":
         os.environ.setdefault("TPU_MEGACORE", "megacore_dense")

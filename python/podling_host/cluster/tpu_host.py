@@ -97,13 +97,11 @@ def _ask(server: str, key: str) -> str | None:
         time.sleep(attempt * _SECONDS_BETWEEN)
         try:
             connection = http.client.HTTPConnection(server, timeout=_SECONDS_TO_ANSWER)
-            try:
+            with contextlib.closing(connection):
                 path = f"/computeMetadata/v1/instance/attributes/{key}"
                 connection.request("GET", path, headers={"Metadata-Flavor": "Google"})
                 response = connection.getresponse()
                 text = response.read(_MOST_BYTES).decode(errors="replace").strip()
-            finally:
-                connection.close()
         except (OSError, http.client.HTTPException) as error:
             problem = str(error) or type(error).__name__
             continue

@@ -43,17 +43,11 @@ class TpuType:
     devices_per_host: int
     chip_grid: Grid
     host_chip_grid: Grid  # the chips of one host
+    host_grid: Grid
     topology: str | None  # its name for libtpu's offline compiler
     hbm_bytes: int  # of a device
     bf16_flops: float  # a second, of a device
     device_kind: str  # as PJRT reports it
-
-    @property
-    def host_grid(self) -> Grid:
-        x, y, z = (
-            all_ // own for all_, own in zip(self.chip_grid, self.host_chip_grid, strict=True)
-        )
-        return x, y, z
 
 
 def _describe(generation: str, shape: str) -> TpuType:
@@ -73,6 +67,7 @@ def _describe(generation: str, shape: str) -> TpuType:
         devices_per_host=math.prod(own) * facts.devices,
         chip_grid=(x, y, z),
         host_chip_grid=own,
+        host_grid=(x // own[0], y // own[1], z // own[2]),
         topology=facts.compiler_name and f"{facts.compiler_name}:{shape}",
         hbm_bytes=facts.hbm_gib * 2**30 // facts.devices,
         bf16_flops=facts.bf16_teraflops * 1e12 / facts.devices,

@@ -29,17 +29,14 @@ def in_conda(options: Options, command: list[str]) -> list[str]:
     return ["bash", "-c", _IN_CONDA, "podling", options.conda_env, *command]
 
 
-def _container(options: Options, mark: str) -> str:
-    return options.docker_container or "podling-" + re.sub(r"[^\w.-]", "-", mark)
-
-
 def command(options: Options, mark: str, variables: Iterable[str]) -> list[str]:
     if not options.docker_image:
         return in_conda(options, options.command)
     start = ["sh", "-c", _MOUNTING_FOLDER, "podling"] if options.sync else ["docker", "run"]
     # By name only: Docker takes the values from its environment.
     passed = [f"--env={name}" for name in (*variables, "PODLING_AGENT", "PODLING_JOB")]
-    names = [f"--name={_container(options, mark)}", f"--label=podling.job={mark}"]
+    container = options.docker_container or "podling-" + re.sub(r"[^\w.-]", "-", mark)
+    names = [f"--name={container}", f"--label=podling.job={mark}"]
     flags = [*_DOCKER_FLAGS, *names, *passed, *options.docker_flags]
     return [*start, *flags, options.docker_image, *options.command]
 

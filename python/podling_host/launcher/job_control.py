@@ -10,6 +10,7 @@ from pathlib import Path
 
 from podling_host.launcher import running
 from podling_host.launcher.agent_pool import AgentPool, UnreachableError
+from podling_host.launcher.cluster import say
 from podling_host.launcher.console import Console
 from podling_host.launcher.records import Record
 
@@ -74,9 +75,7 @@ def stop(record: Record) -> None:
         os.kill(supervisor, signal.SIGCONT)
         _show_local_logs(record, True, said.name, start)
     elif record["status"] is not None:
-        print(
-            f"podling: the job has already ended, with status {record['status']}", file=sys.stderr
-        )
+        say(f"the job has already ended, with status {record['status']}")
     if record["status"] is not None:
         return
     loss = None
@@ -91,4 +90,4 @@ def stop(record: Record) -> None:
     if loss and not is_gone:
         raise UnreachableError(f"{loss}\nIf they come back: podling stop {record.name}")
     record.finish(128 + signal.SIGTERM)
-    print("podling: the job was stopped", file=sys.stderr)
+    say("the job was stopped")

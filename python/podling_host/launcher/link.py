@@ -56,7 +56,7 @@ class Link:
     """It puts (itself, message) into `inbox`, and last a message of the kind "lost"."""
 
     def __init__(self, index: int, host: Host, inbox: "queue.Queue[tuple[Link, Message]]") -> None:
-        self.index, self.host = index, host
+        self.index = index
         self.silence = 0.0  # in seconds, as the pool counts them
         self._inbox = inbox
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()

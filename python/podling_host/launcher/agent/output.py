@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import contextlib
 import json
 import os
@@ -66,7 +65,7 @@ class Output:
                 self._send("note", **message)
                 line.send(b"y")
                 return
-            pipe = array.array("i", extras[0][2])[0]
+            pipe = struct.unpack_from("i", extras[0][2])[0]
             # In a container the pipes are Docker's.
             if self._is_contained or message["inode"] in self._inodes:
                 self.add(pipe, message["stream"], message["rank"])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import filecmp
 import json
 import os
@@ -61,8 +60,7 @@ def unpack(folder: Path, ledger: Path | None) -> None:
                     else:
                         print(f"{KEPT}{json.dumps(member.name)}")
                 finally:
-                    with contextlib.suppress(FileNotFoundError):
-                        new.unlink()
+                    new.unlink(missing_ok=True)
     finally:
         if ledger:
             ledger.parent.mkdir(0o700, parents=True, exist_ok=True)

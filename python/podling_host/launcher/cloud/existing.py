@@ -13,6 +13,7 @@ from podling_host.launcher.cloud.ownership import OwnerToken
 from podling_host.launcher.cluster import Cluster, Host, say
 
 CHANGE_SECONDS = 30 * 60
+_KINDS = (machines.Slice, machines.Instances, machines.Group, machines.QueuedSlice)
 
 
 class ExistingMachines(Cluster):
@@ -29,8 +30,8 @@ class ExistingMachines(Cluster):
         if self._instances:
             self._seen = machines.find_instances(self._gcloud, self._instances)
         else:
-            kind = type(self._seen) if self._seen else None
-            self._seen = machines.find(self._gcloud, self._name, kind)
+            kinds = (type(self._seen),) if self._seen else _KINDS
+            self._seen = machines.find_any(self._gcloud, self._name, kinds)
         return self._seen
 
     def _note(self, found: Machines) -> str:

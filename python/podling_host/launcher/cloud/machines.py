@@ -431,11 +431,6 @@ def find_any(gcloud: Gcloud, name: str, kinds: Sequence[type[Machines]]) -> Mach
     )
 
 
-def find(gcloud: Gcloud, name: str, kind: type[Machines] | None) -> Machines:
-    """Of that kind, or else of any."""
-    return find_any(gcloud, name, [kind] if kind else [Slice, Instances, Group, QueuedSlice])
-
-
 def find_instances(gcloud: Gcloud, names: Sequence[str]) -> Machines:
     with ThreadPool(_AT_ONCE) as pool:
         found = pool.map(lambda name: gcloud.read("instances", "describe", name), names)

@@ -33,7 +33,7 @@ def _check_for_tpu(options: Options, found: wheels.Wheels) -> None:
     wanted = [path.resolve().as_uri() for path in found.others]
     if path := requirements.find(options):
         wanted.append(f'-r "{path.resolve()}"')
-    resolving.check(fitting[0], "tpu", wanted, glibc, options.sync)
+    resolving.check(fitting[0], wanted, glibc, options.sync)
 
 
 def check(options: Options) -> None:

@@ -86,14 +86,10 @@ def _problem(line: str, wheels: Wheels) -> str | None:
     name, engines = canonicalize_name(wanted.name), wheels.engines
     if not all(_applies(wanted, engine) for engine in engines):
         return None
-    if name == "torch-xla" and not wheels.alias:
-        return "which would replace Podling's files. Add the torch_xla wheel of `make wheel`."
-    if (
-        name == "torch-xla"
-        and wheels.alias
-        and (wanted.url or wheels.alias not in wanted.specifier)
-    ):
-        return replaced
+    if name == "torch-xla":
+        if not wheels.alias:
+            return "which would replace Podling's files. Add the torch_xla wheel of `make wheel`."
+        return replaced if wanted.url or wheels.alias not in wanted.specifier else None
     # Another build of the same release, such as +cpu, serves as well.
     releases = [it.version.partition("+")[0] for it in wanted.specifier if "+" in it.version]
     if name == "torch" and not any(

@@ -14,14 +14,14 @@ _UNCHECKED = "--setup could not check the packages from here, and leaves that to
 _REFUSED = re.compile(r"401\s+Unauthorized|403\s+Forbidden")
 
 
-def check(engine: Engine, extra: str, wanted: list[str], glibc: int, folder: Path | None) -> None:
+def check(engine: Engine, wanted: list[str], glibc: int, folder: Path | None) -> None:
     """`wanted` are lines of a requirements file. Only a conflict raises, as this machine's network
     says nothing of the hosts'."""
     # uv, because pip takes the markers of requirements for the Python that it runs in.
     command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--no-config", "--no-header"]
     command += [f"--python={sys.executable}", f"--python-version={engine.python.rstrip('t')}.99"]
     command += [f"--python-platform={engine.machine}-manylinux_2_{glibc}", "--color=never"]
-    lines = "\n".join([f"podling[{extra}] @ {engine.path.resolve().as_uri()}", *wanted])
+    lines = "\n".join([f"podling[tpu] @ {engine.path.resolve().as_uri()}", *wanted])
 
     def resolve(strategy: str) -> subprocess.CompletedProcess[str]:
         words = [*command, f"--index-strategy={strategy}"]
