@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
+from torch_xla.test.test_utils import print_training_update
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import cli, evaluation
@@ -41,16 +41,12 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def log(ordinal: int, epoch: int, step: int, loss: torch.Tensor, tracker: xm.RateTracker) -> None:
+def log(epoch: int, step: int, loss: torch.Tensor, tracker: xm.RateTracker) -> None:
     if xr.is_spmd() and not xm.is_master_ordinal(local=False):
         return  # every host has the same loss
-    # One write, so that the replicas' lines do not mix.
-    sys.stdout.write(
-        f"| Training Device={loss.device}/{ordinal} Epoch={epoch} Step={step} "
-        f"Loss={loss.item():.5f} Rate={tracker.rate():.2f} GlobalRate={tracker.global_rate():.2f} "
-        f"Time={time.strftime('%H:%M:%S')}\n"
+    print_training_update(
+        loss.device, step, loss.item(), tracker.rate(), tracker.global_rate(), epoch
     )
-    sys.stdout.flush()
 
 
 def train(
@@ -84,7 +80,7 @@ def train(
             schedule.step()
             tracker.add(each)
             if step % args.log_steps == 0 or step == steps:
-                xm.add_step_closure(log, (ordinal, epoch, step, loss, tracker))
+                xm.add_step_closure(log, (epoch, step, loss, tracker))
         torch_xla.sync()
         if held_out is not None:
             accuracy = evaluation.accuracy(model, held_out, each, spec)
