@@ -21,6 +21,11 @@ def line_of(program: int) -> str:
     return _lines.get(program, "an unknown line")
 
 
+def count() -> int:
+    """Of the programs that this process has compiled, or read from the disk cache."""
+    return len(_lines)
+
+
 def in_progress(device: int) -> bool:
     recipe = _latest.get(device)
     return recipe is not None and not recipe.compiled

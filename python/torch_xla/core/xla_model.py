@@ -1,7 +1,8 @@
 """Usually imported as `xm`."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import IO, Any
 
 import torch
@@ -9,8 +10,9 @@ import torch
 from podling import _engine
 from podling.checkpoint import torch_save
 from podling.compile import rematerialization
-from podling.distributed import batches, collectives, exchange
+from podling.distributed import batches, collectives, exchange, shards
 from podling.runtime import devices, memory, plugins, ranks, rng, steps, tpu_info
+from podling.runtime.devices import index_of, real_devices
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND = "sum", "mul", "and"
 REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "or", "min", "max"
@@ -26,6 +28,7 @@ set_rng_state = rng.set_rng_state
 fork_rng = rng.fork_rng
 
 set_replication = devices.set_replication
+is_xla_tensor = devices.is_xla
 get_local_ordinal = ranks.local_ordinal
 is_master_ordinal = ranks.is_master_ordinal
 master_print = ranks.master_print
@@ -76,6 +79,87 @@ def get_xla_supported_devices(max_devices: int | None = None) -> list[str]:
 
 def xla_device_hw(device: torch.device | str) -> str:
     return tpu_info.device_type() if torch.device(device).type == "xla" else "CPU"
+
+
+def xla_device_kind(device: torch.device | str | None = None) -> str:
+    return _engine.local_devices()[index_of(device)].kind
+
+
+def xla_real_devices(devices: Sequence[torch.device | str] | None = None) -> list[str]:
+    names = real_devices()
+    return [names[index_of(it)] for it in devices or get_xla_supported_devices()]
+
+
+def unlazy(tensors: Sequence[torch.Tensor]) -> None:
+    """Compute `tensors`, and with them all else that is recorded."""
+    _engine.flush()
+    _engine.wait()
+
+
+def do_on_ordinals(
+    target: Callable[..., Any], data: Any = (), ordinals: Collection[int] | int = (0,)
+) -> Any:
+    """Call `target` with CPU copies of `data` on those replicas, while the others wait."""
+    steps.sync()
+    is_chosen = ranks.global_ordinal() in ([ordinals] if isinstance(ordinals, int) else ordinals)
+    result = target(*batches.to_cpu(data)) if is_chosen else None
+    exchange.rendezvous("do_on_ordinals")
+    return result
+
+
+def _bucketized(
+    op: str, inputs: Any, dim: int, output: Any, collective: Callable[[Any], list[torch.Tensor]]
+) -> list[torch.Tensor]:
+    """Applies a collective of the first dimension along `dim`."""
+    for given in (inputs, [] if output is None else output):
+        if not isinstance(given, list) or not all(map(torch.is_tensor, given)):
+            raise TypeError(f"{op}: expected a list of tensors, but got {type(given).__name__}.")
+    if output is not None and len(output) != len(inputs):
+        raise ValueError(f"{op}: expected {len(inputs)} outputs, but got {len(output)}.")
+    results = [it.movedim(0, dim) for it in collective([it.movedim(dim, 0) for it in inputs])]
+    return collectives._each(op, results, output, lambda it: it)
+
+
+def all_gather_bucketized(
+    input_list: list[torch.Tensor],
+    dim: int = 0,
+    groups: collectives.Groups = None,
+    output: list[torch.Tensor] | None = None,
+    pin_layout: bool = False,
+    bucket_cap_mb: float = 160,
+) -> list[torch.Tensor]:
+    gather = functools.partial(shards.all_gather, groups=groups, mib=bucket_cap_mb)
+    return _bucketized("all_gather_bucketized", input_list, dim, output, gather)
+
+
+def reduce_scatter_bucketized(
+    reduce_type: str,
+    input_list: list[torch.Tensor],
+    scale: float,
+    scatter_dim: int,
+    shard_count: int,
+    groups: collectives.Groups = None,
+    output: list[torch.Tensor] | None = None,
+    pin_layout: bool = False,
+    bucket_cap_mb: float = 160,
+) -> list[torch.Tensor]:
+    op = "reduce_scatter_bucketized"
+    collectives._require_count(op, "shard_count", shard_count, collectives._groups(op, groups))
+    scatter = functools.partial(
+        shards.reduce_scatter, reduce_type, scale=scale, groups=groups, mib=bucket_cap_mb
+    )
+    return _bucketized(op, input_list, scatter_dim, output, scatter)
+
+
+def all_reduce_bucketized_gradients(
+    gradients: Sequence[torch.Tensor],
+    scale: float,
+    groups: collectives.Groups,
+    pin_layout: bool,
+    bucket_cap_mb: float = 0,
+) -> None:
+    for bucket in shards.buckets(gradients, bucket_cap_mb * 2**20):
+        collectives.all_reduce("sum", [gradients[i] for i in bucket], scale, groups)
 
 
 def wait_device_ops(devices: Sequence[str] = ()) -> None:

@@ -1,13 +1,9 @@
-"""`checkpoint_module`, and the names of the first FSDP wrapper, which raise."""
-
-from typing import Any
-
-from torch import nn
+"""FSDP among replicas, and its checkpoints."""
 
 from podling.compile.rematerialization import checkpoint_module
+from podling.distributed.fsdp import XlaFullyShardedDataParallel
 from torch_xla._submodules import on_demand
 from torch_xla.distributed.fsdp.state_dict_utils import (
-    REPLACEMENT,
     consolidate_sharded_model_checkpoints,
     consolidate_sharded_state_dicts,
 )
@@ -20,12 +16,3 @@ __all__ = [
     "consolidate_sharded_model_checkpoints",
     "consolidate_sharded_state_dicts",
 ]
-
-
-class XlaFullyShardedDataParallel(nn.Module):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError(
-            "XlaFullyShardedDataParallel: Podling shards models through SPMD only. Call "
-            f"torch_xla.runtime.use_spmd() and wrap the model in {REPLACEMENT}. "
-            "With Transformers, set xla_fsdp_v2 in fsdp_config."
-        )

@@ -13,16 +13,24 @@ from podling.spmd.sharding import (
     mark_sharding_with_gradients,
 )
 from torch_xla._submodules import on_demand
+from torch_xla.distributed.spmd.xla_sharding import (
+    MarkShardingFunction,
+    XLAPatchedLinear,
+    apply_backward_optimization_barrier,
+)
 
 __getattr__ = on_demand(__name__)
 
 __all__ = [
     "HybridMesh",
+    "MarkShardingFunction",
     "Mesh",
     "ShardingSpec",
     "ShardingType",
+    "XLAPatchedLinear",
     "XLAShard",
     "XLAShardedTensor",
+    "apply_backward_optimization_barrier",
     "clear_sharding",
     "disable_manual_sharding",
     "enable_manual_sharding",

@@ -1,0 +1,3 @@
+from podling.distributed.fsdp import XlaFullyShardedDataParallel
+
+__all__ = ["XlaFullyShardedDataParallel"]
