@@ -10,7 +10,6 @@ import torch
 
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (Path(torch.__file__).parent, _PACKAGE, _PACKAGE.with_name("torch_xla"))
-_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 
 
 class FallbackWarning(UserWarning):
@@ -18,13 +17,10 @@ class FallbackWarning(UserWarning):
 
 
 def _user_frame() -> FrameType | None:
-    # Autograd's threads have no frames of the user's, whose thread is then waiting in backward().
-    waiting = [frame for frame in sys._current_frames().values() if frame.f_code is _BACKWARD]
-    for start in (sys._getframe(), *waiting):
-        for frame, _ in traceback.walk_stack(start):
-            path = Path(frame.f_code.co_filename)
-            if not any(path.is_relative_to(library) for library in _LIBRARIES):
-                return frame
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        path = Path(frame.f_code.co_filename)
+        if not any(path.is_relative_to(library) for library in _LIBRARIES):
+            return frame
     return None
 
 
