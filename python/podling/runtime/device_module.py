@@ -12,11 +12,9 @@ from podling._engine import current_device as current_device
 from podling._engine import started as is_initialized  # noqa: F401
 from podling.runtime import amp as amp
 from podling.runtime import devices, memory, steps
+from podling.runtime.devices import Device, index_of
 from podling.runtime.devices import device_count as device_count
-from podling.runtime.devices import index_of
 from podling.runtime.streams import Event, Stream, current_stream, set_stream, stream  # noqa: F401
-
-Device = torch.device | str | int | None
 
 # torch.utils.checkpoint saves the generator only if this is true. Generators need no client.
 _initialized = True
@@ -93,7 +91,7 @@ memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
 def _memory_info(device: Device) -> dict[str, int]:
     synchronize(device)
-    return memory.get_memory_info(torch.device("xla", index_of(device)))
+    return memory.get_memory_info(device)
 
 
 def memory_stats(device: Device = None) -> dict[str, int]:
@@ -116,7 +114,7 @@ class DeviceProperties:
 
 
 def get_device_properties(device: Device = None) -> DeviceProperties:
-    limit = memory.get_memory_info(torch.device("xla", index_of(device)))["bytes_limit"]
+    limit = memory.get_memory_info(device)["bytes_limit"]
     return DeviceProperties(_engine.local_devices()[index_of(device)].kind, limit)
 
 

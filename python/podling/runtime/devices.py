@@ -12,6 +12,8 @@ from podling.runtime import ranks, tpu_info
 from podling_host.base.environment import variable
 from podling_host.cluster import tpu_types
 
+Device = torch.device | str | int | None
+
 
 def device_count() -> int:
     return 1 if ranks.is_spmd() else len(_engine.local_devices())
@@ -61,7 +63,7 @@ def require_xla(op: str, *values: Any) -> None:
             )
 
 
-def index_of(device: torch.device | str | int | None) -> int:
+def index_of(device: Device) -> int:
     """The index of an xla device, however it is named; None means the default."""
     if device is None:
         return _engine.current_device()

@@ -2,13 +2,11 @@
 
 import os
 
-import torch
-
 from podling import _engine
 from podling.runtime import devices
 
 
-def get_memory_info(device: torch.device | str | None = None) -> dict[str, int]:
+def get_memory_info(device: devices.Device = None) -> dict[str, int]:
     """Bytes of one device; under SPMD, of this process's first. It waits for no step.
 
     Where the plugin keeps no statistics, as on the CPU, Podling counts tensors, and for the peak

@@ -8,9 +8,7 @@ from typing import Any
 import torch
 
 from podling.runtime import steps
-from podling.runtime.devices import index_of
-
-Device = torch.device | str | int | None
+from podling.runtime.devices import Device, index_of
 
 
 class Event:
