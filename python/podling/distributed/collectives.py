@@ -1,7 +1,7 @@
 """Collectives among replicas. They are recorded like any op, and compiled into the step."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, overload
+from typing import Any, TypeVar
 
 import torch
 
@@ -9,6 +9,7 @@ from podling.runtime import ranks
 from podling.runtime.devices import require_xla
 
 Groups = Sequence[Sequence[int]] | None
+Tensors = TypeVar("Tensors", torch.Tensor, Sequence[torch.Tensor])
 
 _REDUCTIONS = ("sum", "mul", "and", "or", "xor", "min", "max")
 _BUCKET_BYTES = 25 << 20  # as DistributedDataParallel has
@@ -123,29 +124,13 @@ class _Permute(torch.autograd.Function):
         return _Permute.apply(grad, ctx.inverse), None
 
 
-@overload
 def all_reduce(
     reduce_type: str,
-    inputs: torch.Tensor,
-    scale: float = ...,
-    groups: Groups = ...,
-    pin_layout: bool = ...,
-) -> torch.Tensor: ...
-@overload
-def all_reduce(
-    reduce_type: str,
-    inputs: Sequence[torch.Tensor],
-    scale: float = ...,
-    groups: Groups = ...,
-    pin_layout: bool = ...,
-) -> Sequence[torch.Tensor]: ...
-def all_reduce(
-    reduce_type: str,
-    inputs: Any,
+    inputs: Tensors,
     scale: float = 1.0,
     groups: Groups = None,
     pin_layout: bool = True,
-) -> Any:
+) -> Tensors:
     """A new tensor for a tensor; a list is updated in place."""
     _require_reduction("all_reduce", reduce_type)
     require_xla("all_reduce", *(inputs if isinstance(inputs, list | tuple) else [inputs]))
