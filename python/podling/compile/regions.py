@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import TracebackType
 from typing import Any, TypeVar, cast, overload
 
 from podling import _engine
@@ -103,10 +102,8 @@ class Region:
         known = _graphs_by_line.setdefault((caller.f_code, line, self._name), set())
         self._begin(self._name or line, known)
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._end() if error is None else self._pop()
+    def __exit__(self, error_type: type | None, *_: Any) -> None:
+        self._end() if error_type is None else self._pop()
 
     def _begin(self, name: str, known: set[Graph]) -> None:
         if not _full_graph_entry():
