@@ -1,6 +1,5 @@
 """Loaders that read and upload batches while the device computes."""
 
-import abc
 import contextlib
 import itertools
 import queue
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from podling.data.iteration import CountingIterator
 from podling.distributed.batches import InputSharding, check_input_sharding, to_device
 from podling.runtime import steps
 from podling.runtime.devices import index_of
@@ -37,17 +37,6 @@ def _until_the_end(batches: Iterator[Any]) -> Iterator[Any]:
             return
 
 
-class CountedBatches(Iterator[Any]):
-    """An iterator that keeps a position. Whoever reads its `batches` ahead must `count` them."""
-
-    batches: Iterator[Any]
-    needs_loops_thread = False  # as it borrows the global random generators
-
-    @abc.abstractmethod
-    def count(self, has_ended: bool) -> None:
-        """The loop has taken another batch, or learnt that there are no more."""
-
-
 class _End:
     def __init__(self, error: BaseException | None) -> None:
         self.error = error
@@ -67,9 +56,9 @@ class _Feed:
         self.stopped = threading.Event()
         # The caller's thread seeds the shuffle and forks the workers, as without this class.
         batches = iter(loader)
-        self._counted: CountedBatches | None = None
+        self._counted: CountingIterator | None = None
         self._unread: Iterator[tuple[torch.device, Any]] | None = None
-        if isinstance(batches, CountedBatches) and len(self.queues) == 1:
+        if isinstance(batches, CountingIterator) and len(self.queues) == 1:
             self._counted = batches
             batches = self._counted.batches
         dealt = (

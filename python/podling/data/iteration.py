@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from podling.data import device_loader
 from podling.data.position import IterationSpec, Position, SharedState
 
 
@@ -74,8 +73,12 @@ class Iteration:
         return None if self.has_ended else self.why_inexact
 
 
-class CountingIterator(device_loader.CountedBatches):
-    """A pass's batches, which move the position unless an iterator around this one does."""
+class CountingIterator(Iterator[Any]):
+    """A pass's batches, which move the position unless an iterator around this one does.
+    Whoever reads its `batches` ahead must `count` them."""
+
+    batches: Iterator[Any]
+    needs_loops_thread = False  # as it borrows the global random generators
 
     def __init__(self, it: Iteration) -> None:
         self._iteration, self._has_failed = it, False
@@ -84,6 +87,7 @@ class CountingIterator(device_loader.CountedBatches):
             it.counter = weakref.ref(self)
 
     def count(self, has_ended: bool) -> None:
+        """The loop has taken another batch, or learnt that there are no more."""
         if self._counts:
             self._counts = not has_ended
             self._iteration.cursor.advance(self._iteration, has_ended)
