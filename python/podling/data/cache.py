@@ -8,6 +8,7 @@ locks, which end with their process, mark what is being downloaded or read.
 import contextlib
 import errno
 import fcntl
+import functools
 import hashlib
 import os
 import re
@@ -129,15 +130,13 @@ class Cache:
             time.sleep(_POLL_SECONDS)
 
     def _require_room(self, size: int, what: str) -> None:
-        own = sum(_on_disk(path.stat().st_size) for path in self._own_files() if path.exists())
+        paths = [Path(self._path(name)) for name in ("podling.ledger", "podling.counts")]
+        own = sum(_on_disk(path.stat().st_size) for path in paths if path.exists())
         if _on_disk(size) + own > self.size:
             raise ValueError(
                 f"{what} needs {decimal_size(_on_disk(size) + own)} of cache, but its size is "
                 f"{decimal_size(self.size)}. Raise cache_size or PODLING_DATA_CACHE_SIZE."
             )
-
-    def _own_files(self) -> list[Path]:
-        return [Path(self._path(name)) for name in ("podling.ledger", "podling.counts")]
 
     def _fill(self, partial: str, path: str, fill: Fill) -> None:
         try:
@@ -174,6 +173,12 @@ class Cache:
     def read(self, key: str, size: int, fill: Fill, what: str) -> bytes:
         with self.open(key, size, fill, what) as entry, open(entry, "rb", closefd=False) as file:
             return file.read()
+
+    def read_url(self, key: str, size: int, url: str) -> bytes:
+        """A local file is read in place."""
+        if urls.is_local(url):
+            return urls.read(url)
+        return self.read(key, size, functools.partial(urls.download, url, size=size), url)
 
     def peek(self, key: str) -> bytes | None:
         try:

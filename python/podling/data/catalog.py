@@ -42,10 +42,6 @@ def version_of(url: str, details: urls.Details) -> str:
     return key_of(url, details["size"], *(str(details.get(name)) for name in _VERSIONS))
 
 
-def _is_web(url: str) -> bool:
-    return urls.protocol(url) in ("http", "https")
-
-
 def _indexed(folder: str, entry: layout.Entry) -> Shard:
     url = urls.join(folder, entry.name)
     return Shard(url, entry.size, entry.tar_size, key_of(entry.sha256), entry.samples, entry)
@@ -149,7 +145,7 @@ def _files(source: Source) -> list[tuple[str, urls.Details]]:
             found += _glob(url).items()
         elif not _SHARD_NAME.fullmatch(name):
             found += _in_folder(url).items()
-        elif _is_web(url) or urls.is_local(url) or len(named) == 1:
+        elif urls.protocol(url) in ("http", "https") or urls.is_local(url) or len(named) == 1:
             found.append((url, None))
         else:
             if folder not in listings:

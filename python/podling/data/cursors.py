@@ -11,7 +11,8 @@ from torch.utils.data import get_worker_info
 
 from podling import _engine
 from podling.data.iteration import Cursor
-from podling.data.position import Position, is_replica
+from podling.data.position import Position
+from podling.runtime import ranks
 
 _instances: "weakref.WeakSet[Cursors]" = weakref.WeakSet()
 
@@ -38,8 +39,8 @@ class Cursors:
         inherited = getattr(self._forking, "cursor", self._origin)
         if get_worker_info() is not None and inherited:
             return inherited  # a worker must not ask the runtime
-        pid = os.getpid()
-        key = (pid, _engine.current_device() if is_replica() else None)
+        pid, is_replica = os.getpid(), _engine.started() and ranks.replicated()
+        key = (pid, _engine.current_device() if is_replica else None)
         if key not in self._cursors:
             forked = [it for (owner, _), it in list(self._cursors.items()) if owner != pid]
             earlier = self._cursors.get((pid, None)) or inherited or next(reversed(forked), None)

@@ -1,6 +1,5 @@
 """The dataset that reads an unpacked folder of images."""
 
-import functools
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -64,11 +63,8 @@ class RemoteFolder(Dataset[tuple[Any, Any]]):
         return f"{self.root}/{os.fsdecode(bytes(self._names[index]))}"
 
     def _read(self, index: int) -> bytes:
-        url, size = self._url(index), int(self._sizes[index])
-        if urls.is_local(url):
-            return urls.read(url)
-        fill = functools.partial(urls.download, url, size=size)
-        return self._cache.read(self._keys[index].decode(), size, fill, url)
+        key, size = self._keys[index].decode(), int(self._sizes[index])
+        return self._cache.read_url(key, size, self._url(index))
 
     def _sample(self, index: int, content: bytes) -> tuple[Any, Any]:
         url, label = self._url(index), self.targets[index]

@@ -4,10 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from podling import _engine
 from podling.data.order import Stages
 from podling.job import job
-from podling.runtime import ranks
 
 MOST_STAGES = 200
 
@@ -47,16 +45,6 @@ class IterationSpec(NamedTuple):
     step: int = 1  # the samples in a batch
 
 
-def is_replica() -> bool:
-    return _engine.started() and ranks.replicated()
-
-
-def find_place() -> Place:
-    # Ranks follow the devices, so a row of the batch is the same wherever its host comes back.
-    own = job.current().known_place()
-    return Place(own.rank, own.count, own.local_count)
-
-
 class SharedState:
     """The next pass, for persistent workers too."""
 
@@ -81,7 +69,9 @@ class SharedState:
         return Place(*self._values[_PLACE:_REST].tolist())
 
     def refresh_place(self) -> None:
-        self._values.numpy()[_PLACE:_REST] = find_place()
+        # Ranks follow the devices, so a row of the batch is the same wherever its host comes back.
+        own = job.current().known_place()
+        self._values.numpy()[_PLACE:_REST] = Place(own.rank, own.count, own.local_count)
 
     @property
     def has_unseen_pass(self) -> bool:

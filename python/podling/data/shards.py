@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import gzip
 import json
 import os
@@ -80,12 +79,8 @@ class Shard:
 
     def _stored_table(self, cache: Cache, entry: layout.Entry) -> bytes:
         url, key = layout.table_url(self.url), key_of(entry.table_sha256)
-        fill = functools.partial(urls.download, url, size=entry.table_size)
         for _ in range(2):  # the fault may be the download's, or the cache's
-            if urls.is_local(url):
-                table = urls.read(url)
-            else:
-                table = cache.read(key, entry.table_size, fill, url)
+            table = cache.read_url(key, entry.table_size, url)
             if layout.sha256(table) == entry.table_sha256:
                 return table
             cache.discard(key)
