@@ -1,7 +1,6 @@
 """Fully sharded data parallelism as SPMD marks. XLA adds the gathers and the scatters."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -105,7 +104,7 @@ def dissolve(module: nn.Module) -> nn.Module:
 
 
 def _unwrapped_count(module: nn.Module) -> int:
-    own = sum(math.prod(param.shape) for param in module.parameters(recurse=False))
+    own = sum(param.numel() for param in module.parameters(recurse=False))
     inner = (m for m in module.children() if not isinstance(m, SpmdFullyShardedDataParallel))
     return own + sum(map(_unwrapped_count, inner))
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from podling import _engine
 from podling.spmd.mesh import Mesh, PartitionSpec, get_global_mesh
-from podling.spmd.sharding import XLAShardedTensor, unwrap
+from podling.spmd.sharding import XLAShardedTensor, sharding_for, unwrap
 
 
 def _arguments(sharding: _engine.Sharding) -> tuple[Any, ...]:
@@ -56,13 +56,7 @@ def _sharding(op: str, x: torch.Tensor, mesh: Mesh | None, spec: PartitionSpec) 
     mesh = mesh or get_global_mesh()
     if mesh is None:
         raise ValueError(f"{op}: there is no mesh. Pass mesh=, or call set_global_mesh first.")
-    sharding = mesh.sharding(op, spec)
-    if len(spec) != x.dim():
-        raise ValueError(
-            f"{op}: the spec {spec} has {len(spec)} entries, but the tensor has shape "
-            f"{list(x.shape)}. Give one entry per dimension, with None for those to replicate."
-        )
-    return sharding
+    return sharding_for(op, x, mesh, spec)
 
 
 def to_local(x: torch.Tensor, mesh: Mesh | None, spec: PartitionSpec) -> torch.Tensor:

@@ -54,13 +54,6 @@ def _joined(cells: Sequence[str]) -> str:
     return " | ".join(cells if len(cells) <= 8 else [*cells[:3], "...", cells[-1]])
 
 
-def _table(rows: Sequence[Sequence[str]], **options: Any) -> Table:
-    table = Table(*rows[0], **options)
-    for row in rows[1:]:
-        table.add_row(*map(Text, row))
-    return table
-
-
 @dataclass(frozen=True)
 class ShardingReport:
     tensors: tuple[TensorReport, ...]
@@ -119,8 +112,11 @@ class ShardingReport:
     def __str__(self) -> str:
         text = io.StringIO()
         console = Console(file=text, width=240, force_jupyter=False, color_system=None)
-        for rows in self._tables():
-            console.print(_table(rows))
+        for head, *body in self._tables():
+            table = Table(*head)
+            for cells in body:
+                table.add_row(*map(Text, cells))
+            console.print(table)
         return (text.getvalue() + self._advice()).rstrip()
 
     __repr__ = __str__

@@ -136,17 +136,21 @@ def _shard_gradient(param: torch.Tensor) -> None:
         _engine.mark_sharding(grad, sharding)
 
 
+def sharding_for(op: str, t: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> _engine.Sharding:
+    sharding = mesh.sharding(op, spec)
+    if len(spec) != t.dim():
+        raise ValueError(
+            f"{op}: the spec {spec} has {len(spec)} entries, but the tensor has shape "
+            f"{list(t.shape)}. Give one entry per dimension, with None for those to replicate."
+        )
+    return sharding
+
+
 def _mark(op: str, tensor: Any, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
     plain = unwrap(op, tensor)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"{op}: expected a Mesh, but got {type(mesh).__name__}.")
-    sharding = mesh.sharding(op, spec)
-    if len(spec) != plain.dim():
-        raise ValueError(
-            f"{op}: the spec {spec} has {len(spec)} entries, but the tensor has shape "
-            f"{list(plain.shape)}. Give one entry per dimension, with None for those to replicate."
-        )
-    _engine.mark_sharding(plain, sharding)
+    _engine.mark_sharding(plain, sharding_for(op, plain, mesh, spec))
     if plain.is_leaf and plain.requires_grad:
         if _shard_gradient not in (plain._post_accumulate_grad_hooks or {}).values():
             plain.register_post_accumulate_grad_hook(_shard_gradient)
@@ -234,20 +238,17 @@ class ShardingSpec:
         spec._may_share_rows = True
         return spec
 
-    def _check_minibatch(self, rows: int, own: int, parts: int) -> None:
-        if rows % own or (parts == 1 and not self._may_share_rows):
-            raise ValueError(
-                f"ShardingSpec: with minibatch=True the spec must split the first dimension, and "
-                f"this process's {rows} rows must divide among its {own} part(s) of it. "
-                "For a short last batch, give the DataLoader drop_last=True."
-            )
-
     def send(self, t: torch.Tensor) -> torch.Tensor:
         if not self._joins_processes() or t.dim() == 0:
             self.apply(moved := t.to("xla"))
             return moved
         own, count = self._own_parts()
-        self._check_minibatch(len(t), len(own), count)
+        if len(t) % len(own) or (count == 1 and not self._may_share_rows):
+            raise ValueError(
+                f"ShardingSpec: with minibatch=True the spec must split the first dimension, and "
+                f"this process's {len(t)} rows must divide among its {len(own)} part(s) of it. "
+                "For a short last batch, give the DataLoader drop_last=True."
+            )
         shape = (len(t) // len(own) * count, *t.shape[1:])
         self.apply(whole := torch.empty(shape, dtype=t.dtype, device="xla"))
         if whole.numel() == 0:
