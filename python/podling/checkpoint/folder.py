@@ -61,8 +61,8 @@ class Folder:
         return urls.join(self.url, str(step))
 
     def _for_each_step(self, action: Callable[[int], T]) -> dict[int, T]:
-        found = urls.children(self.url).items()
-        steps = sorted(int(name) for name, it in found if _STEP.fullmatch(name) and _is_folder(it))
+        folders = [name for name, it in urls.children(self.url).items() if it["type"] != "file"]
+        steps = sorted(int(name) for name in folders if _STEP.fullmatch(name))
         with ThreadPoolExecutor(8, "podling-checkpoint-files") as pool:
             return dict(zip(steps, pool.map(action, steps), strict=True))
 
@@ -158,7 +158,3 @@ class Folder:
                 data = [name for name in urls.children(self.of(step)) if name.endswith(".distcp")]
                 # The index first, so that it is never partial.
                 self._remove(step, [files.INDEX, *data, *marks[step]])
-
-
-def _is_folder(details: urls.Details) -> bool:
-    return details["type"] != "file"

@@ -23,13 +23,6 @@ _held: weakref.WeakSet["Lease"] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_held.clear)
 
 
-def _in_use(folder: str, holder: str) -> OSError:
-    return OSError(
-        f"CheckpointManager: another job, {holder}, is saving to {folder}. Give this one a folder "
-        "of its own, or stop the other first."
-    )
-
-
 def _renew(url: str) -> None:
     urls.write(url, f"{time.time()}\nprocess {os.getpid()} on {os.uname().nodename}".encode())
 
@@ -92,7 +85,10 @@ class Lease:
             stale = _others(self._folder)
             for url, process in stale.items():
                 if holder := _live_holder(url, process):
-                    raise _in_use(self._folder, holder)
+                    raise OSError(
+                        f"CheckpointManager: another job, {holder}, is saving to {self._folder}. "
+                        "Give this one a folder of its own, or stop the other first."
+                    )
                 with contextlib.suppress(PermissionError):
                     urls.remove(url)
             _renew(self._url)

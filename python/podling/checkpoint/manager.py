@@ -197,7 +197,7 @@ class CheckpointManager:
         if not self.reached_preemption:
             self._wait(leave=others)
         coordinator = Coordinator("transfer", self._group)
-        future = self._submit(Save(coordinator, self._folder, step, state_dict), step)
+        future = self._submit(Save(coordinator, self._folder, step, state_dict))
         self._pending.append(future)
         _unseen.add(future)
         self._latest = step, future
@@ -209,15 +209,15 @@ class CheckpointManager:
             self._announce_exit(coordinator, step)
             self._preemption.finish()
 
-    def _submit(self, save: Save, step: int) -> Future[None]:
-        return self._background.submit(_write, save, step, self._threads, self.max_to_keep)
+    def _submit(self, save: Save) -> Future[None]:
+        return self._background.submit(save.write, self._threads, self.max_to_keep)
 
     def _save_beside_loop(self, snapshot: Snapshot) -> None:
         coordinator = Coordinator(f"snapshot/{self.base_path}", self._group)
         step, latest = snapshot.step, self._latest
         if not latest or latest[0] != step or latest[1].exception():
             save = Save(coordinator, self._folder, step, snapshot.state, snapshot.require_unchanged)
-            self._submit(save, step).result()
+            self._submit(save).result()
         self.reached_preemption = True
         self._announce_exit(coordinator, step)
 
@@ -238,11 +238,3 @@ def _tree(checkpoint: Checkpoint, coordinator: Coordinator, chosen: int | None) 
     is_alike = (len(savers), checkpoint.is_spmd) == (len(coordinator.members), is_spmd())
     own = savers[coordinator.members.index(coordinator.rank)] if is_alike else None
     return variants.view(checkpoint.trees, own)
-
-
-def _write(save: Save, step: int, threads: int, max_to_keep: int) -> None:
-    try:
-        save.write(threads, max_to_keep)
-    except Exception as error:
-        _log.error("The checkpoint of step %d was not saved: %s", step, str(error))
-        raise

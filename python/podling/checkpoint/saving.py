@@ -1,6 +1,7 @@
 """One save: the ranks share out the state and copy it to their hosts, then write and commit it."""
 
 import dataclasses
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from podling.checkpoint.folder import Folder, new_attempt
 from podling.checkpoint.planners import SPMDSavePlanner
 from podling.checkpoint.variants import Variant
 from podling.runtime import ranks
+
+_log = logging.getLogger("podling.checkpoints")
 
 # Below this the first rank writes, so that a restore finds the small entries in few requests.
 _SMALL_BYTES = 1 << 20
@@ -135,6 +138,9 @@ class Save:
                 lambda reports: self._commit(reports, max_to_keep),
                 undo=lambda: self._folder.discard(self._step, self._attempt),
             )
+        except Exception as error:
+            _log.error("The checkpoint of step %d was not saved: %s", self._step, str(error))
+            raise
         finally:  # before anyone hears that it has ended, so that the lease goes with the manager
             del self._contents, self._folder
 

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from podling import _engine
+from podling.job import topology
 from podling.runtime import ranks
 from podling.runtime.devices import is_xla
 from podling.spmd.sharding import holders
@@ -37,13 +38,11 @@ class _Tile:
 
 @functools.cache
 def _local_tiles(sharding: _engine.Sharding) -> list[_Tile]:
-    devices = _engine.global_devices()
-    local = {info.id: index for index, info in enumerate(_engine.local_devices())}
+    devices, local = _engine.global_devices(), topology.local_numbers()
     tiles = []
     for place, numbers in holders(sharding).items():
-        holding = [devices[number] for number in numbers]
-        if own := [local[info.id] for info in holding if info.id in local]:
-            tiles.append(_Tile(place, own, sorted({info.process_index for info in holding})))
+        if own := [local.index(number) for number in numbers if number in local]:
+            tiles.append(_Tile(place, own, sorted({devices[it].process_index for it in numbers})))
     return tiles
 
 
