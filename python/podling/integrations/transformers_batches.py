@@ -156,6 +156,4 @@ def predict(original: Callable[..., Any], trainer: Any, *arguments: Any, **optio
 @patch("transformers.trainer_pt_utils", "EvalLoopContainer.add")
 def _collect_on_host(original: Callable[..., None], container: Any, tensors: Any) -> None:
     # It joins each batch to those before, which on the device is another program every time.
-    original(
-        container, batches.to_cpu(tensors) if any(map(is_xla, tree_leaves(tensors))) else tensors
-    )
+    original(container, batches.to_cpu(tensors))

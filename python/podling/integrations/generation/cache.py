@@ -37,11 +37,8 @@ class BucketedLayer(cache_utils.CacheLayerMixin):
         return states if size == states.size(2) else pad(states, (0, 0, 0, size - states.size(2)))
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        self._length, self.device, self.is_initialized = (
-            self._prompt_length,
-            key_states.device,
-            True,
-        )
+        self._length, self.device = self._prompt_length, key_states.device
+        self.is_initialized = True
         size, start = self._span(max(self._length, 1))
         self.keys = self._resized(key_states, size, start).clone()
         self.values = self._resized(value_states, size, start).clone()

@@ -54,14 +54,13 @@ def _takes_buckets(model: Any, settings: Any) -> bool:
     from transformers import GenerationMixin
 
     config = model.config.get_text_config(decoder=True)
+    is_sized_by_mask = config.model_type == "bloom" or getattr(config, "alibi", False)
     return bool(
         model._can_compile_fullgraph  # which is how a model says that it takes a static cache
         and model._supports_default_dynamic_cache()
         and all(getattr(type(model), it) is getattr(GenerationMixin, it) for it in _STEPS)
         and config._attn_implementation in ("sdpa", "eager")
-        and not (
-            config.model_type == "bloom" or getattr(config, "alibi", False)
-        )  # sized by the mask
+        and not is_sized_by_mask
         and not (model.training and model.is_gradient_checkpointing)
         and _has_plain_adapters(model)
         and settings.use_cache

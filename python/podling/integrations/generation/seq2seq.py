@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from podling.distributed.batches import to_cpu
 from podling.integrations.generation.transfers import moved
 from podling.integrations.import_hooks import patch
-from podling.runtime.devices import is_xla
 
 _WHISPER = "transformers.models.whisper.generation_whisper"
 
@@ -16,15 +16,13 @@ _WHISPER = "transformers.models.whisper.generation_whisper"
 def _pad_predictions(
     original: Callable[..., torch.Tensor], trainer: Any, tensor: torch.Tensor, max_length: int
 ) -> torch.Tensor:
-    return original(trainer, tensor.cpu() if is_xla(tensor) else tensor, max_length).to(
-        tensor.device
-    )
+    return original(trainer, to_cpu(tensor), max_length).to(tensor.device)
 
 
 @patch(_WHISPER, "WhisperGenerationMixin._postprocess_outputs")
 def _download_tokens(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     tokens, outputs = original(*arguments, **options)
-    return tokens.cpu() if is_xla(tokens) else tokens, outputs
+    return to_cpu(tokens), outputs
 
 
 @patch(_WHISPER, "_pad_to_max_length")
