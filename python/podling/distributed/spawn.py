@@ -75,7 +75,7 @@ def _run_replicas(fn: Function, args: Sequence[Any]) -> None:
 
     def run(device: int) -> None:
         try:
-            thread_generators.use(generators[device])
+            thread_generators.own.generator = generators[device]
             _run_replica(device, fn, args)
             outcomes.put(None)
         except BaseException as error:

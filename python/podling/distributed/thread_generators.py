@@ -31,11 +31,6 @@ def clones(count: int) -> list[torch.Generator]:
     return [_shared.clone_state() for _ in range(count)]
 
 
-def use(generator: torch.Generator) -> None:
-    """On a replica's thread."""
-    own.generator = generator
-
-
 def seed_other_threads(seed: int) -> None:
     """Those of loaders, which have no generator of their own."""
     if own.generator is not _shared:
