@@ -117,7 +117,7 @@ std::optional<Step> Device::take(bool keep_pins) {
   for (const Step::Output& output : step.outputs) {
     if (!group_->partitioned()) output.data->place(nullptr);
   }
-  if (step.outputs.empty() && !step.has_checks && !step.communicates) return std::nullopt;
+  if (step.outputs.empty() && step.check_sites.empty() && !step.communicates) return std::nullopt;
   return step;
 }
 

@@ -1,7 +1,6 @@
 #include "passes/gathered_weights.h"
 
 #include <algorithm>
-#include <ranges>
 
 namespace podling::passes {
 namespace {

@@ -151,7 +151,6 @@ void bind_trace(py::module_& module) {
                     (stacks_of_ops ? graph::kStacksOfOps : 0);
   });
   module.def("set_scope", graph::set_scope);
-  module.def("scope_name", graph::scope_name);
   module.def("take_events", [] {
     py::list rows;
     for (const graph::Event& it : graph::take_events()) {

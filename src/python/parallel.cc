@@ -86,7 +86,6 @@ void bind_watchdog(py::module_& module) {
   py::class_<graph::DeviceStatus>(module, "DeviceStatus")
       .def_readonly("launch_count", &graph::DeviceStatus::launch_count)
       .def_readonly("latest", &graph::DeviceStatus::latest)
-      .def_readonly("busy", &graph::DeviceStatus::busy)
       .def_readonly("awaited", &graph::DeviceStatus::awaited);
   module.def(
       "device_status",

@@ -107,7 +107,6 @@ void bind_steps(py::module_& module) {
   });
   module.def("flush", [] { on_devices([](graph::Device& device) { device.flush(); }); });
   module.def("is_pending", is_pending, ReleaseGil());
-  module.def("eager", [] { return graph::eager.load(); });
   module.def("set_eager", [](bool enabled) { graph::eager = enabled; });
   module.def(
       "set_region",

@@ -1,15 +1,14 @@
 #include "runtime/process.h"
 
-#include <sys/mman.h>
-
-#include <memory>
-
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <fstream>
+#include <memory>
+
 #include "hlo/ir/error.h"
 
 namespace podling::runtime {

@@ -11,7 +11,6 @@
 #include "aten/buckets/rules.h"
 #include "aten/dispatch/inference.h"
 #include "aten/dispatch/record.h"
-#include "aten/tensor/bucket.h"
 #include "graph/cache.h"
 
 namespace podling::aten {

@@ -3,7 +3,6 @@
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
-#include <ranges>
 #include <unordered_map>
 
 #include "graph/cache.h"

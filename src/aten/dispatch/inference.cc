@@ -6,8 +6,6 @@
 #include <ATen/native/TypeProperties.h>
 #include <ATen/ops/ones.h>
 
-#include <algorithm>
-
 namespace podling::aten {
 namespace {
 

@@ -2,8 +2,6 @@
 
 #include <ATen/MemoryOverlap.h>
 
-#include <algorithm>
-
 #include "aten/dispatch/decomposition.h"
 #include "aten/dispatch/hooks.h"
 #include "aten/tensor/access.h"

@@ -1,6 +1,5 @@
 #include "aten/dispatch/signature.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "aten/tensor/access.h"

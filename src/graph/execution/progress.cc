@@ -34,10 +34,7 @@ uint64_t Progress::add_launch(CollectiveLaunch launch) {
 DeviceStatus Progress::status(uint64_t known) {
   const std::scoped_lock lock(mutex_);
   const auto wanted = static_cast<ptrdiff_t>(std::min(launch_count_ - known, launches_.size()));
-  return {launch_count_,
-          {launches_.end() - wanted, launches_.end()},
-          !unfinished_.empty(),
-          waiters_ > 0};
+  return {launch_count_, {launches_.end() - wanted, launches_.end()}, waiters_ > 0};
 }
 
 uint64_t Progress::last_step() {

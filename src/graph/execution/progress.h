@@ -18,9 +18,7 @@ struct CollectiveLaunch {
 struct DeviceStatus {
   uint64_t launch_count;
   std::vector<CollectiveLaunch> latest;  // oldest first
-  // Whether a step has not finished, and whether a thread waits for that.
-  bool busy;
-  bool awaited;
+  bool awaited;                          // whether a thread waits for a step to finish
 };
 
 // Which steps of a device have finished. Steps count from 1.

@@ -22,7 +22,6 @@ void Step::append(const OpPtr& op, std::span<const Ref> operands, Origin origin)
   ops.push_back(op);
   code.push_back(op->id);
   code.insert(code.end(), operands.begin(), operands.end());
-  has_checks |= !op->fragment.checks.empty();
   communicates |= op->fragment.communicates;
 }
 

@@ -104,7 +104,6 @@ struct Step {
   std::vector<Origin> origins;  // up to the last op that has one
   std::vector<Input> inputs;
   std::vector<Output> outputs;  // by ascending slot
-  bool has_checks = false;
   bool communicates = false;
   DeviceGroupPtr group;
   // Nothing is launched until it has finished, and has freed its inputs.

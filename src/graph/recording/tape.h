@@ -49,7 +49,7 @@ class Tape {
   Step ancestors(Ref slot) const;
 
   bool communicates() const { return step_.communicates; }
-  bool has_checks() const { return step_.has_checks; }
+  bool has_checks() const { return !step_.check_sites.empty(); }
   uint64_t epoch() const { return epoch_; }
   size_t size() const { return step_.ops.size(); }
   bool empty() const { return step_.ops.empty(); }

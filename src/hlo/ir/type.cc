@@ -46,13 +46,6 @@ DType dtype_named(std::string_view name) {
   return static_cast<DType>(found - kDescriptions.begin());
 }
 
-DType unsigned_dtype(int64_t bytes) {
-  for (const DType dtype : {kU8, kU16, kU32, kU64}) {
-    if (byte_size(dtype) == bytes) return dtype;
-  }
-  decline("no unsigned integer has {} bytes", bytes);
-}
-
 int64_t product(const Ints& sizes) {
   return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies<>());
 }

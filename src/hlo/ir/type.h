@@ -43,7 +43,6 @@ constexpr DType real_dtype(DType dtype) {
 }
 
 int64_t byte_size(DType dtype);
-DType unsigned_dtype(int64_t bytes);
 std::string_view name(DType dtype);
 // The inverse of that.
 DType dtype_named(std::string_view name);

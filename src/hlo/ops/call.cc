@@ -38,15 +38,6 @@ Values custom_call(const CustomCall& call, const Values& operands,
         format(", operand_layouts = [{}], result_layouts = [{}]",
                print_layouts(types_of(operands), {}), print_layouts(results, *call.result_layouts));
   }
-  if (!call.aliases.empty()) {
-    attributes +=
-        format(", output_operand_aliases = [{}]", join(call.aliases, [&](auto alias) {
-                 return format(
-                     "#stablehlo.output_operand_alias<output_tuple_indices = {}, "
-                     "operand_index = {}, operand_tuple_indices = []>",
-                     to_string(results.size() > 1 ? Ints{alias.second} : Ints{}), alias.first);
-               }));
-  }
   return Builder::current().emit("stablehlo.custom_call", operands, results, attributes);
 }
 

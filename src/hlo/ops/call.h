@@ -14,8 +14,6 @@ struct CustomCall {
   // From the minor dimension to the major. Results past the last layout, and all operands, are
   // row-major. With none at all, the compiler chooses.
   std::optional<std::vector<Ints>> result_layouts;
-  // Each {operand, result} share their memory.
-  std::vector<std::pair<int64_t, int64_t>> aliases;
 };
 
 Values custom_call(const CustomCall& call, const Values& operands,

@@ -1,8 +1,6 @@
 // Vector norms and variances.
 #include "ops/linalg/norm.h"
 
-#include <cmath>
-
 #include "ops/core/lowering.h"
 #include "ops/pointwise/floating.h"
 
