@@ -372,7 +372,7 @@ bool record_functional_form(const Route& route, Stack& stack) {
 }  // namespace
 
 bool may_use_buckets() {
-  return ScratchTape::current() == nullptr && Recorder::active() == nullptr;
+  return ScratchTape::innermost() == nullptr && Recorder::active() == nullptr;
 }
 
 bool record_in_bucket(const Route& route, Stack& stack) {

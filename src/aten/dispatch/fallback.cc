@@ -88,7 +88,7 @@ void report(const Route& route, const std::string& reason) {
 void run_on_cpu(const Route& route, const Signature& signature, const std::string& reason,
                 torch::jit::Stack& stack, bool is_bug) {
   const c10::FunctionSchema& schema = route.op.schema();
-  hlo::require(ScratchTape::current() == nullptr && !is_own(route.op), "{}: {}", schema.name(),
+  hlo::require(ScratchTape::innermost() == nullptr && !is_own(route.op), "{}: {}", schema.name(),
                reason);
   TORCH_CHECK_NOT_IMPLEMENTED(
       std::ranges::none_of(schema.returns(),

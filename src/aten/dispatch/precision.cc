@@ -39,7 +39,7 @@ Precisions Precisions::current() {
 
 Narrowing current_narrowing() {
   // A decomposition's products are steps of some other op, which autocast would not narrow.
-  if (!uses_bfloat16() || ScratchTape::current() != nullptr) return Narrowing::kNone;
+  if (!uses_bfloat16() || ScratchTape::innermost() != nullptr) return Narrowing::kNone;
   const bool gives_gradients = in_backward_pass() && !c10::GradMode::is_enabled();
   return gives_gradients ? Narrowing::kFactors : Narrowing::kFactorsAndActivations;
 }

@@ -22,8 +22,6 @@ namespace {
 using graph::Ref;
 using Tensors = c10::SmallVector<at::Tensor, 4>;
 
-thread_local SharedScalars* shared_scalars = nullptr;
-
 graph::Scalar scalar_for(const ops::Source& source, const Signature& signature) {
   if (!source.formula)
     return to_scalar(signature.numbers[source.index], source.dtype, source.checked);
@@ -32,9 +30,10 @@ graph::Scalar scalar_for(const ops::Source& source, const Signature& signature) 
 }
 
 Ref scalar_input(graph::Tape& tape, const graph::Scalar& scalar) {
-  if (shared_scalars == nullptr) return tape.input(scalar);
-  auto& inputs = shared_scalars->inputs;
-  if (std::exchange(shared_scalars->epoch, tape.epoch()) != tape.epoch()) inputs.clear();
+  SharedScalars* shared = SharedScalars::innermost();
+  if (shared == nullptr) return tape.input(scalar);
+  auto& inputs = shared->inputs;
+  if (std::exchange(shared->epoch, tape.epoch()) != tape.epoch()) inputs.clear();
   for (const auto& [known, ref] : inputs | std::views::reverse) {
     if (known == scalar) return ref;
   }
@@ -88,7 +87,7 @@ Tensors result_tensors(const Route& route, const Signature& signature, const Pla
 
 void append_to_tape(const Route& route, const Signature& signature, const Plan& plan,
                     const Tensors& results) {
-  ScratchTape* scratch = ScratchTape::current();
+  ScratchTape* scratch = ScratchTape::innermost();
   // Numbers come first: a refused one must leave the generator and the tape as they were.
   c10::SmallVector<graph::Scalar, 4> scalars;
   for (const ops::Source& source : plan.sources) {
@@ -152,9 +151,6 @@ void return_results(const Route& route, Tensors results, torch::jit::Stack& stac
 
 }  // namespace
 
-SharedScalars::SharedScalars() : outer_(std::exchange(shared_scalars, this)) {}
-SharedScalars::~SharedScalars() { shared_scalars = outer_; }
-
 void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   if (!is_aten(op) && !is_own(op)) {
@@ -189,7 +185,7 @@ void record_exactly(const Route& route, torch::jit::Stack& stack) {
     return;
   }
   if (plan->op) append_to_tape(route, signature, *plan, results);
-  if (graph::eager.load(std::memory_order_relaxed) && ScratchTape::current() == nullptr) {
+  if (graph::eager.load(std::memory_order_relaxed) && ScratchTape::innermost() == nullptr) {
     raising_as_pytorch([&] { graph::device(signature.device.index()).flush("eager"); });
   }
   return_results(route, std::move(results), stack);

@@ -14,18 +14,9 @@ void record(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 void record_exactly(const Route& route, torch::jit::Stack& stack);
 
 // While one lives, the calls on this thread pass equal numbers through one run-time input.
-class SharedScalars {
- public:
-  SharedScalars();
-  ~SharedScalars();
-  SharedScalars(const SharedScalars&) = delete;
-  SharedScalars& operator=(const SharedScalars&) = delete;
-
+struct SharedScalars : hlo::Scoped<SharedScalars> {
   uint64_t epoch = 0;
   std::vector<std::pair<graph::Scalar, graph::Ref>> inputs;
-
- private:
-  SharedScalars* outer_;
 };
 
 }  // namespace podling::aten

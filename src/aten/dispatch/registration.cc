@@ -21,7 +21,7 @@ void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 // PyTorch's own loop over the tensors defines the results. Sharing its numbers keeps an optimizer's
 // program at a few scalar arguments rather than thousands.
 void run_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const SharedScalars shared;
+  SharedScalars shared;
   run_composite(op, stack);
 }
 

@@ -92,7 +92,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
 
 std::optional<Box> Box::of(const at::Tensor& view) {
   // A decomposition is recorded once for all calls.
-  if (!is_plain(view) || covers_storage(view) || ScratchTape::current() != nullptr) return {};
+  if (!is_plain(view) || covers_storage(view) || ScratchTape::innermost() != nullptr) return {};
   const int64_t count = storage_numel(view);
   const Cell cell = look_up_cell(view);
   if (count == 0 || cell.bucket) return {};

@@ -18,8 +18,6 @@ using Key = std::vector<int64_t>;
 
 constexpr size_t kMostViews = 1 << 14;
 
-thread_local ScratchTape* innermost_scratch = nullptr;
-
 using MovePtr = std::shared_ptr<const Move>;
 
 enum Kind : uint8_t { kRead, kWrite, kCast };
@@ -48,7 +46,7 @@ MovePtr memoised(const Key& key, Make make) {
 }
 
 // A decomposition is recorded once for all calls, so its offsets cannot move.
-bool offsets_may_move() { return ScratchTape::current() == nullptr; }
+bool offsets_may_move() { return ScratchTape::innermost() == nullptr; }
 
 const Key& view_key(Kind kind, const Cell& cell, const at::TensorBase& tensor, hlo::DType dtype) {
   Key& key = start_key(kind, {read_dtype(tensor), dtype});
@@ -143,10 +141,6 @@ bool write_into_bucket(graph::Tape& tape, const at::TensorBase& tensor, Cell& ce
 
 }  // namespace
 
-ScratchTape::ScratchTape() : outer_(std::exchange(innermost_scratch, this)) {}
-ScratchTape::~ScratchTape() { innermost_scratch = outer_; }
-ScratchTape* ScratchTape::current() { return innermost_scratch; }
-
 std::array<Ref, 3> ScratchTape::draw(int count) {
   std::array<Ref, 3> refs{};
   for (size_t word = 0; word < refs.size(); ++word) {
@@ -163,7 +157,7 @@ graph::Device::Recording begin_op(c10::Device device) {
 }
 
 graph::Device::Recording begin_op(graph::Device& device, const graph::Role& role) {
-  if (ScratchTape* scratch = ScratchTape::current()) return {{}, scratch->tape};
+  if (ScratchTape* scratch = ScratchTape::innermost()) return {{}, scratch->tape};
   return raising_as_pytorch([&] { return device.record(role); });
 }
 

@@ -10,14 +10,7 @@
 namespace podling::aten {
 
 // While one lives, this thread records here instead of on a device, and cannot read values.
-class ScratchTape {
- public:
-  ScratchTape();
-  ~ScratchTape();
-  ScratchTape(const ScratchTape&) = delete;
-  ScratchTape& operator=(const ScratchTape&) = delete;
-  static ScratchTape* current();
-
+struct ScratchTape : hlo::Scoped<ScratchTape> {
   // Stands for a generator's next draws, which are only counted.
   std::array<graph::Ref, 3> draw(int count);
 
@@ -30,9 +23,6 @@ class ScratchTape {
     int draw;
   };
   std::vector<RandomInput> random_inputs;
-
- private:
-  ScratchTape* outer_;
 };
 
 // The tape for an op on `operands`, after any cut that is due.

@@ -114,7 +114,7 @@ at::Tensor as_tensor(const runtime::HostArray& array) {
 at::Tensor download(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
-  hlo::require(ScratchTape::current() == nullptr, "its decomposition reads a value");
+  hlo::require(ScratchTape::innermost() == nullptr, "its decomposition reads a value");
   if (Recorder* recorder = Recorder::active()) recorder->note_read();
   const Cell cell = look_up_cell(tensor);
   if (cell.matches(tensor)) return fetch(cell.value, cell.dtype, tensor.device());

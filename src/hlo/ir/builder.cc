@@ -12,8 +12,6 @@
 namespace podling::hlo {
 namespace {
 
-thread_local Builder* innermost = nullptr;
-
 // `text` with every %N replaced by %rename(N). No other '%' is ever printed.
 template <typename Rename>
 std::string renamed(std::string_view text, Rename rename) {
@@ -40,13 +38,9 @@ void add_effects(Holder& holder, const Operation& operation) {
 
 }  // namespace
 
-Builder::Builder() : outer_(std::exchange(innermost, this)) {}
-
-Builder::~Builder() { innermost = outer_; }
-
 Builder& Builder::current() {
-  if (innermost == nullptr) fail("no hlo::Builder is alive on this thread");
-  return *innermost;
+  if (innermost() == nullptr) fail("no hlo::Builder is alive on this thread");
+  return *innermost();
 }
 
 Value Builder::parameter(Type type) {

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "hlo/ir/fragment.h"
+#include "hlo/ir/scoped.h"
 
 namespace podling::hlo {
 
@@ -17,13 +18,8 @@ struct Region {
 };
 
 // Writes StableHLO. The functions of ops.h use the innermost Builder alive on their thread.
-class Builder {
+class Builder : public Scoped<Builder> {
  public:
-  Builder();
-  ~Builder();
-  Builder(const Builder&) = delete;
-  Builder& operator=(const Builder&) = delete;
-
   static Builder& current();
 
   Value parameter(Type type);
@@ -56,7 +52,6 @@ class Builder {
   void add_region(const Region& region, Instruction& holder, Operation& operation);
   Values append(Instruction instruction, const std::vector<Type>& results);
 
-  Builder* outer_;
   int32_t next_id_ = 0;
   int region_depth_ = 0;
   Values parameters_;

@@ -5,8 +5,6 @@
 namespace podling::ops {
 namespace {
 
-thread_local Call* innermost = nullptr;
-
 Value constant_value(const Scalar::Constant& number, DType from, DType to) {
   if (!is_inexact(from)) return scalar(number.integer, to);
   if (is_complex(to)) return complex(scalar(number.real, real_dtype(to)), number.imag);
@@ -56,13 +54,9 @@ Scalar checked(const Scalar& number, bool (*holds)(double), const char* assertio
   return derive(check, number);
 }
 
-Call::Call() : outer_(std::exchange(innermost, this)) {}
-
-Call::~Call() { innermost = outer_; }
-
 Call& Call::current() {
-  if (innermost == nullptr) fail("no op is being lowered on this thread");
-  return *innermost;
+  if (innermost() == nullptr) fail("no op is being lowered on this thread");
+  return *innermost();
 }
 
 Value Call::parameter(Type type, Source source) {

@@ -91,12 +91,8 @@ struct Argument : std::variant<std::monostate, Tensor, Scalar, std::string, List
 };
 
 // The call being lowered on this thread.
-class Call {
+class Call : public Scoped<Call> {
  public:
-  Call();
-  ~Call();
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
   static Call& current();
 
   Value parameter(Type type, Source source);
@@ -120,7 +116,6 @@ class Call {
   int draws = 0;
 
  private:
-  Call* outer_;
   Values random_state_;
 };
 
