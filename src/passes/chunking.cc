@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "hlo/ir/composite.h"
-#include "hlo/ops/loop.h"
+#include "hlo/ops/ops.h"
 #include "passes/propagation.h"
 #include "passes/row_region.h"
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <ranges>
 
-#include "hlo/ops/barrier.h"
 #include "hlo/ops/call.h"
 #include "hlo/ops/ops.h"
 

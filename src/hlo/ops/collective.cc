@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "hlo/ir/text.h"
-#include "hlo/ops/barrier.h"
 
 namespace podling::hlo {
 namespace {

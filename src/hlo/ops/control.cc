@@ -17,6 +17,25 @@ Values while_loop(const Values& initial, const std::function<Value(const Values&
                                  {{types, test}, {types, advance}});
 }
 
+Values counted_loop(const Operand& count, Values state,
+                    const std::function<Values(const Value& step, const Values& state)>& body) {
+  if (count.is_zero()) return state;
+  state.push_back(scalar(0, kI32));
+  state = while_loop(
+      state, [&](const Values& now) { return now.back() < count; },
+      [&](const Values& now) {
+        Values next = body(now.back(), {now.begin(), now.end() - 1});
+        next.push_back(now.back() + 1);
+        return next;
+      });
+  state.pop_back();
+  return state;
+}
+
+Values optimization_barrier(const Values& xs) {
+  return Builder::current().emit("stablehlo.optimization_barrier", xs, types_of(xs));
+}
+
 void assert_all(const Value& condition, DeviceAssert assertion) {
   if (condition.numel() == 0) return;
   Builder::current().check(min(condition, all_dims(condition)), std::move(assertion));

@@ -240,11 +240,19 @@ Value scatter_along(const Value& x, int64_t dim, const Value& index, const Value
 // Stable. `before` sees one scalar of each operand for either side.
 Values sort(const Values& xs, int64_t dim,
             const std::function<Value(const Values&, const Values&)>& before);
+// The int32 positions of the k largest elements in the last dimension, largest first. Floats are
+// ordered by sign and bits, so a NaN is largest or smallest as its sign says.
+Value top_k(const Value& x, int64_t k);
 
 // ---- Control (control.cc)
 
 Values while_loop(const Values& initial, const std::function<Value(const Values&)>& condition,
                   const std::function<Values(const Values&)>& body);
+// Runs `body` for each int32 step from 0 to count - 1. Unlike a C++ loop, it is compiled once.
+Values counted_loop(const Operand& count, Values state,
+                    const std::function<Values(const Value& step, const Values& state)>& body);
+// The same values. The compiler moves and merges no work across it.
+Values optimization_barrier(const Values& xs);
 // Makes the program report `assertion` unless every element of `condition` is true.
 void assert_all(const Value& condition, DeviceAssert assertion);
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "hlo/ops/barrier.h"
 #include "ops/core/lowering.h"
 
 namespace podling::ops {

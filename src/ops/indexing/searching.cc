@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "hlo/ops/loop.h"
 #include "ops/indexing/indices.h"
 #include "ops/indexing/sorting.h"
 

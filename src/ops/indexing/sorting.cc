@@ -3,7 +3,6 @@
 
 #include "ops/indexing/sorting.h"
 
-#include "hlo/ops/top_k.h"
 #include "ops/indexing/indices.h"
 
 namespace podling::ops {

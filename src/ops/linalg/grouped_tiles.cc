@@ -85,23 +85,15 @@ Values GroupedTiles::for_each_tile(
   const Value ends = running_sum(counts);
   // Offsets that fail their check must not make it endless.
   const Value count = minimum(sum(counts, {0}), length_);
-  state.push_back(scalar(0, kI32));
-  state = while_loop(
-      state, [&](const Values& now) { return now.back() < count; },
-      [&](const Values& now) {
-        const Value& step = now.back();
-        const Value group = sum(convert(ends <= step, kI32), {0});
-        const Value earlier = step - element(ends - counts, group);
-        const Value first = element(starts_, group) + share_ + earlier * tile_rows_;
-        const Value start = minimum(first, length_ - tile_rows_);
-        const Value row = iota({tile_rows_, 1}, 0, kI32) + start;
-        const Value is_own = (row >= first) & (row < element(starts_ + sizes_, group));
-        Values next = body({group, start, earlier == 0, is_own}, now);
-        next.push_back(step + 1);
-        return next;
-      });
-  state.pop_back();
-  return state;
+  return counted_loop(count, std::move(state), [&](const Value& step, const Values& now) {
+    const Value group = sum(convert(ends <= step, kI32), {0});
+    const Value earlier = step - element(ends - counts, group);
+    const Value first = element(starts_, group) + share_ + earlier * tile_rows_;
+    const Value start = minimum(first, length_ - tile_rows_);
+    const Value row = iota({tile_rows_, 1}, 0, kI32) + start;
+    const Value is_own = (row >= first) & (row < element(starts_ + sizes_, group));
+    return body({group, start, earlier == 0, is_own}, now);
+  });
 }
 
 Value GroupedTiles::multiply(const Value& a, const Value& b, const DotDims& dims) const {

@@ -1,5 +1,4 @@
 // LU factorization with partial pivoting, and the solutions, inverses and determinants it gives.
-#include "hlo/ops/loop.h"
 #include "ops/core/lowering.h"
 #include "ops/linalg/matrix.h"
 

@@ -1,6 +1,5 @@
 #include "ops/linalg/matrix.h"
 
-#include "hlo/ops/loop.h"
 #include "ops/core/lowering.h"
 
 namespace podling::ops::matrix {

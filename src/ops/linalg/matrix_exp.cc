@@ -1,5 +1,4 @@
 // The matrix exponential, by scaling and squaring.
-#include "hlo/ops/loop.h"
 #include "ops/core/lowering.h"
 #include "ops/linalg/matrix.h"
 #include "ops/pointwise/floating.h"

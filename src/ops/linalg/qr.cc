@@ -1,6 +1,5 @@
 // Householder's QR factorization. As in LAPACK, reflector j is I - tau[j] v v^H, where v is 1 in
 // row j and is stored below the diagonal of column j.
-#include "hlo/ops/loop.h"
 #include "ops/core/lowering.h"
 #include "ops/linalg/matrix.h"
 #include "ops/pointwise/floating.h"

@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "hlo/ops/barrier.h"
 #include "ops/core/lowering.h"
 #include "ops/nn/attention_mask.h"
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "hlo/ops/loop.h"
-
 namespace podling::ops {
 namespace {
 

@@ -1,7 +1,6 @@
 // Connectionist temporal classification, with the lengths known only at run time.
 #include <limits>
 
-#include "hlo/ops/loop.h"
 #include "ops/indexing/indices.h"
 
 namespace podling::ops {

@@ -1,7 +1,6 @@
 // Non-maximum suppression and RoIAlign. Only the first `count` boxes are real.
 #include <cmath>
 
-#include "hlo/ops/loop.h"
 #include "ops/indexing/indices.h"
 #include "ops/indexing/sorting.h"
 

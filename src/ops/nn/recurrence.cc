@@ -2,7 +2,6 @@
 // in it: those of the input and of the weights' gradients take all steps at once.
 #include "ops/nn/recurrence.h"
 
-#include "hlo/ops/loop.h"
 #include "ops/core/lowering.h"
 
 namespace podling::ops {

@@ -2,7 +2,6 @@
 #include <cmath>
 #include <numbers>
 
-#include "hlo/ops/loop.h"
 #include "ops/core/lowering.h"
 #include "ops/pointwise/floating.h"
 

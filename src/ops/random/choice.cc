@@ -1,7 +1,6 @@
 // Random choices among positions.
 #include <bit>
 
-#include "hlo/ops/top_k.h"
 #include "ops/core/lowering.h"
 #include "ops/random/threefry.h"
 
