@@ -28,7 +28,7 @@ void Rewriter::replace(const Instruction& instruction, const Values& results) {
 
 Fragment Rewriter::finish() {
   Values results;
-  for (const Value& old : results_of(fragment_)) results.push_back(values_[old.id]);
+  for (const int32_t id : fragment_.result_ids) results.push_back(values_[id]);
   return builder_.finish(results);
 }
 
@@ -45,14 +45,6 @@ Values parameters_of(const Fragment& fragment) {
   Values values;
   for (const Type& type : fragment.parameters) {
     values.push_back({static_cast<int32_t>(values.size()), type});
-  }
-  return values;
-}
-
-Values results_of(const Fragment& fragment) {
-  Values values;
-  for (const Type& type : fragment.results) {
-    values.push_back({fragment.result_ids[values.size()], type});
   }
   return values;
 }

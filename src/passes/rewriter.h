@@ -36,6 +36,5 @@ struct DefUse {
 };
 
 Values parameters_of(const Fragment& fragment);
-Values results_of(const Fragment& fragment);
 
 }  // namespace podling::passes

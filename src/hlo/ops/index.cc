@@ -117,11 +117,9 @@ Values sort(const Values& xs, int64_t dim,
             const std::function<Value(const Values&, const Values&)>& before) {
   require(dim >= 0 && dim < xs.at(0).rank(), "sort: there is no dimension {}", dim);
   Region comparator;
-  std::vector<Type> results;
   for (const Value& x : xs) {
     require(x.shape() == xs[0].shape(), "sort: the operands differ in shape");
     comparator.parameters.insert(comparator.parameters.end(), 2, {x.dtype(), {}});
-    results.push_back(x.type);
   }
   comparator.body = [&](const Values& pairs) {
     Values left;
@@ -129,7 +127,7 @@ Values sort(const Values& xs, int64_t dim,
     for (size_t i = 0; i < pairs.size(); ++i) (i % 2 == 0 ? left : right).push_back(pairs[i]);
     return Values{before(left, right)};
   };
-  return Builder::current().emit("stablehlo.sort", xs, results,
+  return Builder::current().emit("stablehlo.sort", xs, types_of(xs),
                                  format("dimension = {} : i64, is_stable = true", dim),
                                  {comparator});
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 
+#include "hlo/ir/text.h"
 #include "hlo/ops/ops.h"
 
 namespace podling::hlo {
@@ -53,13 +54,11 @@ Rule convolution_rule(const ConvolutionDims& dims) {
     if (is_dense) own[roles[1]] = second;
     return own;
   };
+  Rule rule{{factors(dims.input, 0, 2), factors(dims.kernel, 1, 2)}, {factors(dims.output, 0, 1)}};
   if (dims.batch_groups > 1) {  // the gradient of a grouped weight, which sums over the batch
-    Rule rule{{factors(dims.input, 0, 2), factors(dims.kernel, 1, 2)},
-              {factors(dims.output, 0, 1)}};
     rule.operands[0][dims.input[1]] = rule.operands[1][dims.kernel[1]] = 0;
-    return rule;
   }
-  return {{factors(dims.input, 0, 2), factors(dims.kernel, 1, 2)}, {factors(dims.output, 0, 1)}};
+  return rule;
 }
 
 // Drops batch dimensions of size 1, and says where the contracted ones are afterwards.
@@ -74,12 +73,10 @@ Ints spatial(const Ints& dims) { return {dims.begin() + 2, dims.end()}; }
 
 // "[b, f, 0, 1]".
 std::string print_layout(const Ints& dims, const char* first, const char* second) {
-  std::string text;
-  for (const int64_t role : inverse_permutation(dims)) {
-    if (!text.empty()) text += ", ";
-    text += role < 2 ? std::array{first, second}[role] : std::to_string(role - 2);
-  }
-  return "[" + text + "]";
+  const auto letter = [&](int64_t role) {
+    return role < 2 ? std::array{first, second}[role] : std::to_string(role - 2);
+  };
+  return "[" + join(inverse_permutation(dims), letter) + "]";
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "hlo/ir/text.h"
 #include "hlo/ops/ops.h"
 
 namespace podling::hlo {
@@ -131,10 +132,8 @@ Ints Window::positions(const Ints& input) const {
 
 std::string Window::padding_attribute() const {
   const Window w = completed();
-  std::string pairs;
-  for (size_t i = 0; i < sizes.size(); ++i) {
-    pairs += (i > 0 ? ", " : "") + to_string(Ints{w.low[i], w.high[i]});
-  }
+  const std::string pairs = join(range(std::ssize(sizes)),
+                                 [&](int64_t i) { return to_string(Ints{w.low[i], w.high[i]}); });
   return format("padding = dense<[{}]> : tensor<{}x2xi64>", pairs, sizes.size());
 }
 

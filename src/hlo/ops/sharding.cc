@@ -62,17 +62,6 @@ std::string print(const Sharding& sharding, const Ints& open = {}) {
                 }));
 }
 
-Value constraint(const Value& x, const Sharding& sharding, const Ints& open) {
-  require(std::ssize(sharding.axes) == x.rank(), "a sharding of rank {} does not fit {}",
-          sharding.axes.size(), to_string(x.shape()));
-  return emit({"sdy.sharding_constraint",
-               "sharding = #sdy.sharding" + print(sharding, open),
-               Form::kConstraint,
-               {},
-               intern(sharding)},
-              {x}, x.type);
-}
-
 Sharding replicated(const Sharding& like) {
   return {like.mesh, std::vector<Ints>(like.axes.size())};
 }
@@ -190,11 +179,18 @@ ShardingPtr express(const Tiling& tiling, std::span<const Mesh> meshes) {
 }
 
 Value constrain(const Value& x, const Sharding& sharding, const Ints& open) {
-  return constraint(x, sharding, open);
+  require(std::ssize(sharding.axes) == x.rank(), "a sharding of rank {} does not fit {}",
+          sharding.axes.size(), to_string(x.shape()));
+  return emit({"sdy.sharding_constraint",
+               "sharding = #sdy.sharding" + print(sharding, open),
+               Form::kConstraint,
+               {},
+               intern(sharding)},
+              {x}, x.type);
 }
 
 Value constrain_at_least(const Value& x, const Sharding& sharding) {
-  return constraint(x, sharding, range(x.rank()));
+  return constrain(x, sharding, range(x.rank()));
 }
 
 Values manual_computation(const Values& operands, const std::vector<Sharding>& in,
