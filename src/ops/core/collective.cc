@@ -9,8 +9,6 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kWithoutMeta{.without_meta = true};
-
 Combine reduction(const std::string& name) {
   if (name == "sum") return [](const Value& a, const Value& b) { return a + b; };
   if (name == "mul") return [](const Value& a, const Value& b) { return a * b; };

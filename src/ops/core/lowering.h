@@ -61,6 +61,10 @@ struct Traits {
   bool (*constant_if)(double) = nullptr;
 };
 
+inline constexpr Traits kWithoutMeta{.without_meta = true};
+inline constexpr Traits kContiguous{.layout = Traits::kContiguous};
+inline constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
+
 struct Lowering {
   enum Use : uint8_t { kStatic, kRunTime, kWritten };
 
@@ -185,4 +189,7 @@ class Registration {
 #define LOWER(...) PODLING_REGISTER(__COUNTER__) = detail::Registration(__VA_ARGS__) + []
 #define POINTWISE(...) \
   PODLING_REGISTER(__COUNTER__) = detail::Registration(__VA_ARGS__).pointwise() + []
+// The same for a named function, such as one instance of a template for an op's 2d and 3d forms.
+#define LOWER_AS(function, ...) \
+  PODLING_REGISTER(__COUNTER__) = detail::Registration(__VA_ARGS__) + &function
 // NOLINTEND(bugprone-macro-parentheses)

@@ -6,8 +6,6 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kWithoutMeta{.without_meta = true};
-
 LOWER("call", kWithoutMeta)(Values operands, int64_t function) {
   return call(defined_function(function), operands);
 };

@@ -20,8 +20,8 @@ LOWER("pad_rows", kPadding)
 };
 
 // Indices into `count` rows, as ones that mean the same in their bucket.
-LOWER("checked_rows", {.without_meta = true})(Value index, Scalar count, bool wraps,
-                                              bool raises_index_error) {
+LOWER("checked_rows", kWithoutMeta)(Value index, Scalar count, bool wraps,
+                                    bool raises_index_error) {
   require_index_dtype(index);
   const Value rows = count.cast(index.dtype());
   if (wraps) index = select(index < 0, index + rows, index);

@@ -86,7 +86,7 @@ Value summable(const Value& x, bool accumulate) {
 
 Combine writer(bool accumulate) { return accumulate ? Combine(std::plus<>()) : overwrite; }
 
-LOWER("_index_put_impl_", {.without_meta = true})
+LOWER("_index_put_impl_", kWithoutMeta)
 (Value self, Subscripts subscripts, Value values, bool accumulate) {
   const auto is_given = [](const std::optional<Value>& index) { return index.has_value(); };
   const auto first = std::ranges::find_if(subscripts, is_given);
@@ -115,17 +115,17 @@ Value flat_index(const Value& index, const Value& x) {
   return wrapped(index, x.numel());
 }
 
-LOWER("take", {.without_meta = true})(Value x, Value index) {
+LOWER("take", kWithoutMeta)(Value x, Value index) {
   return gather(flatten(x), {0}, {flat_index(index, x)});
 };
 
-LOWER("put_", {.without_meta = true})(Value x, Value index, Value source, bool accumulate) {
+LOWER("put_", kWithoutMeta)(Value x, Value index, Value source, bool accumulate) {
   require_same_dtype({x, source});
   return scatter(flatten(summable(x, accumulate)), {0}, {flat_index(index, x)},
                  reshape(summable(source, accumulate), index.shape()), writer(accumulate));
 };
 
-LOWER("masked_scatter_", {.without_meta = true})(Value x, Value mask, Value source) {
+LOWER("masked_scatter_", kWithoutMeta)(Value x, Value mask, Value source) {
   require_same_dtype({x, source});
   require(mask.dtype() == kBool, "the mask must be boolean");
   const Value count = running_count(broadcast(mask, x.shape()));
@@ -136,7 +136,7 @@ LOWER("masked_scatter_", {.without_meta = true})(Value x, Value mask, Value sour
 };
 
 // PyTorch's own goes through masked_select, whose size the host would have to read.
-LOWER("masked_scatter_backward", {.without_meta = true})(Value grad, Value mask, Ints sizes) {
+LOWER("masked_scatter_backward", kWithoutMeta)(Value grad, Value mask, Ints sizes) {
   const Ints shape = broadcast_shapes(grad.shape(), mask.shape());
   const Value count = flatten(running_count(broadcast(mask, shape)));
   const Value position = segment_of_each(count, product(sizes));
@@ -144,7 +144,7 @@ LOWER("masked_scatter_backward", {.without_meta = true})(Value grad, Value mask,
   return reshape(select(position < count.numel(), picked, 0), sizes);
 };
 
-LOWER("nonzero_static", {.without_meta = true})(Value x, int64_t size, Scalar fill) {
+LOWER("nonzero_static", kWithoutMeta)(Value x, int64_t size, Scalar fill) {
   require(size >= 0, "the size is negative");
   if (const auto usual = fill.constant())
     return coordinates_of(convert(x, kBool), size, usual->integer);
@@ -152,7 +152,7 @@ LOWER("nonzero_static", {.without_meta = true})(Value x, int64_t size, Scalar fi
   return select(found < 0, fill.cast(kI64), found);
 };
 
-LOWER("repeat_interleave.Tensor", {.without_meta = true})(Value repeats, int64_t output_size) {
+LOWER("repeat_interleave.Tensor", kWithoutMeta)(Value repeats, int64_t output_size) {
   require_index_dtype(repeats);
   require(repeats.rank() == 1 && output_size >= 0, "expected a vector of repeats");
   if (repeats.numel() == 0) return repeats;

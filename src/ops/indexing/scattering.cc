@@ -101,7 +101,7 @@ int64_t given_rank(size_t argument) {
   return tensor != nullptr ? tensor->value.rank() : 0;
 }
 
-LOWER("index_select", {.layout = Traits::kContiguous})(Value x, Dim dim, Value index) {
+LOWER("index_select", kContiguous)(Value x, Dim dim, Value index) {
   require(index.rank() == 1, "the index must be a vector");
   require(given_rank(0) > 0 || index.numel() == 1, "a 0-d tensor takes one index");
   require(x.size(dim) > 0 || index.numel() == 0, "the dimension is empty");
@@ -138,7 +138,7 @@ LOWER("index_add", {.layout = Traits::kContiguous, .constant_if = is_one})
   return slices_at(dim, index)(widened(x), terms, std::plus<>());
 };
 
-LOWER("index_reduce", {.layout = Traits::kContiguous})
+LOWER("index_reduce", kContiguous)
 (Value x, Dim dim, Value index, Value source, std::string reduction, bool include_self) {
   require(reduction != "sum" && given_rank(0) == given_rank(3),
           "expected another reduction or rank");
@@ -146,7 +146,7 @@ LOWER("index_reduce", {.layout = Traits::kContiguous})
                      include_self);
 };
 
-LOWER("index_copy", {.layout = Traits::kContiguous})(Value x, Dim dim, Value index, Value source) {
+LOWER("index_copy", kContiguous)(Value x, Dim dim, Value index, Value source) {
   require_same_dtype({x, source});
   require(index.dtype() == kI64, "the index must be int64");
   return slices_at(dim, checked(index, x.size(dim)))(x, source, overwrite);

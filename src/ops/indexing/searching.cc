@@ -8,8 +8,6 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kChecksItself{.without_meta = true};
-
 int category(DType dtype) { return is_inexact(dtype) ? 2 : static_cast<int>(is_integer(dtype)); }
 
 // A dtype in which two tensors compare as they do after PyTorch's promotion.
@@ -64,24 +62,24 @@ Value search_sorted(Value sequence, const Value& values, bool int32, bool right,
   return insertion_points(sequence, values, int32, right || side == "right");
 }
 
-LOWER("searchsorted.Tensor", kChecksItself)
+LOWER("searchsorted.Tensor", kWithoutMeta)
 (Value sequence, Value values, bool int32, bool right, std::optional<std::string> side,
  std::optional<Value> sorter) {
   return search_sorted(sequence, values, int32, right, side, sorter);
 };
 
-LOWER("searchsorted.Scalar", kChecksItself)
+LOWER("searchsorted.Scalar", kWithoutMeta)
 (Value sequence, Scalar value, bool int32, bool right, std::optional<std::string> side,
  std::optional<Value> sorter) {
   return search_sorted(sequence, beside(value, sequence), int32, right, side, sorter);
 };
 
-LOWER("bucketize.Tensor", kChecksItself)(Value values, Value boundaries, bool int32, bool right) {
+LOWER("bucketize.Tensor", kWithoutMeta)(Value values, Value boundaries, bool int32, bool right) {
   require(boundaries.rank() == 1, "the boundaries must be a vector");
   return insertion_points(boundaries, values, int32, right);
 };
 
-LOWER("bucketize.Scalar", kChecksItself)(Scalar value, Value boundaries, bool int32, bool right) {
+LOWER("bucketize.Scalar", kWithoutMeta)(Scalar value, Value boundaries, bool int32, bool right) {
   require(boundaries.rank() == 1, "the boundaries must be a vector");
   return insertion_points(boundaries, beside(value, boundaries), int32, right);
 };
@@ -101,16 +99,16 @@ Value is_in(const Value& elements, const Value& candidates, bool invert) {
   return (gather(set, {0}, {binary_search(searched, x, /*after_equal=*/false)}) == x) ^ invert;
 }
 
-LOWER("isin.Tensor_Tensor", kChecksItself)(Value x, Value set, Unused /*unique*/, bool invert) {
+LOWER("isin.Tensor_Tensor", kWithoutMeta)(Value x, Value set, Unused /*unique*/, bool invert) {
   return is_in(x, set, invert);
 };
 
-LOWER("isin.Tensor_Scalar", kChecksItself)(Value x, Scalar one, Unused /*unique*/, bool invert) {
+LOWER("isin.Tensor_Scalar", kWithoutMeta)(Value x, Scalar one, Unused /*unique*/, bool invert) {
   require(one.dtype() != kBool, "expected a number");
   return is_in(x, beside(one, x), invert);
 };
 
-LOWER("isin.Scalar_Tensor", kChecksItself)(Scalar x, Value set, Unused /*unique*/, bool invert) {
+LOWER("isin.Scalar_Tensor", kWithoutMeta)(Scalar x, Value set, Unused /*unique*/, bool invert) {
   require(x.dtype() != kBool, "expected a number");
   return is_in(beside(x, set), set, invert);
 };
@@ -121,7 +119,7 @@ Value whole_times(const Value& dividend, const Value& divisor) {
   return convert(nearest, kI32) - convert(nearest * divisor > dividend, kI32);
 }
 
-LOWER("histc", kChecksItself)(Wide x, int64_t bins, Scalar from, Scalar to) {
+LOWER("histc", kWithoutMeta)(Wide x, int64_t bins, Scalar from, Scalar to) {
   // The CPU refuses integers, but libraries count experts with them on every accelerator.
   if (is_integer(x.dtype())) x = {convert(x, kF32), x.narrow};
   require_float(x);
@@ -146,7 +144,7 @@ LOWER("histc", kChecksItself)(Wide x, int64_t bins, Scalar from, Scalar to) {
 };
 
 // src/aten/kernels/sized_by_values.cc has raised `bins` to cover every element.
-LOWER("bincount", kChecksItself)(Value x, std::optional<Value> weights, int64_t bins) {
+LOWER("bincount", kWithoutMeta)(Value x, std::optional<Value> weights, int64_t bins) {
   require(is_integer(x.dtype()) && x.rank() == 1 && bins >= 0, "expected a vector of integers");
   const Value bin = checked(convert(x, kI64), bins, DeviceAssert::kRuntimeError);
   require(!weights || weights->shape() == x.shape(), "expected one weight per element");

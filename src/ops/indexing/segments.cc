@@ -62,7 +62,7 @@ Value first_term(const std::optional<Scalar>& initial, const Value& identity) {
   return initial ? initial->as(identity.dtype()) : identity;
 }
 
-LOWER("segment_reduce", {.without_meta = true})
+LOWER("segment_reduce", kWithoutMeta)
 (Wide x, std::string reduction, std::optional<Value> lengths, std::optional<Value> indices,
  std::optional<Value> offsets, int64_t axis, bool unsafe, std::optional<Scalar> initial) {
   require(!indices, "segments cannot be given as indices");
@@ -96,7 +96,7 @@ Value product_of_others(const Segments& segments, const Value& x, const Value& i
                 select(among_others(x == 0), plain * 0, plain / select(odd, 1, x)));
 }
 
-LOWER("_segment_reduce_backward", {.without_meta = true})
+LOWER("_segment_reduce_backward", kWithoutMeta)
 (Wide grad, Wide result, Wide x, std::string reduction, std::optional<Value> lengths,
  std::optional<Value> offsets, int64_t axis, std::optional<Scalar> initial) {
   const Segments segments(x, lengths, offsets, axis);

@@ -34,7 +34,7 @@ LOWER("sort.stable")(Value x, Unused /*stable*/, Dim dim, bool descending) {
   return sorted_with_positions(x, dim, descending);
 };
 
-LOWER("topk", {.layout = Traits::kContiguous})(Value x, int64_t k, Dim dim, bool largest) {
+LOWER("topk", kContiguous)(Value x, int64_t k, Dim dim, bool largest) {
   require_numbers(x);
   require(k > 0 || !result_type().shape.empty(), "a 0-d result cannot be empty");
   // Backends have a fast selection for float32, which is what sampling and routing use.

@@ -73,7 +73,7 @@ Value sizes_of_groups(const Value& ends, int64_t length) {
   return sizes;
 }
 
-LOWER("_grouped_mm", {.without_meta = true})
+LOWER("_grouped_mm", kWithoutMeta)
 (Value a, Value b, std::optional<Value> ends, std::optional<Value> bias,
  std::optional<DType> dtype) {
   require(a.dtype() == kF32 || a.dtype() == kBF16 || a.dtype() == kF16,

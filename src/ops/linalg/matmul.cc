@@ -4,8 +4,6 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kContiguous{.layout = Traits::kContiguous};
-
 // Contracts a's last dimension with b's first after the batch.
 Value contract(const Value& a, const Value& b, int64_t batch_rank) {
   const Ints batch = range(batch_rank);

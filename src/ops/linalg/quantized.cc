@@ -4,14 +4,12 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kChecksItself{.without_meta = true};
-
 void require_matrices(const Value& a, const Value& b) {
   require(a.rank() == 2 && b.rank() == 2 && a.size(1) == b.size(0),
           "expected matrices that can be multiplied");
 }
 
-LOWER("_int_mm", kChecksItself)(Value a, Value b) {
+LOWER("_int_mm", kWithoutMeta)(Value a, Value b) {
   require_matrices(a, b);
   require((a.dtype() == kI8 || a.dtype() == kU8) && b.dtype() == kI8, "expected int8 operands");
   if (a.dtype() == kU8)
@@ -42,7 +40,7 @@ Value scaled_product(const Value& a, const Value& b, const Value& scale_a, const
   return bias ? scaled + convert(reshape(*bias, {b.size(1)}), kF32) : scaled;
 }
 
-LOWER("_scaled_mm", kChecksItself)
+LOWER("_scaled_mm", kWithoutMeta)
 (Value a, Value b, Value scale_a, Value scale_b, std::optional<Value> bias,
  std::optional<Value> scale_result, std::optional<DType> dtype) {
   Value result = scaled_product(a, b, scale_a, scale_b, bias);
@@ -56,7 +54,7 @@ LOWER("_scaled_mm", kChecksItself)
   return convert(result, wanted);
 };
 
-LOWER("_scaled_mm_v2", kChecksItself)
+LOWER("_scaled_mm_v2", kWithoutMeta)
 (Value a, Value b, Values scale_a, Ints recipe_a, Unused /*swizzle*/, Values scale_b, Ints recipe_b,
  Unused /*swizzle*/, std::optional<Value> bias, std::optional<DType> dtype, Ints contracted) {
   require(scale_a.size() == 1 && scale_b.size() == 1 && recipe_a == recipe_b &&

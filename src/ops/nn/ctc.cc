@@ -6,8 +6,8 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kChecksItself{.without_meta = true,
-                               .constant_if = [](double blank) { return blank == 0; }};
+constexpr Traits kBlank{.without_meta = true,
+                        .constant_if = [](double blank) { return blank == 0; }};
 constexpr double kNever = -std::numeric_limits<double>::infinity();
 
 Value base_for(const Value& largest) { return select(largest == kNever, 0, largest); }
@@ -104,7 +104,7 @@ struct Lattice {
   Value scores;            // [frames, batch, states]
 };
 
-LOWER("_ctc_loss.Tensor", kChecksItself)
+LOWER("_ctc_loss.Tensor", kBlank)
 (Wide log_probs, Value targets, Value input_lengths, Value target_lengths, Scalar blank) {
   const Lattice it(log_probs, targets, input_lengths, target_lengths, blank);
   const Values paths = it.paths(/*is_forward=*/true);
@@ -121,7 +121,7 @@ LOWER("_ctc_loss.Tensor", kChecksItself)
 };
 
 // As PyTorch's, it is the gradient of the scores from which log_softmax has made `log_probs`.
-LOWER("_ctc_loss_backward.Tensor", kChecksItself)
+LOWER("_ctc_loss_backward.Tensor", kBlank)
 (Wide grad, Wide log_probs, Value targets, Value input_lengths, Value target_lengths, Wide losses,
  Wide alpha, Scalar blank, bool zero_infinity) {
   const Lattice it(log_probs, targets, input_lengths, target_lengths, blank);

@@ -7,8 +7,6 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kChecksItself{.without_meta = true};
-
 Value column(const Value& rows, int64_t index) { return slice_in_dim(rows, 1, index, index + 1); }
 
 // [a, b]: the intersection over the union.
@@ -40,7 +38,7 @@ double rounded_down(double threshold) {
 }
 
 // The boxes by falling score, and which of those stay. A block at a time meets all the others.
-LOWER("nms", kChecksItself)(Wide boxes, Wide scores, Scalar count, Scalar threshold) {
+LOWER("nms", kWithoutMeta)(Wide boxes, Wide scores, Scalar count, Scalar threshold) {
   const int64_t size = boxes.size(0);
   const int64_t block = std::min<int64_t>(size, 256);
   const Value real = count.cast(kI32);
@@ -195,7 +193,7 @@ Value weighted(const Value& x, const Value& weights) {
   return select(weights == 0, 0, x * weights);
 }
 
-LOWER("roi_align", kChecksItself)
+LOWER("roi_align", kWithoutMeta)
 (Wide input, Wide rois, Scalar scale, int64_t height, int64_t width, Scalar ratio, bool aligned,
  Scalar count) {
   require(height > 0 && width > 0, "the output size must be positive");
@@ -215,7 +213,7 @@ LOWER("roi_align", kChecksItself)
   return convert(move_dim(pooled, 3, 1), input.narrow);
 };
 
-LOWER("roi_align_backward", kChecksItself)
+LOWER("roi_align_backward", kWithoutMeta)
 (Wide grad, Wide rois, Scalar scale, int64_t height, int64_t width, int64_t images,
  int64_t channels, int64_t rows, int64_t columns, Scalar ratio, bool aligned, Scalar count) {
   const Ints input = {images, channels, rows, columns};

@@ -228,7 +228,7 @@ LOWER("_scaled_dot_product_efficient_attention_backward", kDropout)
 
 // `mask`, without the keys that lie `size` or more before the query. Unlike triu's, the number is
 // static.
-LOWER("sliding_window", {.without_meta = true})(Value mask, int64_t size) {
+LOWER("sliding_window", kWithoutMeta)(Value mask, int64_t size) {
   require(mask.dtype() == kBool && mask.rank() >= 2 && size > 0,
           "expected a boolean mask and a size above 0");
   const Value distance =

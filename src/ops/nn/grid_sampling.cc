@@ -105,8 +105,6 @@ struct Stencil {
   std::vector<Dual> factors;  // of the weights, one for each axis
 };
 
-constexpr Traits kContiguous{.layout = Traits::kContiguous};
-
 LOWER("grid_sampler_2d grid_sampler_3d", kContiguous)
 (Wide x, Wide grid, int64_t interpolation, int64_t padding, bool align_corners) {
   const Stencil stencil(x, grid, interpolation, padding, align_corners);

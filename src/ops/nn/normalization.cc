@@ -103,22 +103,23 @@ Values batch_norm(const Wide& x, const Optional& weight, const Optional& bias,
 // Nearly every model has one of these, which are not worth an argument for each layer.
 bool is_usual_eps(double eps) { return eps == 1e-5 || eps == 1e-6 || eps == 1e-12; }
 
-constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst, .constant_if = is_usual_eps};
-constexpr Traits kContiguous{.layout = Traits::kContiguous, .constant_if = is_usual_eps};
+constexpr Traits kLikeInputWithEps{.layout = Traits::kChannelsLastIfFirst,
+                                   .constant_if = is_usual_eps};
+constexpr Traits kContiguousWithEps{.layout = Traits::kContiguous, .constant_if = is_usual_eps};
 
-LOWER("native_batch_norm _native_batch_norm_legit", kLikeInput)
+LOWER("native_batch_norm _native_batch_norm_legit", kLikeInputWithEps)
 (Wide x, Optional weight, Optional bias, std::optional<InOut> running_mean,
  std::optional<InOut> running_var, bool training, Scalar momentum, Scalar eps) {
   return batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps);
 };
 
-LOWER("_native_batch_norm_legit.no_stats", kLikeInput)
+LOWER("_native_batch_norm_legit.no_stats", kLikeInputWithEps)
 (Wide x, Optional weight, Optional bias, bool training, Scalar momentum, Scalar eps) {
   return batch_norm(x, weight, bias, {}, {}, training, momentum, eps);
 };
 
 // The last result is cuDNN's workspace.
-LOWER("_batch_norm_with_update", kLikeInput)
+LOWER("_batch_norm_with_update", kLikeInputWithEps)
 (Wide x, Optional weight, Optional bias, InOut running_mean, InOut running_var, Scalar momentum,
  Scalar eps) {
   Values results = batch_norm(x, weight, bias, running_mean, running_var, true, momentum, eps);
@@ -146,7 +147,7 @@ Ints last_dims(const Value& x, const Ints& shape) {
   return dims;
 }
 
-LOWER("native_layer_norm", kContiguous)
+LOWER("native_layer_norm", kContiguousWithEps)
 (Wide x, Ints shape, Optional weight, Optional bias, Scalar eps) {
   require(product(shape) > 0, "there is nothing to normalize");
   result_type(1).dtype = result_type(2).dtype = parameter_dtype(x, {weight, bias});
@@ -157,7 +158,7 @@ LOWER("native_layer_norm", kContiguous)
   return Values{bias ? y + *bias : y, center, scale};
 };
 
-LOWER("native_layer_norm_backward", kContiguous)
+LOWER("native_layer_norm_backward", kContiguousWithEps)
 (Wide grad, Wide x, Ints shape, Wide center, Wide scale, Optional weight, Unused /*bias*/,
  Ints wanted) {
   const Ints dims = last_dims(x, shape);
@@ -176,7 +177,7 @@ Value in_groups(const Value& x, int64_t groups) {
   return reshape(x, shape);
 }
 
-LOWER("native_group_norm", kLikeInput)
+LOWER("native_group_norm", kLikeInputWithEps)
 (Wide x, Optional weight, Optional bias, Unused, Unused, Unused, int64_t groups, Scalar eps) {
   result_type(1).dtype = result_type(2).dtype = parameter_dtype(x, {weight, bias});
   const Value grouped = in_groups(x, groups);
@@ -186,7 +187,7 @@ LOWER("native_group_norm", kLikeInput)
                 center, scale};
 };
 
-LOWER("native_group_norm_backward", kLikeInput)
+LOWER("native_group_norm_backward", kLikeInputWithEps)
 (Wide grad, Wide x, Wide center, Wide scale, Optional weight, Unused, Unused, Unused,
  int64_t groups, Ints wanted) {
   const Value grouped = in_groups(x, groups);
@@ -210,13 +211,13 @@ Ints weight_dims(const Wide& v, const Wide& gain, int64_t dim) {
   return other_dims(v.rank(), {dim});
 }
 
-LOWER("_weight_norm_interface", kContiguous)(Wide v, Wide gain, int64_t dim) {
+LOWER("_weight_norm_interface", kContiguousWithEps)(Wide v, Wide gain, int64_t dim) {
   const Value norm = sqrt(sum(v * v, weight_dims(v, gain, dim), kKeepDim));
   result_type(1).dtype = v.dtype();
   return Values{v * (reshape(gain, norm.shape()) / norm), reshape(norm, gain.shape())};
 };
 
-LOWER("_weight_norm_interface_backward", kContiguous)
+LOWER("_weight_norm_interface_backward", kContiguousWithEps)
 (Wide grad, Wide v, Wide gain, Wide saved_norm, int64_t dim) {
   const Value along = sum(grad * v, weight_dims(v, gain, dim), kKeepDim);
   const Value norm = reshape(saved_norm, along.shape());

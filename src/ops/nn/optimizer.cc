@@ -1,15 +1,13 @@
 // Fused optimizers and gradient scaling. Each call is one op on the tape, however many tensors.
 #include <cmath>
 
-#include "ops/core/overloads.h"
+#include "ops/core/lowering.h"
 
 namespace podling::ops {
 namespace {
 
 using InOuts = std::vector<InOut>;
 using Optional = std::optional<Value>;
-
-constexpr Traits kUpdate{.without_meta = true};
 
 // The numbers of one call. Each becomes one run-time input for each dtype that it is used in.
 class Shared {
@@ -107,13 +105,13 @@ void adam(InOuts params, InOuts grads, InOuts means, InOuts squares, InOuts larg
   }
 }
 
-LOWER_AS(adam<false>, "_fused_adam_ _fused_adam_.tensor_lr", kUpdate);
-LOWER_AS(adam<true>, "_fused_adamw_ _fused_adamw_.tensor_lr", kUpdate);
+LOWER_AS(adam<false>, "_fused_adam_ _fused_adam_.tensor_lr", kWithoutMeta);
+LOWER_AS(adam<true>, "_fused_adamw_ _fused_adamw_.tensor_lr", kWithoutMeta);
 
 LOWER("_fused_sgd_ _fused_sgd_.tensor_lr",
-      kUpdate)(InOuts params, InOuts grads, InOuts velocities, Scalar weight_decay, Scalar momentum,
-               Scalar learning_rate, Scalar dampening, bool nesterov, bool maximize,
-               bool first_step, Optional grad_scale, Optional found_inf) {
+      kWithoutMeta)(InOuts params, InOuts grads, InOuts velocities, Scalar weight_decay,
+                    Scalar momentum, Scalar learning_rate, Scalar dampening, bool nesterov,
+                    bool maximize, bool first_step, Optional grad_scale, Optional found_inf) {
   const Update update(params, grads, maximize, std::move(grad_scale), found_inf);
   if (!velocities.empty()) update.require_like_params(velocities);
   Shared lr(learning_rate), decay(weight_decay), keep(momentum), take(complement(dampening));
@@ -131,9 +129,9 @@ LOWER("_fused_sgd_ _fused_sgd_.tensor_lr",
 };
 
 LOWER("_fused_adagrad_ _fused_adagrad_.tensor_lr",
-      kUpdate)(InOuts params, InOuts grads, InOuts sums, Values steps, Scalar learning_rate,
-               Scalar lr_decay, Scalar weight_decay, Scalar epsilon, bool maximize,
-               Optional grad_scale, Optional found_inf) {
+      kWithoutMeta)(InOuts params, InOuts grads, InOuts sums, Values steps, Scalar learning_rate,
+                    Scalar lr_decay, Scalar weight_decay, Scalar epsilon, bool maximize,
+                    Optional grad_scale, Optional found_inf) {
   const Update update(params, grads, maximize, std::move(grad_scale), found_inf);
   update.require_like_params(sums);
   Shared lr(learning_rate), slowing(lr_decay), decay(weight_decay), eps(epsilon);
@@ -148,8 +146,8 @@ LOWER("_fused_adagrad_ _fused_adagrad_.tensor_lr",
   }
 };
 
-LOWER("_amp_foreach_non_finite_check_and_unscale_", kUpdate)(InOuts grads, InOut found_inf,
-                                                             Value inverse_scale) {
+LOWER("_amp_foreach_non_finite_check_and_unscale_", kWithoutMeta)(InOuts grads, InOut found_inf,
+                                                                  Value inverse_scale) {
   require(found_inf.narrow == kF32 && inverse_scale.dtype() == kF32, "expected float32");
   Value finite = scalar(1, kBool);
   for (const InOut& grad : grads) {
@@ -160,8 +158,8 @@ LOWER("_amp_foreach_non_finite_check_and_unscale_", kUpdate)(InOuts grads, InOut
   found_inf.assign(select(finite, reshape(found_inf, {}), 1));
 };
 
-LOWER("_amp_update_scale_", kUpdate)(Value scale, InOut successes, Value found_inf, Scalar growth,
-                                     Scalar backoff, Scalar period) {
+LOWER("_amp_update_scale_", kWithoutMeta)(Value scale, InOut successes, Value found_inf,
+                                          Scalar growth, Scalar backoff, Scalar period) {
   require(scale.dtype() == kF32 && found_inf.dtype() == kF32 && successes.dtype() == kI32,
           "expected float32 and an int32 tracker");
   const Value interval = period.as(kI32);

@@ -1,7 +1,7 @@
 // Max and average pooling over the last two or three dimensions, and their gradients.
 #include <algorithm>
 
-#include "ops/core/overloads.h"
+#include "ops/core/lowering.h"
 #include "ops/nn/taps.h"
 
 namespace podling::ops {
@@ -266,8 +266,6 @@ Value adaptive_avg_pool_backward(Wide grad, Value x) {
   }
   return dx;
 }
-
-constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
 
 LOWER_AS(max_pool<2>, "max_pool2d_with_indices");
 LOWER_AS(max_pool<3>, "max_pool3d_with_indices");

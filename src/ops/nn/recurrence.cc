@@ -10,8 +10,6 @@ namespace {
 using enum RnnCell;
 using Optional = std::optional<Wide>;
 
-constexpr Traits kChecksItself{.without_meta = true};
-
 Value rounded(const Value& x, DType dtype) { return convert(convert(x, dtype), x.dtype()); }
 
 Value multiply(const Value& x, const Wide& weight, int64_t weight_dim) {
@@ -131,7 +129,7 @@ Value recurrent_gradient(RnnCell cell, const Value& grad, const Value& gates) {
 
 // `given` is [steps, batch, gates]. Only an LSTM's `c` has columns. The results are h of every
 // step, which is 0 past a sample's length, the last h and c, and every step's c and gates.
-LOWER("rnn", kChecksItself)
+LOWER("rnn", kWithoutMeta)
 (Value given, Wide h, Wide c, Wide weight, Optional bias, Optional projection,
  std::optional<Value> lengths, int64_t kind, bool reverse) {
   const auto cell = static_cast<RnnCell>(kind);
@@ -158,7 +156,7 @@ LOWER("rnn", kChecksItself)
 };
 
 // The gradients of the first six arguments of that.
-LOWER("rnn_backward", kChecksItself)
+LOWER("rnn_backward", kWithoutMeta)
 (Value grad, Wide grad_h, Wide grad_c, Wide output, Value cells, Value gates, Wide h, Wide c,
  Wide weight, Optional projection, std::optional<Value> lengths, int64_t kind, bool reverse) {
   const auto cell = static_cast<RnnCell>(kind);
@@ -194,7 +192,7 @@ LOWER("rnn_backward", kChecksItself)
 };
 
 // rows[index], with `fill` where an index is negative.
-LOWER("take_rows", kChecksItself)(Value rows, Value index, Scalar fill) {
+LOWER("take_rows", kWithoutMeta)(Value rows, Value index, Scalar fill) {
   const Value taken = gather(rows, {0}, {index});
   return select(broadcast_in_dim(index >= 0, taken.shape(), {0}), taken, fill.as(rows.dtype()));
 };

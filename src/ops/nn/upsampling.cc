@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "ops/core/overloads.h"
+#include "ops/core/lowering.h"
 #include "ops/nn/taps.h"
 
 namespace podling::ops {
@@ -141,7 +141,6 @@ Value backward(Wide grad, Ints outputs, Ints inputs) {
 constexpr Mode kSmoothLinear = antialiased<triangle, 1>;
 constexpr Mode kSmoothCubic = antialiased<catmull_rom, 2>;
 constexpr Mode kLanczos = antialiased<lanczos, 3>;
-constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
 
 LOWER_AS(forward<nearest>, "upsample_nearest1d upsample_nearest2d upsample_nearest3d", kLikeInput);
 LOWER_AS(forward<nearest_exact>,

@@ -133,7 +133,7 @@ POINTWISE("mish_backward")(Value grad, Value x) {
   return grad * (gate + x * logistic(x) * (1 - gate * gate));
 };
 
-POINTWISE("log_sigmoid_forward", {.layout = Traits::kContiguous})(Value x) {
+POINTWISE("log_sigmoid_forward", kContiguous)(Value x) {
   const Value buffer = exp(-abs(x));
   return Values{minimum(x, 0) - log1p(buffer), buffer};
 };
@@ -168,8 +168,6 @@ Value softmax(const Wide& x, int64_t dim) {
   const Value weights = exp(shifted(x, dim));
   return weights / sum(weights, {dim}, kKeepDim);
 }
-
-constexpr Traits kContiguous{.layout = Traits::kContiguous};
 
 LOWER("_softmax", kContiguous)(Wide x, Dim dim) { return softmax(x, dim); };
 

@@ -53,7 +53,7 @@ Value log_add_exp(const Value& a, const Value& b, double unit) {
 POINTWISE("logaddexp")(Value a, Value b) { return log_add_exp(a, b, 1); };
 POINTWISE("logaddexp2")(Value a, Value b) { return log_add_exp(a, b, std::numbers::ln2); };
 
-LOWER("logcumsumexp", {.layout = Traits::kContiguous})(Wide x, Dim dim) {
+LOWER("logcumsumexp", kContiguous)(Wide x, Dim dim) {
   require_float(x);
   const auto add = [](const Value& a, const Value& b) { return log_add_exp(a, b, 1); };
   return scan(x, lowest(x.dtype()), dim, add);

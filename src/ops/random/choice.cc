@@ -7,7 +7,6 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kFresh{.layout = Traits::kContiguous, .without_meta = true};
 // PyTorch's limit on categories: the last integer that float32 counts up to.
 constexpr int64_t kMostCategories = 1 << 24;
 

@@ -9,10 +9,6 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kInPlace{.without_meta = true};
-// Meta kernels of random ops are Python that checks little and guesses other strides.
-constexpr Traits kFresh{.layout = Traits::kContiguous, .without_meta = true};
-
 bool is_positive(double x) { return x > 0; }
 
 // The float dtype that decides a draw for a tensor of any real dtype.
@@ -44,8 +40,8 @@ Value coin_flips(const Value& x, const Wide& p) {
   return convert(random_uniform(x.shape(), p.dtype()) < broadcast(p, x.shape()), x.dtype());
 }
 
-LOWER("bernoulli_.float", kInPlace)(Value x, Scalar p) { return coin_flips(x, p); };
-LOWER("bernoulli_.Tensor", kInPlace)(Value x, Wide p) { return coin_flips(x, p); };
+LOWER("bernoulli_.float", kWithoutMeta)(Value x, Scalar p) { return coin_flips(x, p); };
+LOWER("bernoulli_.Tensor", kWithoutMeta)(Value x, Wide p) { return coin_flips(x, p); };
 LOWER("bernoulli", kFresh)(Wide p) { return convert(coin_flips(p, p), p.narrow); };
 
 LOWER("native_dropout")(Wide x, Scalar p, std::optional<bool> train) {
@@ -76,11 +72,11 @@ Value uniform(const Ints& shape, DType dtype, const Scalar& from, const Scalar& 
   return select(result == to.as(dtype), convert(low, dtype), result);
 }
 
-LOWER("uniform_", kInPlace)(Value x, Scalar from, Scalar to) {
+LOWER("uniform_", kWithoutMeta)(Value x, Scalar from, Scalar to) {
   return for_each_part(x.dtype(), [&](DType part) { return uniform(x.shape(), part, from, to); });
 };
 
-LOWER("rrelu_with_noise", {.layout = Traits::kContiguous})
+LOWER("rrelu_with_noise", kContiguous)
 (Wide x, InOut noise, Scalar lower, Scalar upper, bool training) {
   require_float(x);
   require(noise.shape() == x.shape() && noise.narrow == x.narrow, "expected noise like the input");
@@ -150,13 +146,13 @@ Value random_from(const Value& x, const Value& first) {
   return random_integers(x.shape(), first, scalar(largest_integer(x.dtype()), kI64));
 }
 
-LOWER("random_", kInPlace)(Value x) { return random_from(x, scalar(0, kI64)); };
+LOWER("random_", kWithoutMeta)(Value x) { return random_from(x, scalar(0, kI64)); };
 
-LOWER("random_.to", kInPlace)(Value x, Scalar to) {
+LOWER("random_.to", kWithoutMeta)(Value x, Scalar to) {
   return random_below(x, Scalar(kI64, Scalar::Constant{}), to);
 };
 
-LOWER("random_.from", kInPlace)(Value x, Scalar from, std::optional<Scalar> to) {
+LOWER("random_.from", kWithoutMeta)(Value x, Scalar from, std::optional<Scalar> to) {
   if (to) return random_below(x, from, *to);
   require(is_integer(x.dtype()), "it needs an upper bound for this dtype");
   return random_from(x, convert(from.as(x.dtype()), kI64));
@@ -181,7 +177,7 @@ Value normal_noise(const Ints& shape, DType dtype, const Value& deviation) {
   return random_normal(shape, dtype) * convert(deviation, math_dtype(dtype));
 }
 
-LOWER("normal_", kInPlace)(Value x, Scalar mean, Scalar deviation) {
+LOWER("normal_", kWithoutMeta)(Value x, Scalar mean, Scalar deviation) {
   return normal(x.shape(), x.dtype(), mean, deviation);
 };
 
@@ -200,7 +196,7 @@ LOWER("normal.Tensor_Tensor", kFresh)(Wide mean, Wide deviation) {
   return convert(mean + normal_noise(shape, mean.dtype(), deviation), mean.narrow);
 };
 
-LOWER("log_normal_", kInPlace)(Value x, Scalar mean, Scalar deviation) {
+LOWER("log_normal_", kWithoutMeta)(Value x, Scalar mean, Scalar deviation) {
   require_float(x);
   const char* assertion = "log_normal_ expects std > 0.0, but found std=";
   return exp(normal(x.shape(), x.dtype(), mean, checked(deviation, is_positive, assertion)));
@@ -208,13 +204,13 @@ LOWER("log_normal_", kInPlace)(Value x, Scalar mean, Scalar deviation) {
 
 // ---- By inverting the distribution function
 
-LOWER("exponential_", kInPlace)(Value x, Scalar rate) {
+LOWER("exponential_", kWithoutMeta)(Value x, Scalar rate) {
   const Value unit = to_exponential(random_words(x.shape()), x.dtype());
   const char* assertion = "exponential_ expects lambda > 0.0, but found lambda=";
   return unit / checked(rate, is_positive, assertion).cast(unit.dtype());
 };
 
-LOWER("geometric_", kInPlace)(Value x, Scalar p) {
+LOWER("geometric_", kWithoutMeta)(Value x, Scalar p) {
   require(x.dtype() != kBool, "expected numbers");
   const auto rate = [](double value) {
     require(value > 0 && value < 1, "geometric_ expects p to be in (0, 1), but got p={}", value);
@@ -224,7 +220,7 @@ LOWER("geometric_", kInPlace)(Value x, Scalar p) {
   return ceil(unit / derive(rate, p).as(unit.dtype()));
 };
 
-LOWER("cauchy_", kInPlace)(Value x, Scalar median, Scalar sigma) {
+LOWER("cauchy_", kWithoutMeta)(Value x, Scalar median, Scalar sigma) {
   const DType math = math_dtype(x.dtype());
   const Value angle = (random_uniform(x.shape(), math) - 0.5) * std::numbers::pi;
   const char* assertion = "cauchy_ expects sigma > 0.0, but found sigma=";

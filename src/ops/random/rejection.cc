@@ -10,7 +10,6 @@
 namespace podling::ops {
 namespace {
 
-constexpr Traits kFresh{.layout = Traits::kContiguous, .without_meta = true};
 // Ends the loop for parameters such as NaN. Valid ones get this far less than once in 10^40.
 constexpr int kMostRounds = 100;
 // Counts with a smaller mean are simulated one event at a time.

@@ -2,9 +2,12 @@
 // elementwise op.
 #pragma once
 
-#include "ops/core/call.h"
+#include "ops/core/lowering.h"
 
 namespace podling::ops {
+
+// Meta kernels of random ops are Python that checks little and guesses other strides.
+inline constexpr Traits kFresh{.layout = Traits::kContiguous, .without_meta = true};
 
 // Two uint32 for each element.
 using Words = std::pair<Value, Value>;

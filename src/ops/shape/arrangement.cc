@@ -18,7 +18,7 @@ LOWER("flip")(Value x, std::vector<Dim> dims) {
   return x.rank() == 0 ? x : reverse(x, {dims.begin(), dims.end()});
 };
 
-LOWER("repeat", {.without_meta = true})(Value x, Ints repeats) {
+LOWER("repeat", kWithoutMeta)(Value x, Ints repeats) {
   const int64_t added = std::ssize(repeats) - x.rank();
   require(added >= 0, "expected a count for every dimension");
   const Ints sizes = concat(Ints(added, 1), x.shape());
@@ -34,7 +34,7 @@ LOWER("repeat", {.without_meta = true})(Value x, Ints repeats) {
   return reshape(broadcast_in_dim(x, tiled, dims), merged);
 };
 
-LOWER("narrow_copy", {.layout = Traits::kContiguous})
+LOWER("narrow_copy", kContiguous)
 (Value x, Dim dim, Scalar start, int64_t length) {
   const auto wrap = [size = x.size(dim), length](double given) {
     const auto first = static_cast<int64_t>(given) + (given < 0 ? size : 0);

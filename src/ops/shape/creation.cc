@@ -25,8 +25,6 @@ LOWER("_efficientzerotensor")() { return full(result_type().shape, 0, result_dty
 
 // ---- PyTorch's factories make an empty tensor and call the out= form, which is lowered here.
 
-constexpr Traits kIntoOut{.without_meta = true};
-
 // start + i * step. Counting from the element nearest to zero avoids cancellation, so float32
 // arithmetic comes within rounding of the CPU's float64.
 Value progression(const Scalar& start, const Scalar& step, int64_t count, DType dtype) {
@@ -44,8 +42,8 @@ Value progression(const Scalar& start, const Scalar& step, int64_t count, DType 
 }
 
 // src/aten/kernels/ranges.cc has given `out` its length, so a range that moves compiles nothing.
-LOWER("arange.start_out range.out", kIntoOut)(Scalar start, Scalar /*end*/, Scalar step,
-                                              Value out) {
+LOWER("arange.start_out range.out", kWithoutMeta)(Scalar start, Scalar /*end*/, Scalar step,
+                                                  Value out) {
   const DType dtype = math_dtype(out.dtype());
   require(!is_complex(dtype) && !is_complex(start.dtype()) && !is_complex(step.dtype()),
           "a complex range has no lowering");
@@ -88,11 +86,12 @@ Value evenly_spaced(const Scalar& start, const Scalar& end, int64_t count, const
                 convert(end.as(given), dtype) - step * convert(count - 1 - i, dtype));
 }
 
-LOWER("linspace.out", kIntoOut)(Scalar start, Scalar end, int64_t steps, Value out) {
+LOWER("linspace.out", kWithoutMeta)(Scalar start, Scalar end, int64_t steps, Value out) {
   return convert(evenly_spaced(start, end, steps, out), out.dtype());
 };
 
-LOWER("logspace.out", kIntoOut)(Scalar start, Scalar end, int64_t steps, Scalar base, Value out) {
+LOWER("logspace.out", kWithoutMeta)(Scalar start, Scalar end, int64_t steps, Scalar base,
+                                    Value out) {
   const Value exponents = evenly_spaced(start, end, steps, out);
   return convert(pow(base.as(exponents.dtype()), exponents), out.dtype());
 };
@@ -103,11 +102,11 @@ Value diagonals(int64_t rows, int64_t columns) {
   return iota({rows, columns}, 1, kI32) - iota({rows, columns}, 0, kI32);
 }
 
-LOWER("eye.out", kIntoOut)(int64_t n, Value out) {
+LOWER("eye.out", kWithoutMeta)(int64_t n, Value out) {
   return convert(diagonals(n, n) == 0, out.dtype());
 };
 
-LOWER("eye.m_out", kIntoOut)(int64_t n, int64_t m, Value out) {
+LOWER("eye.m_out", kWithoutMeta)(int64_t n, int64_t m, Value out) {
   return convert(diagonals(n, m) == 0, out.dtype());
 };
 
@@ -115,11 +114,11 @@ Value indices_of(const Value& triangle) {
   return transpose(coordinates_of(triangle, result_type().shape.at(1)), {1, 0});
 }
 
-LOWER("tril_indices", {.layout = Traits::kContiguous})(int64_t rows, int64_t columns, int64_t k) {
+LOWER("tril_indices", kContiguous)(int64_t rows, int64_t columns, int64_t k) {
   return indices_of(diagonals(rows, columns) <= std::clamp(k, -rows, columns));
 };
 
-LOWER("triu_indices", {.layout = Traits::kContiguous})(int64_t rows, int64_t columns, int64_t k) {
+LOWER("triu_indices", kContiguous)(int64_t rows, int64_t columns, int64_t k) {
   return indices_of(diagonals(rows, columns) >= std::clamp(k, -rows, columns));
 };
 

@@ -1,7 +1,7 @@
 // Padding by reflection and replication, and its gradient.
 #include <algorithm>
 
-#include "ops/core/overloads.h"
+#include "ops/core/lowering.h"
 
 namespace podling::ops {
 namespace {
@@ -68,7 +68,6 @@ Value backward(Wide grad, Value x, Ints padding) {
   return dx;
 }
 
-constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
 constexpr Traits kLikeAny{.layout = Traits::kChannelsLastIfAny};
 
 LOWER_AS(forward<kReflect>, "reflection_pad1d reflection_pad2d reflection_pad3d", kLikeInput);

@@ -12,9 +12,6 @@ Value shuffle(const Value& x, int64_t first, const Ints& sizes, Ints permutation
                    concat(range(first), permutation));
 }
 
-constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
-constexpr Traits kContiguous{.layout = Traits::kContiguous};
-
 LOWER("pixel_shuffle", kLikeInput)(Value x, int64_t factor) {
   require(factor > 0 && x.rank() >= 3, "expected images and a positive factor");
   return shuffle(x, x.rank() - 3,
