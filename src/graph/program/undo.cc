@@ -31,8 +31,7 @@ void Undoing::set_status(const hlo::Value& status) {
 void Undoing::share_status(const hlo::Value& token) {
   hlo::Value worst = select(token, status_ % Status::kKinds, Status::of(Failure::kRuntimeError));
   if (const auto count = std::ssize(step_.group->client().global_devices()); count > 1) {
-    const auto larger = [](const hlo::Value& a, const hlo::Value& b) { return maximum(a, b); };
-    worst = hlo::all_reduce({worst}, {hlo::range(count)}, larger)[0];
+    worst = hlo::all_reduce({worst}, {hlo::range(count)}, hlo::maximum)[0];
   }
   set_status(select(is_well_, worst, status_));
 }

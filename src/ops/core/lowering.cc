@@ -66,6 +66,8 @@ void require_float(const Value& x) {
   require(is_float(x.dtype()), "expected a floating-point tensor, got {}", name(x.dtype()));
 }
 
+Wide widened(const Value& x) { return {convert(x, math_dtype(x.dtype())), x.dtype()}; }
+
 Value narrowed(const Wide& x) {
   return x.narrow == x.dtype() ? Value(x)
                                : convert(Builder::current().before_widening(x), x.narrow);
@@ -107,8 +109,7 @@ void unpack(const Argument& argument, bool vectors, Value& out) {
 }
 
 void unpack(const Argument& argument, bool vectors, Wide& out) {
-  const Value value = as_given(argument, vectors);
-  out = {convert(value, math_dtype(value.dtype())), value.dtype()};
+  out = widened(as_given(argument, vectors));
 }
 
 void unpack(const Argument& argument, bool vectors, Mask& out) {

@@ -80,6 +80,7 @@ std::vector<std::string> lowered_names();
 // Raises unless all have one dtype. Meta kernels often let a mixture pass.
 void require_same_dtype(const Values& values);
 void require_float(const Value& x);
+Wide widened(const Value& x);
 // In its own dtype again.
 Value narrowed(const Wide& x);
 // An operand of a product or a convolution, which XLA_USE_BF16 rounds to bfloat16.

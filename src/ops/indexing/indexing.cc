@@ -160,8 +160,7 @@ LOWER("repeat_interleave.Tensor", kWithoutMeta)(Value repeats, int64_t output_si
   assert_all(sum(repeats, {0}) == output_size,
              {DeviceAssert::kRuntimeError,
               format("the repeats do not add up to the output_size of {}", output_size)});
-  const Value ends = scan(repeats, scalar(0, repeats.dtype()), 0, std::plus<>());
-  return convert(segment_of_each(ends, output_size), repeats.dtype());
+  return convert(segment_of_each(running_sum(repeats), output_size), repeats.dtype());
 };
 
 }  // namespace

@@ -12,8 +12,6 @@ void assert_within(const Value& index, int64_t low, int64_t size, DeviceAssert::
                            size, low, size)});
 }
 
-Value running_sum(const Value& x) { return scan(x, scalar(0, x.dtype()), 0, std::plus<>()); }
-
 }  // namespace
 
 Value positions_along(const Value& x, int64_t dim) {
@@ -37,6 +35,10 @@ Value wrapped(const Value& index, int64_t size) {
 }
 
 Value flatten(const Value& x) { return reshape(x, {x.numel()}); }
+
+Value running_sum(const Value& x, int64_t dim) {
+  return scan(x, scalar(0, x.dtype()), dim, std::plus<>());
+}
 
 Value running_count(const Value& mask) {
   return reshape(running_sum(convert(flatten(mask), position_dtype(mask.numel()))), mask.shape());

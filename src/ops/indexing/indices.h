@@ -21,6 +21,7 @@ Value wrapped(const Value& index, int64_t size);
 inline Value overwrite(const Value& /*old*/, const Value& update) { return update; }
 
 Value flatten(const Value& x);
+Value running_sum(const Value& x, int64_t dim = 0);
 // How many elements are true up to and including each one, in row-major order.
 Value running_count(const Value& mask);
 // How often each of 0, ..., size - 1 occurs in `index`. Other numbers are left out.

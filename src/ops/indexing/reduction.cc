@@ -1,13 +1,11 @@
 // Sums, extrema and the like over dimensions.
-#include "ops/core/lowering.h"
+#include "ops/indexing/indices.h"
 
 namespace podling::ops {
 namespace {
 
 // As PyTorch reduces: in the result's dtype, widened.
-Value summand(const Value& x) {
-  return convert(convert(x, result_dtype()), math_dtype(result_dtype()));
-}
+Value summand(const Value& x) { return widened(convert(x, result_dtype())); }
 
 LOWER("sum")(Value x) { return sum(summand(x), all_dims(x)); };
 LOWER("sum.dim_IntList")(Value x, Dims dims) { return sum(summand(x), dims); };
@@ -19,50 +17,34 @@ LOWER("mean.dim")(Value x, Dims dims) { return mean(summand(x), dims); };
 LOWER("nansum")(Value x, Dims dims) { return sum(summand(select(is_nan(x), 0, x)), dims); };
 
 LOWER("count_nonzero.dim_IntList")(Value x, Dims dims) {
-  return sum(convert(x != 0, x.numel() > INT32_MAX ? kI64 : kI32), dims);
+  return sum(convert(x != 0, position_dtype(x.numel())), dims);
 };
 
-void require_elements(const Value& x, const Ints& dims) {
+Value extremum(const Value& x, const Ints& dims, bool largest, bool keep_dims = false) {
   require(product(pick(x.shape(), dims)) > 0, "an extremum needs elements");
+  return largest ? max(x, dims, keep_dims) : min(x, dims, keep_dims);
 }
 
-LOWER("amax")(Value x, Dims dims) {
-  require_elements(x, dims);
-  return max(x, dims);
-};
-
-LOWER("amin")(Value x, Dims dims) {
-  require_elements(x, dims);
-  return min(x, dims);
-};
-
-LOWER("max")(Value x) {
-  require_elements(x, all_dims(x));
-  return max(x, all_dims(x));
-};
-
-LOWER("min")(Value x) {
-  require_elements(x, all_dims(x));
-  return min(x, all_dims(x));
-};
+LOWER("amax")(Value x, Dims dims) { return extremum(x, dims, true); };
+LOWER("amin")(Value x, Dims dims) { return extremum(x, dims, false); };
+LOWER("max")(Value x) { return extremum(x, all_dims(x), true); };
+LOWER("min")(Value x) { return extremum(x, all_dims(x), false); };
 
 LOWER("aminmax")(Value x, Dims dims) {
-  require_elements(x, dims);
-  return Values{min(x, dims), max(x, dims)};
+  return Values{extremum(x, dims, false), extremum(x, dims, true)};
 };
 
 // The extremum and its first position. NaN beats every number.
 Values find_extremum(const Value& x, int64_t dim, bool largest) {
-  require_elements(x, {dim});
-  const DType index = x.size(dim) > INT32_MAX ? kI64 : kI32;
-  const Value best = largest ? max(x, {dim}, kKeepDim) : min(x, {dim}, kKeepDim);
+  const DType index = position_dtype(x.size(dim));
+  const Value best = extremum(x, {dim}, largest, kKeepDim);
   const Value hits = (x == best) | is_nan(x);
   return {best, min(select(hits, iota(x.shape(), dim, index), highest(index)), {dim})};
 }
 
 Value position_of_extremum(const Value& x, const std::optional<Dim>& dim, bool largest) {
   require(x.dtype() != kBool, "booleans have no argmax");
-  if (!dim || x.rank() == 0) return find_extremum(reshape(x, {x.numel()}), 0, largest)[1];
+  if (!dim || x.rank() == 0) return find_extremum(flatten(x), 0, largest)[1];
   return find_extremum(x, *dim, largest)[1];
 }
 
@@ -85,10 +67,7 @@ Ints listed(const Dims& dims) {
 LOWER("any.dims")(Value x, Dims dims) { return max(convert(x, kBool), listed(dims)); };
 LOWER("all.dims")(Value x, Dims dims) { return min(convert(x, kBool), listed(dims)); };
 
-LOWER("cumsum")(Value x, Dim dim) {
-  const Value terms = summand(x);
-  return scan(terms, scalar(0, terms.dtype()), dim, std::plus<>());
-};
+LOWER("cumsum")(Value x, Dim dim) { return running_sum(summand(x), dim); };
 
 LOWER("cumprod")(Value x, Dim dim) {
   const Value terms = summand(x);

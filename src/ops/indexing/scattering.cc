@@ -8,8 +8,6 @@ namespace {
 // Combines updates into a tensor, at places that are already chosen.
 using Scatter = std::function<Value(const Value& x, const Value& updates, const Combine& combine)>;
 
-Value widened(const Value& x) { return convert(x, math_dtype(x.dtype())); }
-
 Value floored_mean(const Value& total, const Value& count) {
   if (!is_integer(total.dtype())) return total / convert(count, total.dtype());
   const Value wide = convert(total, kI64);

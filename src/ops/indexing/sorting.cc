@@ -1,9 +1,8 @@
 // Sorting, and the statistics that pick an element by its rank.
-#include <limits>
-
 #include "ops/indexing/sorting.h"
 
 #include "ops/indexing/indices.h"
+#include "ops/pointwise/floating.h"
 
 namespace podling::ops {
 
@@ -16,8 +15,6 @@ Values sorted_with_positions(const Value& x, int64_t dim, bool descending) {
 }
 
 namespace {
-
-constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 void require_numbers(const Value& x) { require(x.dtype() != kBool, "expected numbers"); }
 

@@ -88,9 +88,7 @@ LOWER("_grouped_mm", kWithoutMeta)
   require((a.rank() == 2 || a.size(0) == groups) && (b.rank() == 2 || b.size(0) == groups),
           "the numbers of groups differ");
   if (!ends) {
-    const auto operand = [](const Value& x) {
-      return backend().product_operand({convert(x, kF32), x.dtype()});
-    };
+    const auto operand = [](const Value& x) { return backend().product_operand(widened(x)); };
     return convert(dot(operand(a), operand(b), {{2}, {1}, {0}, {0}}, product_precision()),
                    a.dtype());
   }

@@ -13,8 +13,6 @@ constexpr int64_t kSmallestShare = 32;
 // A tile reads a whole matrix, which takes as long as multiplying about this many rows by it.
 constexpr int64_t kLargestTile = 256;
 
-Value running_sum(const Value& x) { return scan(x, scalar(0, kI32), 0, std::plus<>()); }
-
 Value element(const Value& x, const Value& index) {
   return reshape(dynamic_slice(x, {index}, {1}), {});
 }
@@ -97,9 +95,7 @@ Values GroupedTiles::for_each_tile(
 }
 
 Value GroupedTiles::multiply(const Value& a, const Value& b, const DotDims& dims) const {
-  const auto operand = [&](const Value& x) {
-    return backend_.product_operand({convert(x, math_dtype(x.dtype())), x.dtype()});
-  };
+  const auto operand = [&](const Value& x) { return backend_.product_operand(widened(x)); };
   return convert(dot(operand(a), operand(b), dims, precision_), a.dtype());
 }
 

@@ -58,10 +58,7 @@ LOWER("addmm addmv", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar al
 };
 
 LOWER("addr")(Value x, Value a, Value b, Scalar beta, Scalar alpha) {
-  const auto promoted = [](const Value& value) {
-    return Wide{convert(convert(value, result_dtype()), math_dtype(result_dtype())),
-                result_dtype()};
-  };
+  const auto promoted = [](const Value& value) { return widened(convert(value, result_dtype())); };
   const Value outer = unsqueeze(promoted(a), 1) * promoted(b);
   return accumulate(promoted(x), promoted(x), outer, beta, alpha);
 };

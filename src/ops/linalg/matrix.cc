@@ -5,14 +5,6 @@
 namespace podling::ops::matrix {
 namespace {
 
-Value line(const Value& a, int64_t dim, const Value& index) {
-  Values starts(a.rank(), scalar(0, kI32));
-  Ints sizes = a.shape();
-  starts[dim] = index;
-  sizes[dim] = 1;
-  return dynamic_slice(a, starts, sizes);
-}
-
 Value substitute(const Value& a, const Value& b, Triangle triangle) {
   const int64_t n = a.size(-1);
   return counted_loop(n, {b}, [&](const Value& step, const Values& state) {
@@ -49,8 +41,12 @@ Value broadcast_batch(const Value& a, const Value& other) {
 
 Value row_numbers(const Value& a) { return iota({a.size(-2), 1}, 0, kI32); }
 Value column_numbers(const Value& a) { return iota({1, a.size(-1)}, 1, kI32); }
-Value row(const Value& a, const Value& index) { return line(a, row_dim(a), index); }
-Value column(const Value& a, const Value& index) { return line(a, column_dim(a), index); }
+Value row(const Value& a, const Value& index) {
+  return dynamic_slice_in_dim(a, row_dim(a), index, 1);
+}
+Value column(const Value& a, const Value& index) {
+  return dynamic_slice_in_dim(a, column_dim(a), index, 1);
+}
 
 Value top_left(const Value& a, int64_t rows, int64_t columns) {
   return slice(a, Ints(a.rank(), 0), resized(a, rows, columns));

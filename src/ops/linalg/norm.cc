@@ -42,7 +42,7 @@ constexpr Traits kOrder{.constant_if = is_special_order};
 Value measured(const Value& x) {
   require(is_inexact(x.dtype()) && is_float(result_dtype()), "a norm needs inexact numbers");
   if (is_complex(x.dtype())) return convert(x, result_dtype() == kF64 ? kC128 : kC64);
-  return convert(convert(x, result_dtype()), math_dtype(result_dtype()));
+  return widened(convert(x, result_dtype()));
 }
 
 LOWER("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", kOrder)
@@ -58,12 +58,10 @@ LOWER("linalg__powsum", kOrder)(Value x, Scalar p, Dims dims) {
 
 LOWER("renorm", {.layout = Traits::kContiguous, .constant_if = is_special_order})
 (Wide x, Scalar p, Dim dim, Scalar max_norm) {
-  const auto checked = [](double limit) {
-    require(limit >= 0, "renorm: expected maxnorm to be >= 0 but got {}", limit);
-    return limit;
-  };
+  const Scalar most = checked(
+      max_norm, [](double it) { return it >= 0; }, "renorm: expected maxnorm to be >= 0 but got ");
   const Value norm = vector_norm(x, p, other_dims(x.rank(), {dim}));
-  const Value limit = derive(checked, max_norm).cast(norm.dtype());
+  const Value limit = most.cast(norm.dtype());
   return x * convert(select(norm > limit, limit / (norm + 1e-7), 1), x.dtype());
 };
 

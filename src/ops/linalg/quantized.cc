@@ -31,10 +31,10 @@ Value scaled_product(const Value& a, const Value& b, const Value& scale_a, const
           "expected float32 scales for whole matrices, or for rows and columns");
   require(!bias || bias->numel() == b.size(1), "expected one bias for each column");
   // bfloat16 holds every float8 exactly.
-  const auto widened = [](const Value& x) { return convert(convert(x, kBF16), kF32); };
+  const auto exact = [](const Value& x) { return convert(convert(x, kBF16), kF32); };
   const Value product =
       own_or_portable([&] { return backend().float8_product(a, b); },
-                      [&] { return dot(widened(a), widened(b), {{1}, {0}}, Precision::kDefault); });
+                      [&] { return dot(exact(a), exact(b), {{1}, {0}}, Precision::kDefault); });
   const Value scaled = is_whole ? product * (reshape(scale_a, {}) * reshape(scale_b, {}))
                                 : product * scale_a * scale_b;
   return bias ? scaled + convert(reshape(*bias, {b.size(1)}), kF32) : scaled;

@@ -55,7 +55,7 @@ struct Lattice {
     Value position = state / 2;
     Value fits = count <= targets.size(-1);
     if (targets.rank() == 1) {
-      position = position + scan(count, scalar(0, kI32), 0, std::plus<>()) - count;
+      position = position + running_sum(count) - count;
       fits = sum(count, {0, 1}) == targets.size(0);
     }
     assert_all(fits & (count >= 0),

@@ -173,7 +173,7 @@ LOWER("_softmax", kContiguous)(Wide x, Dim dim) { return softmax(x, dim); };
 
 // A row that is masked out entirely gives zeros, not NaN.
 LOWER("_safe_softmax", kContiguous)(Wide x, Dim dim) {
-  x = {convert(convert(x, result_dtype()), math_dtype(result_dtype())), result_dtype()};
+  x = widened(convert(x, result_dtype()));
   return select(max(x, {dim}, kKeepDim) == lowest(x.dtype()), 0, softmax(x, dim));
 };
 

@@ -32,12 +32,10 @@ Value with_replacement(const Value& weights, int64_t count) {
   const int64_t last = weights.rank() - 1;
   const int64_t categories = weights.size(last);
   const Value zero = scalar(0, weights.dtype());
-  const Value sums =
-      scan(weights, zero, last, [](const Value& a, const Value& b) { return a + b; });
+  const Value sums = scan(weights, zero, last, std::plus<>());
   // Sums rounded in different orders could fall, or rise at a weight of 0, which must never be
   // drawn.
-  const Value totals = scan(select(weights > 0, sums, 0), zero, last,
-                            [](const Value& a, const Value& b) { return maximum(a, b); });
+  const Value totals = scan(select(weights > 0, sums, 0), zero, last, maximum);
   Ints shape = weights.shape();
   shape.back() = count;
   const Value target = random_uniform(shape, weights.dtype()) *
