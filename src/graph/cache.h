@@ -36,6 +36,14 @@ class Cache {
     return young_.insert(std::move(node)).position->second;
   }
 
+  // `make` runs with no lock held.
+  template <typename Make>
+  Value find_or_make(const Key& key, Make make) {
+    Value value = find(key);
+    if (!value) insert(key, value = make());
+    return value;
+  }
+
   void insert(Key key, Value value) {
     const std::scoped_lock lock(mutex_);
     make_room();

@@ -36,12 +36,9 @@ bool is_plain(const at::Tensor& tensor) {
 
 // Takes the old elements, the new ones, and then where the box begins and ends in each dimension.
 graph::OpPtr select_in_box(const hlo::Type& type) {
-  static auto& ops = graph::immortal<graph::Cache<hlo::Ints, graph::OpPtr>>(kMostWindows);
-  hlo::Ints key = hlo::concat({static_cast<int64_t>(type.dtype)}, type.shape);
-  if (graph::OpPtr known = ops.find(key)) return known;
   std::vector<hlo::Type> parameters(2, type);
   parameters.resize(2 + 2 * type.shape.size(), {hlo::kI32, {}});
-  const graph::OpPtr op = graph::make_op(parameters, [&](const hlo::Values& x) {
+  return graph::make_op(parameters, [&](const hlo::Values& x) {
     hlo::Value is_inside = hlo::full(type.shape, true, hlo::kBool);
     for (int64_t dim = 0; dim < x[0].rank(); ++dim) {
       const hlo::Value index = hlo::iota(type.shape, dim, hlo::kI32);
@@ -49,8 +46,6 @@ graph::OpPtr select_in_box(const hlo::Type& type) {
     }
     return select(is_inside, x[1], x[0]);
   });
-  ops.insert(std::move(key), op);
-  return op;
 }
 
 bool is_broadcast(const at::Tensor& source, const at::Tensor& view) {
@@ -200,7 +195,11 @@ void Box::write(const at::Tensor& widened) const {
       operands.push_back(tape.input({hlo::kI32, {static_cast<uint64_t>(bound)}}));
     }
   }
-  aten::write(tape, window, tape.hold(tape.append(select_in_box(type), operands)));
+  static auto& ops = graph::immortal<graph::Cache<hlo::Ints, graph::OpPtr>>(kMostWindows);
+  const graph::OpPtr op =
+      ops.find_or_make(hlo::concat({static_cast<int64_t>(type.dtype)}, type.shape),
+                       [&] { return select_in_box(type); });
+  aten::write(tape, window, tape.hold(tape.append(op, operands)));
 }
 
 bool is_changed_box(const at::Tensor& view, const at::Tensor& source) {

@@ -33,10 +33,8 @@ graph::OpPtr plan_roll(const hlo::Type& type, int64_t dim) {
 graph::OpPtr roll_op(const hlo::Type& type, int64_t dim) {
   constexpr size_t kMostOps = 1024;
   static auto& ops = graph::immortal<graph::Cache<hlo::Ints, graph::OpPtr>>(kMostOps);
-  hlo::Ints key = hlo::concat({static_cast<int64_t>(type.dtype), dim}, type.shape);
-  graph::OpPtr op = ops.find(key);
-  if (!op) ops.insert(std::move(key), op = plan_roll(type, dim));
-  return op;
+  const hlo::Ints key = hlo::concat({static_cast<int64_t>(type.dtype), dim}, type.shape);
+  return ops.find_or_make(key, [&] { return plan_roll(type, dim); });
 }
 
 at::Tensor roll(const at::Tensor& self, c10::IntArrayRef shifts, c10::IntArrayRef dims) {

@@ -37,12 +37,7 @@ void append(Key& key, c10::IntArrayRef values) {
 template <typename Make>
 MovePtr memoised(const Key& key, Make make) {
   static auto& moves = graph::immortal<graph::Cache<Key, MovePtr>>(kMostViews);
-  MovePtr move = moves.find(key);
-  if (!move) {
-    move = std::make_shared<const Move>(make());
-    moves.insert(key, move);
-  }
-  return move;
+  return moves.find_or_make(key, [&] { return std::make_shared<const Move>(make()); });
 }
 
 // A decomposition is recorded once for all calls, so its offsets cannot move.

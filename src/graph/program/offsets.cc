@@ -149,8 +149,7 @@ OffsetsPtr OffsetHistory::decide(const Step& step) {
     // Not the whole code: a loop's first step differs from its second, but has the same views.
     std::vector<uint64_t> key = {list, step.communicates ? step.fingerprint().with_ancestors : 0};
     for (const View& view : views) key.push_back(step.ops[view.op]->id);
-    std::shared_ptr<Course> course = courses_.find(key);
-    if (!course) courses_.insert(std::move(key), course = std::make_shared<Course>());
+    const auto course = courses_.find_or_make(key, [] { return std::make_shared<Course>(); });
     course->observe(step, views);
     if (step.communicates) offsets->shared_.emplace_back(course, course->revision);
 

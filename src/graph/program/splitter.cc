@@ -77,8 +77,7 @@ std::vector<Step> Splitter::split(const Step& step) {
 
 // Such as a metric that one replica has read and dropped, which leaves its ops on the tape.
 bool Splitter::has_varying_dead_ops(const Step& step, uint64_t live_digest) {
-  std::shared_ptr<Forms> forms = forms_.find(live_digest);
-  if (!forms) forms_.insert(live_digest, forms = std::make_shared<Forms>());
+  const auto forms = forms_.find_or_make(live_digest, [] { return std::make_shared<Forms>(); });
   const std::pair<uint64_t, size_t> form(HashWords()(step.code), step.ops.size());
   auto& whole = forms->whole;
   if (std::ranges::find(whole, form) != whole.end()) return false;

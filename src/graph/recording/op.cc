@@ -30,11 +30,9 @@ hlo::Fragment write(const std::vector<hlo::Type>& parameters, const Body& body) 
 
 OpPtr intern_in(Ops& ops, hlo::Fragment fragment, std::string name,
                 std::shared_ptr<const Slide> slide = nullptr) {
-  std::string key = describe(fragment);
-  if (OpPtr known = ops.find(key)) return known;
-  OpPtr op = new_op(std::move(fragment), nullptr, std::move(name), std::move(slide));
-  ops.insert(std::move(key), op);
-  return op;
+  return ops.find_or_make(describe(fragment), [&] {
+    return new_op(std::move(fragment), nullptr, std::move(name), std::move(slide));
+  });
 }
 
 }  // namespace
@@ -54,13 +52,11 @@ OpPtr make_op(const std::vector<hlo::Type>& parameters, const Body& body,
 
 OpPtr constraint(const hlo::Type& type, hlo::ShardingPtr sharding) {
   static auto& ops = immortal<Cache<hlo::Ints, OpPtr>>(kMostOps);
-  hlo::Ints key = hlo::concat(
+  const hlo::Ints key = hlo::concat(
       {static_cast<int64_t>(type.dtype), reinterpret_cast<intptr_t>(sharding)}, type.shape);
-  if (OpPtr known = ops.find(key)) return known;
-  OpPtr op = new_op(write({type}, [&](const hlo::Values& x) { return constrain(x[0], *sharding); }),
-                    sharding, "mark_sharding");
-  ops.insert(std::move(key), op);
-  return op;
+  const auto body = [&](const hlo::Values& x) { return constrain(x[0], *sharding); };
+  return ops.find_or_make(key,
+                          [&] { return new_op(write({type}, body), sharding, "mark_sharding"); });
 }
 
 }  // namespace podling::graph
