@@ -15,51 +15,43 @@ struct Store {
   std::map<std::string, int64_t, std::less<>> counters;
   std::map<std::string, Metric, std::less<>> metrics;
 };
-
-// Not inside the template, where each instantiation would have a store of its own.
-Store& the_store() {
-  static auto& store = immortal<Store>();
-  return store;
-}
-
-template <typename Use>
-auto with_store(Use use) {
-  Store& store = the_store();
-  const std::scoped_lock lock(store.mutex);
-  return use(store);
-}
+Store& store = immortal<Store>();
 
 }  // namespace
 
 void count(std::string_view counter) {
-  with_store([&](Store& store) { ++store.counters[std::string(counter)]; });
+  const std::scoped_lock lock(store.mutex);
+  ++store.counters[std::string(counter)];
 }
 
 void sample(std::string_view metric, double value) {
   const std::chrono::duration<double> now = std::chrono::system_clock::now().time_since_epoch();
-  with_store([&](Store& store) {
-    Metric& entry = store.metrics[std::string(metric)];
-    ++entry.count;
-    entry.sum += value;
-    if (entry.samples.size() == kKeptSamples) entry.samples.pop_front();
-    entry.samples.emplace_back(now.count(), value);
-  });
+  const std::scoped_lock lock(store.mutex);
+  Metric& entry = store.metrics[std::string(metric)];
+  ++entry.count;
+  entry.sum += value;
+  if (entry.samples.size() == kKeptSamples) entry.samples.pop_front();
+  entry.samples.emplace_back(now.count(), value);
 }
 
 std::map<std::string, int64_t, std::less<>> counters() {
-  return with_store([](Store& store) { return store.counters; });
+  const std::scoped_lock lock(store.mutex);
+  return store.counters;
 }
 
 std::map<std::string, Metric, std::less<>> metrics() {
-  return with_store([](Store& store) { return store.metrics; });
+  const std::scoped_lock lock(store.mutex);
+  return store.metrics;
 }
 
 void clear_counters() {
-  with_store([](Store& store) { store.counters.clear(); });
+  const std::scoped_lock lock(store.mutex);
+  store.counters.clear();
 }
 
 void clear_metrics() {
-  with_store([](Store& store) { store.metrics.clear(); });
+  const std::scoped_lock lock(store.mutex);
+  store.metrics.clear();
 }
 
 double Stopwatch::nanoseconds() const {

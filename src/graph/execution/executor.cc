@@ -8,8 +8,6 @@
 #include "graph/execution/uploads.h"
 #include "graph/hooks.h"
 #include "graph/metrics.h"
-#include "graph/program/offsets.h"
-#include "graph/program/splitter.h"
 #include "graph/program/undo.h"
 #include "runtime/process.h"
 
@@ -90,11 +88,7 @@ runtime::Buffers resident(Data& data, const DeviceGroup& group) {
 }
 
 Executor::Executor(int device)
-    : device_(device),
-      history_(std::make_unique<OffsetHistory>()),
-      splitter_(std::make_unique<Splitter>()),
-      scalars_(kMostScalars),
-      worker_([this] { work(); }) {}
+    : device_(device), scalars_(kMostScalars), worker_([this] { work(); }) {}
 
 Executor::~Executor() {
   progress_.wait(progress_.last_step());
@@ -120,7 +114,7 @@ std::vector<Executor::Submitted> Executor::submit(Step step, const char* cause, 
 
 void Executor::submit_parts(Step step, ProgramPtr program, const char* cause, bool may_split,
                             std::vector<Submitted>& submitted) {
-  std::vector<Step> parts = !program && may_split ? splitter_->split(step) : std::vector<Step>();
+  std::vector<Step> parts = !program && may_split ? splitter_.split(step) : std::vector<Step>();
   if (parts.empty()) {
     submitted.push_back(enqueue(std::move(step), std::move(program), cause, !submitted.empty()));
     return;
@@ -151,9 +145,9 @@ Executor::Submitted Executor::enqueue(Step step, ProgramPtr program, const char*
 
   Submitted submitted{job.program ? in_flight_[0] : id};
   if (job.program) {
-    splitter_->note_reuse(job.program->number);
+    splitter_.note_reuse(job.program->number);
   } else {
-    job.offsets = history_->decide(*job.step);
+    job.offsets = history_.decide(*job.step);
   }
   if (job.program || !is_later_part) {
     prepare(job);
@@ -167,7 +161,7 @@ Executor::Submitted Executor::enqueue(Step step, ProgramPtr program, const char*
       late_recipe->set_value(it.recipe);
     };
   }
-  if (!job.program) splitter_->note_program(job.recipe ? job.recipe->number : 0);
+  if (!job.program) splitter_.note_program(job.recipe ? job.recipe->number : 0);
   job.generation = failures_.add_step(id, job.step);
   {
     const std::scoped_lock lock(mutex_);
@@ -277,10 +271,8 @@ void Executor::recover(const Job& job, const FailurePtr& failure) {
 void Executor::bisect(const Job& job, const FailurePtr& failure) {
   const Step& step = *job.step;
   const std::vector<size_t> component = step.components();
-  std::vector<size_t> component_of_slot;
-  step.for_each_op([&](size_t index, const hlo::Fragment& op, auto /*operands*/, Ref first) {
-    component_of_slot.resize(first + op.results.size(), component[index]);
-  });
+  std::vector<size_t> component_of_slot = Wiring(step).producer;
+  for (size_t& it : component_of_slot) it = component[it];
   std::set<size_t> wanted;
   for (const Step::Output& output : step.outputs) wanted.insert(component_of_slot[output.slot]);
 

@@ -5,12 +5,11 @@
 
 #include "graph/execution/failures.h"
 #include "graph/execution/progress.h"
+#include "graph/program/offsets.h"
 #include "graph/program/program_cache.h"
+#include "graph/program/splitter.h"
 
 namespace podling::graph {
-
-class OffsetHistory;
-class Splitter;
 
 // Compiles and launches one device's steps, in order, on a thread of its own. The recording thread
 // thus pays for neither, and can be interrupted while XLA compiles.
@@ -66,8 +65,8 @@ class Executor {
   Progress progress_;
   FailureLog failures_;
   ProgramCache programs_;
-  std::unique_ptr<OffsetHistory> history_;
-  std::unique_ptr<Splitter> splitter_;
+  OffsetHistory history_;
+  Splitter splitter_;
   // The last parts of the steps in flight, oldest first. One running and one queued behind it keep
   // a device busy; more only hold memory.
   std::array<uint64_t, 2> in_flight_ = {};

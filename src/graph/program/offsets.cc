@@ -31,27 +31,24 @@ int64_t offset_in(const Step& step, Ref input) {
 // The views that collectives depend on, and the others that the program needs.
 std::array<Views, 2> live_views(const Step& step) {
   enum Need : uint8_t { kDead, kResult, kCollective };
-  std::vector<size_t> producer;
-  std::vector<std::span<const Ref>> operands;
+  const Wiring wiring(step);
   std::vector<Need> needs;
-  step.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
-    producer.resize(first + op.results.size(), i);
-    operands.push_back(refs);
-    const Need own = op.checks.empty() ? kDead : kResult;
-    needs.push_back(op.communicates ? kCollective : own);
-  });
+  for (const OpPtr& op : step.ops) {
+    const Need own = op->fragment.checks.empty() ? kDead : kResult;
+    needs.push_back(op->fragment.communicates ? kCollective : own);
+  }
   const auto pass_on = [&](Ref slot, Need need) {
-    if (slot >= 0) needs[producer[slot]] = std::max(needs[producer[slot]], need);
+    if (slot >= 0) needs[wiring.producer[slot]] = std::max(needs[wiring.producer[slot]], need);
   };
   for (const Step::Output& output : step.outputs) pass_on(output.slot, kResult);
   for (size_t i = needs.size(); i-- > 0;) {
-    for (const Ref ref : operands[i]) pass_on(ref, needs[i]);
+    for (const Ref ref : wiring.operands[i]) pass_on(ref, needs[i]);
   }
 
   std::array<Views, 2> views;
   for (size_t i = 0; i < needs.size(); ++i) {
     if (const Slide* slide = step.ops[i]->slide.get(); slide != nullptr && needs[i] != kDead) {
-      views[needs[i] == kCollective ? 0 : 1].push_back({i, operands[i].back(), slide});
+      views[needs[i] == kCollective ? 0 : 1].push_back({i, wiring.operands[i].back(), slide});
     }
   }
   return views;

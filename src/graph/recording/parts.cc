@@ -9,20 +9,6 @@
 namespace podling::graph {
 namespace {
 
-struct Wiring {
-  explicit Wiring(const Step& step) {
-    step.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
-      producer.resize(first + op.results.size(), i);
-      operands.push_back(refs);
-      first_slot.push_back(first);
-    });
-  }
-
-  std::vector<size_t> producer;                // by slot
-  std::vector<std::span<const Ref>> operands;  // by op
-  std::vector<Ref> first_slot;                 // by op
-};
-
 // It makes the parts from the last to the first, so that each knows what the later ones need.
 class Cutter {
  public:

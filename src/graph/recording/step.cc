@@ -54,12 +54,7 @@ Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<b
 }
 
 Step Step::ancestors(std::span<const Ref> slots) const {
-  std::vector<size_t> producer;
-  std::vector<std::span<const Ref>> operands;
-  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
-    producer.resize(first + op.results.size(), index);
-    operands.push_back(refs);
-  });
+  const auto [producer, operands, first_slot] = Wiring(*this);
   std::vector<bool> needed(ops.size());
   for (const Ref slot : slots) needed[producer.at(slot)] = true;
   for (size_t index = ops.size(); index-- > 0;) {
@@ -122,18 +117,25 @@ std::vector<size_t> Step::components() const {
     while (parent[op] != op) op = parent[op] = parent[parent[op]];
     return op;
   };
-  std::vector<size_t> producer;
-  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
-    for (const Ref ref : refs) {
+  const Wiring wiring(*this);
+  for (size_t op = 0; op < ops.size(); ++op) {
+    for (const Ref ref : wiring.operands[op]) {
       if (ref < 0) continue;
-      const size_t a = root(index);
-      const size_t b = root(producer[ref]);
+      const size_t a = root(op);
+      const size_t b = root(wiring.producer[ref]);
       parent[std::max(a, b)] = std::min(a, b);
     }
-    producer.resize(first + op.results.size(), index);
-  });
+  }
   for (size_t op = 0; op < parent.size(); ++op) parent[op] = root(op);
   return parent;
+}
+
+Wiring::Wiring(const Step& step) {
+  step.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    producer.resize(first + op.results.size(), i);
+    operands.push_back(refs);
+    first_slot.push_back(first);
+  });
 }
 
 }  // namespace podling::graph

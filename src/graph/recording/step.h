@@ -120,4 +120,13 @@ struct Step {
   std::vector<Thread> writers;  // of tensors, in place
 };
 
+// Which op gives each slot of a step, and what each takes. It points into the step's code.
+struct Wiring {
+  explicit Wiring(const Step& step);
+
+  std::vector<size_t> producer;                // by slot
+  std::vector<std::span<const Ref>> operands;  // by op
+  std::vector<Ref> first_slot;                 // by op
+};
+
 }  // namespace podling::graph
