@@ -5,13 +5,11 @@
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "aten/buckets/buckets.h"
 #include "aten/buckets/rules.h"
 #include "aten/dispatch/inference.h"
 #include "aten/dispatch/record.h"
-#include "graph/cache.h"
 
 namespace podling::aten {
 namespace {
@@ -111,29 +109,22 @@ at::Tensor masked_scatter(const Route& /*route*/, Stack arguments) {
   return self.index_put_(c10::List<std::optional<at::Tensor>>({mask}), source);
 }
 
-std::unordered_map<std::string, Expansion> make_table() {
-  std::unordered_map<std::string, Expansion> table;
-  const auto add = [&](std::string_view names, Expansion expansion) {
-    for_each_name(names, [&](std::string name) { table.emplace(std::move(name), expansion); });
-  };
-  add("mean mean.dim", mean);
-  add("var.correction std.correction", variance);
-  add("mse_loss smooth_l1_loss huber_loss binary_cross_entropy", loss);
-  add("mse_loss_backward smooth_l1_loss_backward huber_loss_backward "
-      "binary_cross_entropy_backward",
-      loss_backward);
-  add("cat", cat);
-  add("masked_scatter_", masked_scatter);
-  return table;
-}
+const auto& kExpansions = table_of<Expansion>({
+    {"mean mean.dim", mean},
+    {"var.correction std.correction", variance},
+    {"mse_loss smooth_l1_loss huber_loss binary_cross_entropy", loss},
+    {"mse_loss_backward smooth_l1_loss_backward huber_loss_backward "
+     "binary_cross_entropy_backward",
+     loss_backward},
+    {"cat", cat},
+    {"masked_scatter_", masked_scatter},
+});
 
 }  // namespace
 
 bool expand_in_bucket(const Route& route, Stack& stack) {
-  static const auto& table =
-      graph::immortal<std::unordered_map<std::string, Expansion>>(make_table());
-  const auto found = table.find(short_name(route.op));
-  if (found == table.end()) return false;
+  const auto found = kExpansions.find(short_name(route.op));
+  if (found == kExpansions.end()) return false;
   const PlainDispatch plain;
   at::Tensor result = found->second(route, torch::jit::last(stack, route.arguments.size()).vec());
   if (!result.defined()) return false;

@@ -3,9 +3,6 @@
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
-#include <unordered_map>
-
-#include "graph/cache.h"
 
 namespace podling::aten {
 namespace {
@@ -239,58 +236,45 @@ Maybe subscripts(const Call& call) {
   return rule;
 }
 
-std::unordered_map<std::string, Maker> make_table() {
-  std::unordered_map<std::string, Maker> table;
-  const auto add = [&](std::string_view names, const Maker& maker) {
-    for_each_name(names, [&](std::string name) { table.emplace(std::move(name), maker); });
-  };
-  add("fill_.Scalar fill_.Tensor zero_ arange.start_out cumsum cumprod", elementwise);
-  add("native_dropout bernoulli bernoulli_.float bernoulli_.Tensor uniform_ normal_", random);
-  add("mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss "
-      "huber_loss_backward binary_cross_entropy binary_cross_entropy_backward",
-      loss);
-  add("cat topk", across_dim);
-  add("_softmax _log_softmax", along_dim(-kInfinity));
-  add("_softmax_backward_data _log_softmax_backward_data", along_dim(0));
-  add("sort.stable", sort);
-  add("sum sum.dim_IntList nansum count_nonzero.dim_IntList", reduction(0));
-  add("prod prod.dim_int", reduction(1));
-  add("amax amin aminmax max min max.dim min.dim any any.dim all all.dim", reduction(std::nullopt));
-  add("argmax argmin", position_of_extremum);
-  add("linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", norm);
-  add("mm", product({"ik", "kj"}, "ij"));
-  add("addmm", product({"ij", "ik", "kj"}, "ij"));
-  add("bmm", product({"bik", "bkj"}, "bij"));
-  add("mv", product({"ik", "k"}, "i"));
-  add("dot", product({"k", "k"}, ""));
-  add("native_layer_norm native_layer_norm_backward", layer_norm);
-  add("nll_loss_forward nll_loss_backward", nll_loss);
-  add("embedding", embedding);
-  add("embedding_dense_backward", embedding_backward);
-  add("one_hot", one_hot);
-  add("index_select", indexing(/*by_element=*/false, std::nullopt));
-  add("index_add", indexing(/*by_element=*/false, /*adds=*/true));
-  add("index_copy index_fill.int_Scalar", indexing(/*by_element=*/false, /*adds=*/false));
-  add("gather", indexing(/*by_element=*/true, std::nullopt));
-  add("scatter_add", indexing(/*by_element=*/true, /*adds=*/true));
-  add("scatter.src scatter.value", indexing(/*by_element=*/true, /*adds=*/false));
-  add("index.Tensor _index_put_impl_", subscripts);
-  return table;
-}
+const auto& kMakers = table_of<Maker>({
+    {"fill_.Scalar fill_.Tensor zero_ arange.start_out cumsum cumprod", elementwise},
+    {"native_dropout bernoulli bernoulli_.float bernoulli_.Tensor uniform_ normal_", random},
+    {"mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward huber_loss "
+     "huber_loss_backward binary_cross_entropy binary_cross_entropy_backward",
+     loss},
+    {"cat topk", across_dim},
+    {"_softmax _log_softmax", along_dim(-kInfinity)},
+    {"_softmax_backward_data _log_softmax_backward_data", along_dim(0)},
+    {"sort.stable", sort},
+    {"sum sum.dim_IntList nansum count_nonzero.dim_IntList", reduction(0)},
+    {"prod prod.dim_int", reduction(1)},
+    {"amax amin aminmax max min max.dim min.dim any any.dim all all.dim", reduction(std::nullopt)},
+    {"argmax argmin", position_of_extremum},
+    {"linalg_vector_norm norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype", norm},
+    {"mm", product({"ik", "kj"}, "ij")},
+    {"addmm", product({"ij", "ik", "kj"}, "ij")},
+    {"bmm", product({"bik", "bkj"}, "bij")},
+    {"mv", product({"ik", "k"}, "i")},
+    {"dot", product({"k", "k"}, "")},
+    {"native_layer_norm native_layer_norm_backward", layer_norm},
+    {"nll_loss_forward nll_loss_backward", nll_loss},
+    {"embedding", embedding},
+    {"embedding_dense_backward", embedding_backward},
+    {"one_hot", one_hot},
+    {"index_select", indexing(/*by_element=*/false, std::nullopt)},
+    {"index_add", indexing(/*by_element=*/false, /*adds=*/true)},
+    {"index_copy index_fill.int_Scalar", indexing(/*by_element=*/false, /*adds=*/false)},
+    {"gather", indexing(/*by_element=*/true, std::nullopt)},
+    {"scatter_add", indexing(/*by_element=*/true, /*adds=*/true)},
+    {"scatter.src scatter.value", indexing(/*by_element=*/true, /*adds=*/false)},
+    {"index.Tensor _index_put_impl_", subscripts},
+});
 
 }  // namespace
 
 c10::IValue named(const Route& route, c10::ArrayRef<c10::IValue> arguments, std::string_view name) {
   const std::optional<int> position = route.op.schema().argumentIndexWithName(name);
   return position ? arguments[*position] : c10::IValue();
-}
-
-void for_each_name(std::string_view names, const std::function<void(std::string)>& add) {
-  for (size_t start = 0; start < names.size();) {
-    const size_t end = std::min(names.find(' ', start), names.size());
-    add(std::string(names.substr(start, end - start)));
-    start = end + 1;
-  }
 }
 
 RowRule elementwise_rule(c10::ArrayRef<const at::TensorBase*> tensors) {
@@ -305,10 +289,9 @@ RowRule elementwise_rule(c10::ArrayRef<const at::TensorBase*> tensors) {
 
 std::optional<RowRule> row_rule(const Route& route, c10::ArrayRef<c10::IValue> arguments,
                                 c10::ArrayRef<const at::TensorBase*> tensors) {
-  static const auto& table = graph::immortal<std::unordered_map<std::string, Maker>>(make_table());
   const std::string name = short_name(route.base);
   if (tensors.empty() || (route.form == Route::kOut && name != "arange.start_out")) return {};
-  if (const auto found = table.find(name); found != table.end()) {
+  if (const auto found = kMakers.find(name); found != kMakers.end()) {
     return found->second({route, arguments, tensors});
   }
   const bool is_pointwise = route.lowering != nullptr ? route.lowering->traits.pointwise

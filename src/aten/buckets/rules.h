@@ -1,7 +1,11 @@
 // Which dimensions of an op's operands and results run over the same rows.
 #pragma once
 
+#include <sstream>
+#include <unordered_map>
+
 #include "aten/dispatch/signature.h"
+#include "graph/cache.h"
 
 namespace podling::aten {
 
@@ -33,7 +37,16 @@ std::optional<RowRule> row_rule(const Route& route, c10::ArrayRef<c10::IValue> a
 
 // The argument of this name, or None.
 c10::IValue named(const Route& route, c10::ArrayRef<c10::IValue> arguments, std::string_view name);
-// Calls `add` with each of the names, which are separated by spaces.
-void for_each_name(std::string_view names, const std::function<void(std::string)>& add);
+
+// A table by op, from entries whose names are separated by spaces.
+template <typename Value>
+const auto& table_of(std::initializer_list<std::pair<const char*, Value>> entries) {
+  auto& table = graph::immortal<std::unordered_map<std::string, Value>>();
+  for (const auto& [names, value] : entries) {
+    std::istringstream words(names);
+    for (std::string name; words >> name;) table.emplace(name, value);
+  }
+  return table;
+}
 
 }  // namespace podling::aten

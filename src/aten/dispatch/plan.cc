@@ -174,11 +174,8 @@ class Planner {
       if (!traits_.allows_overlap) at::assert_no_internal_overlap(target);
       layout.dtype = target.scalar_type();
     }
-    if (layout.dtype == c10::kFloat && value.rank() > 0 && is_narrow_activation()) {
-      plan_.results.push_back({layout, add_output(value, c10::kBFloat16)});
-    } else {
-      plan_.results.push_back({layout, add_output(value, layout.dtype)});
-    }
+    const bool narrows = layout.dtype == c10::kFloat && value.rank() > 0 && is_narrow_activation();
+    plan_.results.push_back({layout, add_output(value, narrows ? c10::kBFloat16 : layout.dtype)});
   }
 
   // Of the next result. Those after the first are statistics.

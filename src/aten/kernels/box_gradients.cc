@@ -91,12 +91,12 @@ template <typename Op, typename... Arguments>
 at::Tensor& differentiate(DispatchKeySet keys, at::Tensor& self, const at::Tensor& source,
                           const Arguments&... arguments) {
   const auto has_changed = [&] {
-    if (source.defined()) {
-      return is_ordinary(source) && source.scalar_type() == self.scalar_type() &&
-             !source.is_same(self) && is_changed_box(self, source);
-    }
     const std::optional<Box> box = Box::of(self);
-    return box && box->has_changed();
+    const auto takes_source = [&] {
+      return is_ordinary(source) && source.scalar_type() == self.scalar_type() &&
+             !source.is_same(self) && box->widen(source);
+    };
+    return box && (!source.defined() || takes_source()) && box->has_changed();
   };
   if (!may_be_box(self, source.defined() && source.requires_grad()) || !has_changed()) {
     // PyTorch's own kernel serves all of autograd's keys.

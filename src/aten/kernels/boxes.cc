@@ -48,10 +48,6 @@ graph::OpPtr select_in_box(const hlo::Type& type) {
   });
 }
 
-bool is_broadcast(const at::Tensor& source, const at::Tensor& view) {
-  return storage_numel(source) < view.numel();
-}
-
 // Such as the colour of an erased box, which is the same for any size.
 at::Tensor upload_distinct(const at::Tensor& source, const at::Tensor& like) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -202,18 +198,13 @@ void Box::write(const at::Tensor& widened) const {
   aten::write(tape, window, tape.hold(tape.append(op, operands)));
 }
 
-bool is_changed_box(const at::Tensor& view, const at::Tensor& source) {
-  const std::optional<Box> box = Box::of(view);
-  return box && box->widen(source) && box->has_changed();
-}
-
 bool write_changed_box(const at::Tensor& view, const at::Tensor& source) {
   const std::optional<Box> box = Box::of(view);
   if (!box) return false;
-  const bool uploads =
-      source.is_cpu() && source.has_storage() && is_broadcast(source, view) && box->has_changed();
+  const bool is_broadcast =
+      source.is_cpu() && source.has_storage() && storage_numel(source) < view.numel();
   const std::optional<at::Tensor> widened =
-      box->widen(uploads ? upload_distinct(source, view) : source);
+      box->widen(is_broadcast && box->has_changed() ? upload_distinct(source, view) : source);
   if (!widened || !box->has_changed()) return false;
   box->write(*widened);
   return true;

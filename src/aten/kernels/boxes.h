@@ -23,9 +23,7 @@ struct Box {
   c10::DimVector dims;  // for each dimension of the window, that of the view, or -1
 };
 
-// Whether write_changed_box() would write.
-bool is_changed_box(const at::Tensor& view, const at::Tensor& source);
-// Does nothing, and returns false, unless `view` is such a box.
+// Does nothing, and returns false, unless `view` is a box that has changed.
 bool write_changed_box(const at::Tensor& view, const at::Tensor& source);
 
 }  // namespace podling::aten

@@ -178,7 +178,7 @@ Ref read(graph::Tape& tape, const at::TensorBase& tensor) {
   if (cell.matches(tensor)) return tape.use(cell.value);
   if (cell.bucket && cell.value) return read(tape, unpadded(tape, tensor, cell));
   const MovePtr move = memoised(view_key(kRead, cell, tensor, {}), [&] {
-    return plan_read(tensor, read_dtype(tensor), offsets_may_move());
+    return plan_move(tensor, read_dtype(tensor), std::nullopt, offsets_may_move());
   });
   return append_move(tape, *move, cell, tensor, nullptr);
 }
@@ -221,7 +221,7 @@ void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr valu
     cell.take_layout(tensor);
   } else {
     const MovePtr move = memoised(view_key(kWrite, cell, tensor, value->dtype), [&] {
-      return plan_write(tensor, read_dtype(tensor), value->dtype, offsets_may_move());
+      return plan_move(tensor, read_dtype(tensor), value->dtype, offsets_may_move());
     });
     value = tape.hold(append_move(tape, *move, cell, tensor, value));
     const hlo::Ints& sizes = move->op->fragment.results[0].shape;

@@ -105,19 +105,13 @@ class View {
   std::vector<hlo::Type> parameters_;
 };
 
-Move plan(const at::TensorBase& tensor, const View& view, bool any_offset) {
-  require_fits_storage(tensor);
-  return view.plan(any_offset ? std::nullopt : std::optional(tensor.storage_offset()));
-}
-
 }  // namespace
 
-Move plan_read(const at::TensorBase& tensor, hlo::DType read, bool any_offset) {
-  return plan(tensor, View(tensor, read, std::nullopt), any_offset);
-}
-
-Move plan_write(const at::TensorBase& tensor, hlo::DType read, hlo::DType given, bool any_offset) {
-  return plan(tensor, View(tensor, read, given), any_offset);
+Move plan_move(const at::TensorBase& tensor, hlo::DType read, std::optional<hlo::DType> given,
+               bool any_offset) {
+  const View view(tensor, read, given);
+  require_fits_storage(tensor);
+  return view.plan(any_offset ? std::nullopt : std::optional(tensor.storage_offset()));
 }
 
 }  // namespace podling::aten
