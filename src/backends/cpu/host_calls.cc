@@ -14,7 +14,6 @@ namespace {
 // The layout in ffi_api.h is known for 0.1 to this.
 constexpr int kNewestMinorVersion = 3;
 
-HostFunction host_function = nullptr;
 std::atomic<bool> is_connected = false;
 
 bool succeeds(const ffi::Api& api, ffi::Error* error) {
@@ -92,7 +91,7 @@ HostCall call_of(const ffi::CallFrame& frame) {
 
 ffi::Error* start(ffi::CallFrame& frame) {
   const HostCall call = call_of(frame);
-  HostWork work = host_function(call);
+  HostWork work = work_of(call);
   const int64_t helpers = std::min(work.pieces, call.threads) - 1;
   ffi::FutureArgs made{};
   if (ffi::Error* error = frame.api->create_future(&made)) return error;
@@ -128,8 +127,6 @@ ffi::Error* handle(ffi::CallFrame* frame) {
 }
 
 }  // namespace
-
-void set_host_function(HostFunction function) { host_function = function; }
 
 bool connect_host_calls(const runtime::Plugin& plugin) {
   constexpr std::string_view kPlatform = "Host";

@@ -36,10 +36,9 @@ struct HostWork {
   std::function<void(int64_t piece)> run;
   std::function<void()> finish;  // may be empty
 };
-using HostFunction = HostWork (*)(const HostCall&);
 
-// What it or its work throws fails the program.
-void set_host_function(HostFunction function);
+// In kernels.cc. What it or its work throws fails the program.
+HostWork work_of(const HostCall& call);
 // For a plugin whose platform is the CPU. False if the plugin has no such interface.
 bool connect_host_calls(const runtime::Plugin& plugin);
 

@@ -120,12 +120,10 @@ HostWork convolve(const HostCall& call) {
   return work;
 }
 
-HostWork run(const HostCall& call) {
+}  // namespace
+
+HostWork work_of(const HostCall& call) {
   return call.numbers[0] == kProduct ? multiply(call) : convolve(call);
 }
-
-[[maybe_unused]] const bool is_registered = (set_host_function(run), true);
-
-}  // namespace
 
 }  // namespace podling::cpu
