@@ -6,7 +6,8 @@ namespace podling::ops {
 namespace {
 
 // A padding_idx of -1 is none.
-constexpr Traits kPadded{.without_meta = true, .constant_if = [](double id) { return id < 0; }};
+constexpr Traits kPaddingIndex{.without_meta = true,
+                               .constant_if = [](double id) { return id < 0; }};
 
 // A value for each row, broadcast along it.
 Value per_row(const Value& x) { return unsqueeze(x, x.rank()); }
@@ -15,13 +16,13 @@ Value add_rows(int64_t count, const Value& index, const Value& rows) {
   return scatter(full({count, rows.size(-1)}, 0, rows.dtype()), {0}, {index}, rows, std::plus<>());
 }
 
-LOWER("embedding", kPadded)(Value weight, Value ids) {
+LOWER("embedding", kPaddingIndex)(Value weight, Value ids) {
   require(weight.rank() == 2, "the weight must be a matrix");
   require(weight.size(0) > 0 || ids.numel() == 0, "the weight has no rows");
   return gather(weight, {0}, {checked(ids, weight.size(0))});
 };
 
-LOWER("embedding_dense_backward", kPadded)
+LOWER("embedding_dense_backward", kPaddingIndex)
 (Wide grad, Value ids, int64_t rows, Scalar padding, bool scale_by_frequency) {
   require_index_dtype(ids);
   Value each = reshape(grad, concat(ids.shape(), {grad.size(-1)}));
@@ -46,7 +47,7 @@ LOWER("embedding_renorm_", {.without_meta = true, .constant_if = is_special_orde
   return scatter(weight, {0}, {index}, convert(scaled, weight.dtype()), overwrite);
 };
 
-LOWER("one_hot", kPadded)(Value labels, int64_t classes) {
+LOWER("one_hot", kWithoutMeta)(Value labels, int64_t classes) {
   require(labels.dtype() == kI64 && classes > 0, "expected int64 labels and at least one class");
   const Value label = convert(checked(labels, classes, DeviceAssert::kRuntimeError), kI32);
   const Value column = iota(concat(labels.shape(), {classes}), labels.rank(), kI32);
@@ -80,7 +81,7 @@ Values largest_in_bags(const Value& rows, const Value& ids, const Value& bag, co
   return {select(filled, best, 0), select(filled, gather(ids, {0}, {first}), 0)};
 }
 
-LOWER("_embedding_bag _embedding_bag_forward_only", kPadded)
+LOWER("_embedding_bag _embedding_bag_forward_only", kPaddingIndex)
 (Value weight, Value ids, Value offsets, Unused /*scale_by_frequency*/, int64_t mode,
  Unused /*sparse*/, std::optional<Wide> id_weights, bool includes_end, Scalar padding) {
   require_float(weight);
@@ -109,7 +110,7 @@ LOWER("_embedding_bag _embedding_bag_forward_only", kPadded)
                 convert(sizes, index), convert(pooled[1], index)};
 };
 
-LOWER("_embedding_bag_backward", kPadded)
+LOWER("_embedding_bag_backward", kPaddingIndex)
 (Wide grad, Value ids, Unused /*offsets*/, Value bag, Value sizes, Value largest, int64_t rows,
  bool scale_by_frequency, int64_t mode, Unused /*sparse*/, std::optional<Wide> id_weights,
  Scalar padding) {
@@ -128,7 +129,7 @@ LOWER("_embedding_bag_backward", kPadded)
                  grad.narrow);
 };
 
-LOWER("_embedding_bag_per_sample_weights_backward", kPadded)
+LOWER("_embedding_bag_per_sample_weights_backward", kPaddingIndex)
 (Wide grad, Wide weight, Value ids, Unused /*offsets*/, Value bag, int64_t mode, Scalar padding) {
   require(mode == kSum && bag.shape() == ids.shape(), "expected mode 'sum' and each id's bag");
   const Value products = sum(gather(grad, {0}, {bag}) * gather(weight, {0}, {ids}), {1});

@@ -158,7 +158,7 @@ LOWER("native_layer_norm", kContiguousWithEps)
   return Values{bias ? y + *bias : y, center, scale};
 };
 
-LOWER("native_layer_norm_backward", kContiguousWithEps)
+LOWER("native_layer_norm_backward", kContiguous)
 (Wide grad, Wide x, Ints shape, Wide center, Wide scale, Optional weight, Unused /*bias*/,
  Ints wanted) {
   const Ints dims = last_dims(x, shape);
@@ -211,13 +211,13 @@ Ints weight_dims(const Wide& v, const Wide& gain, int64_t dim) {
   return other_dims(v.rank(), {dim});
 }
 
-LOWER("_weight_norm_interface", kContiguousWithEps)(Wide v, Wide gain, int64_t dim) {
+LOWER("_weight_norm_interface", kContiguous)(Wide v, Wide gain, int64_t dim) {
   const Value norm = sqrt(sum(v * v, weight_dims(v, gain, dim), kKeepDim));
   result_type(1).dtype = v.dtype();
   return Values{v * (reshape(gain, norm.shape()) / norm), reshape(norm, gain.shape())};
 };
 
-LOWER("_weight_norm_interface_backward", kContiguousWithEps)
+LOWER("_weight_norm_interface_backward", kContiguous)
 (Wide grad, Wide v, Wide gain, Wide saved_norm, int64_t dim) {
   const Value along = sum(grad * v, weight_dims(v, gain, dim), kKeepDim);
   const Value norm = reshape(saved_norm, along.shape());
