@@ -36,12 +36,9 @@ bool is_plain(const at::Tensor& tensor) {
 
 // Takes the old elements, the new ones, and then where the box begins and ends in each dimension.
 graph::OpPtr select_in_box(const hlo::Type& type) {
-  static auto& ops = graph::immortal<graph::Cache<hlo::Ints, graph::OpPtr>>(kMostWindows);
-  hlo::Ints key = hlo::concat({static_cast<int64_t>(type.dtype)}, type.shape);
-  if (graph::OpPtr known = ops.find(key)) return known;
   std::vector<hlo::Type> parameters(2, type);
   parameters.resize(2 + 2 * type.shape.size(), {hlo::kI32, {}});
-  const graph::OpPtr op = graph::make_op(parameters, [&](const hlo::Values& x) {
+  return graph::make_op(parameters, [&](const hlo::Values& x) {
     hlo::Value is_inside = hlo::full(type.shape, true, hlo::kBool);
     for (int64_t dim = 0; dim < x[0].rank(); ++dim) {
       const hlo::Value index = hlo::iota(type.shape, dim, hlo::kI32);
@@ -49,12 +46,6 @@ graph::OpPtr select_in_box(const hlo::Type& type) {
     }
     return select(is_inside, x[1], x[0]);
   });
-  ops.insert(std::move(key), op);
-  return op;
-}
-
-bool is_broadcast(const at::Tensor& source, const at::Tensor& view) {
-  return storage_numel(source) < view.numel();
 }
 
 // Such as the colour of an erased box, which is the same for any size.
@@ -92,7 +83,7 @@ TORCH_LIBRARY_IMPL(aten, XLA, library) {
 
 std::optional<Box> Box::of(const at::Tensor& view) {
   // A decomposition is recorded once for all calls.
-  if (!is_plain(view) || covers_storage(view) || ScratchTape::current() != nullptr) return {};
+  if (!is_plain(view) || covers_storage(view) || ScratchTape::innermost() != nullptr) return {};
   const int64_t count = storage_numel(view);
   const Cell cell = look_up_cell(view);
   if (count == 0 || cell.bucket) return {};
@@ -200,21 +191,20 @@ void Box::write(const at::Tensor& widened) const {
       operands.push_back(tape.input({hlo::kI32, {static_cast<uint64_t>(bound)}}));
     }
   }
-  aten::write(tape, window, tape.hold(tape.append(select_in_box(type), operands)));
-}
-
-bool is_changed_box(const at::Tensor& view, const at::Tensor& source) {
-  const std::optional<Box> box = Box::of(view);
-  return box && box->widen(source) && box->has_changed();
+  static auto& ops = graph::immortal<graph::Cache<hlo::Ints, graph::OpPtr>>(kMostWindows);
+  const graph::OpPtr op =
+      ops.find_or_make(hlo::concat({static_cast<int64_t>(type.dtype)}, type.shape),
+                       [&] { return select_in_box(type); });
+  aten::write(tape, window, tape.hold(tape.append(op, operands)));
 }
 
 bool write_changed_box(const at::Tensor& view, const at::Tensor& source) {
   const std::optional<Box> box = Box::of(view);
   if (!box) return false;
-  const bool uploads =
-      source.is_cpu() && source.has_storage() && is_broadcast(source, view) && box->has_changed();
+  const bool is_broadcast =
+      source.is_cpu() && source.has_storage() && storage_numel(source) < view.numel();
   const std::optional<at::Tensor> widened =
-      box->widen(uploads ? upload_distinct(source, view) : source);
+      box->widen(is_broadcast && box->has_changed() ? upload_distinct(source, view) : source);
   if (!widened || !box->has_changed()) return false;
   box->write(*widened);
   return true;

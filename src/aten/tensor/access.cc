@@ -18,8 +18,6 @@ using Key = std::vector<int64_t>;
 
 constexpr size_t kMostViews = 1 << 14;
 
-thread_local ScratchTape* innermost_scratch = nullptr;
-
 using MovePtr = std::shared_ptr<const Move>;
 
 enum Kind : uint8_t { kRead, kWrite, kCast };
@@ -39,16 +37,11 @@ void append(Key& key, c10::IntArrayRef values) {
 template <typename Make>
 MovePtr memoised(const Key& key, Make make) {
   static auto& moves = graph::immortal<graph::Cache<Key, MovePtr>>(kMostViews);
-  MovePtr move = moves.find(key);
-  if (!move) {
-    move = std::make_shared<const Move>(make());
-    moves.insert(key, move);
-  }
-  return move;
+  return moves.find_or_make(key, [&] { return std::make_shared<const Move>(make()); });
 }
 
 // A decomposition is recorded once for all calls, so its offsets cannot move.
-bool offsets_may_move() { return ScratchTape::current() == nullptr; }
+bool offsets_may_move() { return ScratchTape::innermost() == nullptr; }
 
 const Key& view_key(Kind kind, const Cell& cell, const at::TensorBase& tensor, hlo::DType dtype) {
   Key& key = start_key(kind, {read_dtype(tensor), dtype});
@@ -143,10 +136,6 @@ bool write_into_bucket(graph::Tape& tape, const at::TensorBase& tensor, Cell& ce
 
 }  // namespace
 
-ScratchTape::ScratchTape() : outer_(std::exchange(innermost_scratch, this)) {}
-ScratchTape::~ScratchTape() { innermost_scratch = outer_; }
-ScratchTape* ScratchTape::current() { return innermost_scratch; }
-
 std::array<Ref, 3> ScratchTape::draw(int count) {
   std::array<Ref, 3> refs{};
   for (size_t word = 0; word < refs.size(); ++word) {
@@ -163,7 +152,7 @@ graph::Device::Recording begin_op(c10::Device device) {
 }
 
 graph::Device::Recording begin_op(graph::Device& device, const graph::Role& role) {
-  if (ScratchTape* scratch = ScratchTape::current()) return {{}, scratch->tape};
+  if (ScratchTape* scratch = ScratchTape::innermost()) return {{}, scratch->tape};
   return raising_as_pytorch([&] { return device.record(role); });
 }
 
@@ -189,7 +178,7 @@ Ref read(graph::Tape& tape, const at::TensorBase& tensor) {
   if (cell.matches(tensor)) return tape.use(cell.value);
   if (cell.bucket && cell.value) return read(tape, unpadded(tape, tensor, cell));
   const MovePtr move = memoised(view_key(kRead, cell, tensor, {}), [&] {
-    return plan_read(tensor, read_dtype(tensor), offsets_may_move());
+    return plan_move(tensor, read_dtype(tensor), std::nullopt, offsets_may_move());
   });
   return append_move(tape, *move, cell, tensor, nullptr);
 }
@@ -232,7 +221,7 @@ void write(graph::Tape& tape, const at::TensorBase& tensor, graph::ValuePtr valu
     cell.take_layout(tensor);
   } else {
     const MovePtr move = memoised(view_key(kWrite, cell, tensor, value->dtype), [&] {
-      return plan_write(tensor, read_dtype(tensor), value->dtype, offsets_may_move());
+      return plan_move(tensor, read_dtype(tensor), value->dtype, offsets_may_move());
     });
     value = tape.hold(append_move(tape, *move, cell, tensor, value));
     const hlo::Ints& sizes = move->op->fragment.results[0].shape;

@@ -61,6 +61,10 @@ struct Traits {
   bool (*constant_if)(double) = nullptr;
 };
 
+inline constexpr Traits kWithoutMeta{.without_meta = true};
+inline constexpr Traits kContiguous{.layout = Traits::kContiguous};
+inline constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
+
 struct Lowering {
   enum Use : uint8_t { kStatic, kRunTime, kWritten };
 
@@ -76,6 +80,7 @@ std::vector<std::string> lowered_names();
 // Raises unless all have one dtype. Meta kernels often let a mixture pass.
 void require_same_dtype(const Values& values);
 void require_float(const Value& x);
+Wide widened(const Value& x);
 // In its own dtype again.
 Value narrowed(const Wide& x);
 // An operand of a product or a convolution, which XLA_USE_BF16 rounds to bfloat16.
@@ -185,4 +190,7 @@ class Registration {
 #define LOWER(...) PODLING_REGISTER(__COUNTER__) = detail::Registration(__VA_ARGS__) + []
 #define POINTWISE(...) \
   PODLING_REGISTER(__COUNTER__) = detail::Registration(__VA_ARGS__).pointwise() + []
+// The same for a named function, such as one instance of a template for an op's 2d and 3d forms.
+#define LOWER_AS(function, ...) \
+  PODLING_REGISTER(__COUNTER__) = detail::Registration(__VA_ARGS__) + &function
 // NOLINTEND(bugprone-macro-parentheses)

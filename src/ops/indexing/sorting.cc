@@ -1,10 +1,8 @@
 // Sorting, and the statistics that pick an element by its rank.
-#include <limits>
-
 #include "ops/indexing/sorting.h"
 
-#include "hlo/ops/top_k.h"
 #include "ops/indexing/indices.h"
+#include "ops/pointwise/floating.h"
 
 namespace podling::ops {
 
@@ -17,8 +15,6 @@ Values sorted_with_positions(const Value& x, int64_t dim, bool descending) {
 }
 
 namespace {
-
-constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 void require_numbers(const Value& x) { require(x.dtype() != kBool, "expected numbers"); }
 
@@ -35,7 +31,7 @@ LOWER("sort.stable")(Value x, Unused /*stable*/, Dim dim, bool descending) {
   return sorted_with_positions(x, dim, descending);
 };
 
-LOWER("topk", {.layout = Traits::kContiguous})(Value x, int64_t k, Dim dim, bool largest) {
+LOWER("topk", kContiguous)(Value x, int64_t k, Dim dim, bool largest) {
   require_numbers(x);
   require(k > 0 || !result_type().shape.empty(), "a 0-d result cannot be empty");
   // Backends have a fast selection for float32, which is what sampling and routing use.
