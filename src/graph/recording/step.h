@@ -104,7 +104,6 @@ struct Step {
   std::vector<Origin> origins;  // up to the last op that has one
   std::vector<Input> inputs;
   std::vector<Output> outputs;  // by ascending slot
-  bool has_checks = false;
   bool communicates = false;
   DeviceGroupPtr group;
   // Nothing is launched until it has finished, and has freed its inputs.
@@ -119,6 +118,15 @@ struct Step {
   std::vector<size_t> positions;       // set for a part of a step; see parts.h
   std::vector<CheckSite> check_sites;
   std::vector<Thread> writers;  // of tensors, in place
+};
+
+// Which op gives each slot of a step, and what each takes. It points into the step's code.
+struct Wiring {
+  explicit Wiring(const Step& step);
+
+  std::vector<size_t> producer;                // by slot
+  std::vector<std::span<const Ref>> operands;  // by op
+  std::vector<Ref> first_slot;                 // by op
 };
 
 }  // namespace podling::graph

@@ -4,13 +4,10 @@
 
 #include <algorithm>
 
-#include "hlo/ops/barrier.h"
 #include "ops/core/lowering.h"
 
 namespace podling::ops {
 namespace {
-
-constexpr Traits kWithoutMeta{.without_meta = true};
 
 Combine reduction(const std::string& name) {
   if (name == "sum") return [](const Value& a, const Value& b) { return a + b; };

@@ -73,7 +73,7 @@ Value sizes_of_groups(const Value& ends, int64_t length) {
   return sizes;
 }
 
-LOWER("_grouped_mm", {.without_meta = true})
+LOWER("_grouped_mm", kWithoutMeta)
 (Value a, Value b, std::optional<Value> ends, std::optional<Value> bias,
  std::optional<DType> dtype) {
   require(a.dtype() == kF32 || a.dtype() == kBF16 || a.dtype() == kF16,
@@ -88,9 +88,7 @@ LOWER("_grouped_mm", {.without_meta = true})
   require((a.rank() == 2 || a.size(0) == groups) && (b.rank() == 2 || b.size(0) == groups),
           "the numbers of groups differ");
   if (!ends) {
-    const auto operand = [](const Value& x) {
-      return backend().product_operand({convert(x, kF32), x.dtype()});
-    };
+    const auto operand = [](const Value& x) { return backend().product_operand(widened(x)); };
     return convert(dot(operand(a), operand(b), {{2}, {1}, {0}, {0}}, product_precision()),
                    a.dtype());
   }

@@ -13,8 +13,6 @@ constexpr int64_t kSmallestShare = 32;
 // A tile reads a whole matrix, which takes as long as multiplying about this many rows by it.
 constexpr int64_t kLargestTile = 256;
 
-Value running_sum(const Value& x) { return scan(x, scalar(0, kI32), 0, std::plus<>()); }
-
 Value element(const Value& x, const Value& index) {
   return reshape(dynamic_slice(x, {index}, {1}), {});
 }
@@ -85,29 +83,19 @@ Values GroupedTiles::for_each_tile(
   const Value ends = running_sum(counts);
   // Offsets that fail their check must not make it endless.
   const Value count = minimum(sum(counts, {0}), length_);
-  state.push_back(scalar(0, kI32));
-  state = while_loop(
-      state, [&](const Values& now) { return now.back() < count; },
-      [&](const Values& now) {
-        const Value& step = now.back();
-        const Value group = sum(convert(ends <= step, kI32), {0});
-        const Value earlier = step - element(ends - counts, group);
-        const Value first = element(starts_, group) + share_ + earlier * tile_rows_;
-        const Value start = minimum(first, length_ - tile_rows_);
-        const Value row = iota({tile_rows_, 1}, 0, kI32) + start;
-        const Value is_own = (row >= first) & (row < element(starts_ + sizes_, group));
-        Values next = body({group, start, earlier == 0, is_own}, now);
-        next.push_back(step + 1);
-        return next;
-      });
-  state.pop_back();
-  return state;
+  return counted_loop(count, std::move(state), [&](const Value& step, const Values& now) {
+    const Value group = sum(convert(ends <= step, kI32), {0});
+    const Value earlier = step - element(ends - counts, group);
+    const Value first = element(starts_, group) + share_ + earlier * tile_rows_;
+    const Value start = minimum(first, length_ - tile_rows_);
+    const Value row = iota({tile_rows_, 1}, 0, kI32) + start;
+    const Value is_own = (row >= first) & (row < element(starts_ + sizes_, group));
+    return body({group, start, earlier == 0, is_own}, now);
+  });
 }
 
 Value GroupedTiles::multiply(const Value& a, const Value& b, const DotDims& dims) const {
-  const auto operand = [&](const Value& x) {
-    return backend_.product_operand({convert(x, math_dtype(x.dtype())), x.dtype()});
-  };
+  const auto operand = [&](const Value& x) { return backend_.product_operand(widened(x)); };
   return convert(dot(operand(a), operand(b), dims, precision_), a.dtype());
 }
 

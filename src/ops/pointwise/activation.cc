@@ -133,7 +133,7 @@ POINTWISE("mish_backward")(Value grad, Value x) {
   return grad * (gate + x * logistic(x) * (1 - gate * gate));
 };
 
-POINTWISE("log_sigmoid_forward", {.layout = Traits::kContiguous})(Value x) {
+POINTWISE("log_sigmoid_forward", kContiguous)(Value x) {
   const Value buffer = exp(-abs(x));
   return Values{minimum(x, 0) - log1p(buffer), buffer};
 };
@@ -169,13 +169,11 @@ Value softmax(const Wide& x, int64_t dim) {
   return weights / sum(weights, {dim}, kKeepDim);
 }
 
-constexpr Traits kContiguous{.layout = Traits::kContiguous};
-
 LOWER("_softmax", kContiguous)(Wide x, Dim dim) { return softmax(x, dim); };
 
 // A row that is masked out entirely gives zeros, not NaN.
 LOWER("_safe_softmax", kContiguous)(Wide x, Dim dim) {
-  x = {convert(convert(x, result_dtype()), math_dtype(result_dtype())), result_dtype()};
+  x = widened(convert(x, result_dtype()));
   return select(max(x, {dim}, kKeepDim) == lowest(x.dtype()), 0, softmax(x, dim));
 };
 
