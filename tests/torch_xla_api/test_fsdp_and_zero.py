@@ -158,7 +158,7 @@ def test_fsdp_holds_a_quarter_even_if_the_loss_is_read_first():
     optimizer.step()
     optimizer.zero_grad()
     assert 1 / 4 <= (bytes_used() - before) / (3 * size) < 1.02 / 4
-    print("END", (bytes_used() - before) / size/3, xm.get_memory_info()["peak_bytes_used"] / size)
+    print("END", (bytes_used() - before) / size / 3, xm.get_memory_info()["peak_bytes_used"] / size)
 
 
 @replicas
@@ -170,7 +170,7 @@ def test_fsdp_trains_saves_and_resumes():
     plain, (model, optimizer), start = Model(), make(), len(_engine.fingerprints())
     expected = train(plain, adam(plain), batches(), clipping(plain))
     assert_close(found := train(model, optimizer, batches(), clipping(model)), expected)
-    print("DIFF", (found-expected).abs().max(), expected[[0,-1]])
+    print("DIFF", (found - expected).abs().max(), expected[[0, -1]])
     assert len({tuple(it) for it in everyone(_engine.fingerprints()[start:])}) == 1
 
     with tempfile.TemporaryDirectory() as folder:
@@ -215,8 +215,12 @@ def test_fsdp_has_the_gradients_however_it_is_wrapped():
     group = {"sharding_groups": [[3, 2, 1, 0]], "sharding_world_size": 4}
     loss_of(plain := Model(), batches()[0]).backward()
     for model in (
-        copy.deepcopy(FSDP(Model().to("xla"), flatten_parameters=True, disable_reshard_on_root=False)),
-        FSDP(Model(), auto_wrap_policy=wrapping(nn.Linear, nn.LayerNorm), shard_param_on_dim_0=True),
+        copy.deepcopy(
+            FSDP(Model().to("xla"), flatten_parameters=True, disable_reshard_on_root=False)
+        ),
+        FSDP(
+            Model(), auto_wrap_policy=wrapping(nn.Linear, nn.LayerNorm), shard_param_on_dim_0=True
+        ),
         FSDP(Model(), auto_wrap_policy=wrapping(Block), auto_wrapper_callable=inside),
         FSDP(Model(), auto_wrap_policy=wrapping(Block), auto_wrapper_callable=outside),
         FSDP(reentrant()),
@@ -299,7 +303,7 @@ def test_zero_trains_and_resumes():
     optimizer, start = zero(model, max_norm=0.5), len(_engine.fingerprints())
     expected = train(plain, adam(plain), batches(), clipping(plain))
     assert_close(found := train(model, optimizer, batches()), expected)
-    print("DIFF", (found-expected).abs().max(), expected[[0,-1]])
+    print("DIFF", (found - expected).abs().max(), expected[[0, -1]])
     assert len({tuple(it) for it in everyone(_engine.fingerprints()[start:])}) == 1
 
     weights, state = reloaded((model.state_dict(), optimizer.state_dict()))

@@ -1,6 +1,7 @@
 """The names that need no job of several processes, each doing what it says."""
 
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,8 +10,10 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.utils.utils as xu
+from podling import _engine
+from support.parity import assert_parity, compiled_modules, run_python
 from torch_xla.debug import metrics
-from torch_xla.distributed import fsdp
+from torch_xla.experimental import callback
 from torch_xla.test import test_utils
 from torch_xla.utils import dlpack
 
@@ -64,10 +67,60 @@ def test_set_replication_in_a_plain_process():
     assert str(torch_xla.device()) == devices[0]
 
 
-def test_the_first_fsdp_names_its_replacement():
-    for call in (fsdp.XlaFullyShardedDataParallel, fsdp.consolidate_sharded_model_checkpoints):
-        with pytest.raises(NotImplementedError, match="SpmdFullyShardedDataParallel"):
-            call(torch.nn.ReLU())
+def test_devices_by_their_other_names():
+    xr, last = torch_xla.runtime, xm.get_xla_supported_devices()[-1]
+    assert xm.xla_real_devices() == torch_xla.real_devices()
+    assert xm.xla_real_devices([last]) == [xr.runtime_device_attributes(last)["name"]]
+    assert (xm.xla_device_kind(), xr.get_master_ip()) == ("cpu", "localhost")
+    assert xm.is_xla_tensor(torch.ones(1).to(last))
+    assert not xm.is_xla_tensor(torch.ones(1))
+
+
+def test_a_tensor_is_ready_and_its_program_is_counted():
+    count = torch_xla.runtime.get_num_cached_compilation_graph
+    torch_xla.sync()
+    before, seen = count(), []
+    for _ in range(2):
+        x = torch.ones(2, 3, 5, 7).to("xla").cos()
+        callback.on_ready_callback(x, lambda it: seen.append(_engine.is_pending(it)))
+        assert callback.on_ready_event(x).wait(5)
+    assert (seen, count()) == ([False, False], before + 1)
+
+
+@pytest.mark.long
+def test_mat_mul_precision_is_pytorchs():
+    run = run_python("""
+        import torch, torch_xla.backends as backends
+        backends.set_mat_mul_precision("default")
+        print(torch.get_float32_matmul_precision(), backends.get_mat_mul_precision())
+    """)
+    assert run.stdout.split() == ["medium", "default"], run.stderr
+
+
+def test_the_backward_barrier_changes_no_gradient():
+    def call(x):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(2, 2).to(x.device)
+        if x.is_xla:
+            torch_xla.distributed.spmd.apply_backward_optimization_barrier(layer)
+        return layer(x.sin())
+
+    with compiled_modules() as modules:
+        assert_parity(call, torch.ones(2, requires_grad=True))
+    assert "optimization_barrier" in "".join(modules)
+
+
+def test_utilities():
+    data = {"a": (1, [2, "x"]), "b": SimpleNamespace(c=3)}
+    doubled = xu.for_each_instance_rewrite(data, lambda it: type(it) is int, lambda it: it * 2)
+    assert doubled == {"a": [2, [4, "x"]], "b": SimpleNamespace(c=6)}
+    xu.for_each_instance(data, lambda it: type(it) is int, (seen := []).append)
+    assert seen == [1, 2, 3]
+    assert (xu.flatten_nested_tuple(data["a"]), xu.shape([[1, 2]] * 3)) == ((1, 2, "x"), [3, 2])
+    assert [y.item() for _, y in xu.FnDataGenerator(torch.sum, 2, torch.ones, [3], 2)] == [6, 6]
+    assert xu.timed(lambda: xu.parallel_work(2, pow, [2, 3], [2, 2]), "t=", seen.append) == [4, 9]
+    assert re.fullmatch(r"t=\d+\.\d{3}ms", seen[-1])
+    assert len(set(xu.get_free_tcp_ports(3))) == 3
 
 
 def test_dlpack_copies_both_ways():

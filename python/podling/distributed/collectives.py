@@ -249,8 +249,14 @@ def broadcast_master_param(model: torch.nn.Module) -> None:
     collective_broadcast([*model.parameters(), *model.buffers()])
 
 
-def gradients_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    params = (param for group in optimizer.param_groups for param in group["params"])
+def is_shard(param: torch.Tensor) -> bool:
+    """Of FSDP, whose backward pass has reduced its gradient."""
+    return getattr(param, "_shard_count", 1) > 1
+
+
+def gradients_of(optimizer: torch.optim.Optimizer, with_shards: bool = False) -> list[torch.Tensor]:
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    params = [param for param in params if with_shards or not is_shard(param)]
     return [param.grad for param in params if param.grad is not None]
 
 
@@ -271,8 +277,8 @@ def _buckets(gradients: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 def reduce_gradients(
     optimizer: torch.optim.Optimizer, groups: Groups = None, pin_layout: bool = True
 ) -> None:
-    """Average the gradients over each group."""
+    """Average the gradients over each group. Those of FSDP only over groups that are given."""
     if ranks.world_size() > 1:
         listed = _groups("reduce_gradients", groups)
-        for bucket in _buckets(gradients_of(optimizer)):
+        for bucket in _buckets(gradients_of(optimizer, with_shards=groups is not None)):
             all_reduce("sum", bucket, 1 / len(listed[0]), listed)

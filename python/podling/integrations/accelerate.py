@@ -1,4 +1,4 @@
-"""Accelerate: its choice of device, its precision, its gathers, loaders and sharded datasets."""
+"""Accelerate: its choice of device, its precision, gathers, clipping, loaders and datasets."""
 
 import inspect
 import sys
@@ -14,7 +14,7 @@ from podling.data import device_loader
 from podling.data.iteration import CountingIterator
 from podling.data.position import Position
 from podling.data.sharded import ShardedDataset, is_sharded
-from podling.distributed import exchange
+from podling.distributed import collectives, exchange, shards
 from podling.integrations import opt_in
 from podling.integrations.import_hooks import on_import, patch
 from podling.integrations.pytorch.data_loader import replace
@@ -116,6 +116,18 @@ def _gather_object(original: Callable[[Any], Any], object: Any) -> Any:
     if ranks.world_size() == 1:
         return object
     return exchange.mesh_reduce("gather_object", object, lambda parts: [*chain(*parts)])
+
+
+@patch("accelerate.accelerator", "Accelerator.clip_grad_norm_")
+def _clip_shards(
+    original: Any, accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2
+) -> Any:
+    # Under torch_xla's FSDP, each replica would clip by the norm of its own shards.
+    params = [parameters] if torch.is_tensor(parameters) else list(parameters)
+    if not params or not all(map(collectives.is_shard, params)):
+        return original(accelerator, params, max_norm, norm_type)
+    accelerator.unscale_gradients()
+    return shards.clip_grad_norm_(params, max_norm, norm_type, [None])
 
 
 def _keep_loaders_in_step(module: Any) -> None:

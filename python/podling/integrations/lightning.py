@@ -63,19 +63,26 @@ class _ThreadLocalRank:
         return str(int(self))
 
 
-def _give_threads_their_ranks(module: Any) -> None:
+def _give_threads_their_ranks(name: str, module: Any) -> None:
     # Lightning keeps one rank for a process. Unless replica 0 set it last, none would log or save.
     def set_up(original: Any, strategy: Any) -> None:
         original(strategy)
         if len(_engine.local_devices()) > 1:
             module.rank_zero_only.rank = _ThreadLocalRank()
 
-    is_trainers = "setup_distributed" in vars(module.XLAStrategy)
-    wrap(module.XLAStrategy, "setup_distributed" if is_trainers else "setup_environment", set_up)
+    kind = getattr(module, name)
+    is_trainers = "setup_distributed" in vars(kind)
+    wrap(kind, "setup_distributed" if is_trainers else "setup_environment", set_up)
+
+
+def _adapt_strategy(module: str, name: str) -> None:
+    patch(module, f"{name}.broadcast")(_broadcast)
+    on_import(module, functools.partial(_give_threads_their_ranks, name))
 
 
 for _package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
     _init = functools.partial(_init_precision, _package)
     patch(f"{_package}.plugins.precision.xla", "XLAPrecision.__init__")(_init)
-    patch(f"{_package}.strategies.xla", "XLAStrategy.broadcast")(_broadcast)
-    on_import(f"{_package}.strategies.xla", _give_threads_their_ranks)
+    _adapt_strategy(f"{_package}.strategies.xla", "XLAStrategy")
+    if _package.endswith("fabric"):
+        _adapt_strategy(f"{_package}.strategies.xla_fsdp", "XLAFSDPStrategy")

@@ -1,4 +1,4 @@
-"""Transformers: masks that a fused kernel takes, and FSDPv2."""
+"""Transformers: masks that a fused kernel takes, and both kinds of FSDP."""
 
 import functools
 import inspect
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from podling import _engine
+from podling.distributed.fsdp import XlaFullyShardedDataParallel
 from podling.integrations.import_hooks import on_import, patch
 from podling.runtime.attention_masks import structured_mask
 from podling.runtime.devices import is_xla
@@ -95,6 +96,15 @@ def _shard_in_place(original: Any, model: Any, *arguments: Any, **options: Any) 
     if not getattr(model, "_is_sharded_in_place", False):  # train() may be called again
         model = fsdp.dissolve(original(model, *arguments, **options))
         model._is_sharded_in_place = True
+    return model
+
+
+@patch("transformers.trainer", "Trainer._wrap_model")
+def _adopt_wrapper(original: Any, trainer: Any, *arguments: Any, **options: Any) -> Any:
+    # Trainer creates an optimizer only for a model that is its own.
+    model = original(trainer, *arguments, **options)
+    if isinstance(model, XlaFullyShardedDataParallel) and model.module.module is trainer.model:
+        trainer.model = trainer.model_wrapped = model
     return model
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from podling.data import buckets
+from podling.distributed.fsdp import XlaFullyShardedDataParallel
 
 # A test compares every head of each with and without padding. Others mix positions in spite of the
 # mask (FNet, ConvBERT, DeBERTa), attend in blocks, or give their experts a share of the length.
@@ -92,6 +93,8 @@ def runs_known_code(model: nn.Module, others: tuple[str, ...] = ()) -> bool:
 
 
 def _without_adapters(model: Any) -> Any:
+    if isinstance(model, XlaFullyShardedDataParallel):
+        model = model.module.module
     return model.get_base_model() if type(model).__module__ == "peft.peft_model" else model
 
 

@@ -1,7 +1,7 @@
 """Fully sharded data parallelism as SPMD marks. XLA adds the gathers and the scatters."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -61,7 +61,8 @@ class SpmdFullyShardedDataParallel(nn.Module):
             options: dict[str, Any] = {"mesh": mesh, "shard_output": shard_output}
             if extra_data_axis is not None:
                 options["extra_data_axis"] = extra_data_axis
-            _wrap_children(module, auto_wrap_policy, lambda child: wrap(child, **options))
+            kind = SpmdFullyShardedDataParallel
+            wrap_children(module, kind, auto_wrap_policy, lambda child: wrap(child, **options))
         tables = {it.weight for it in module.modules() if isinstance(it, nn.Embedding)}
         for param in module.parameters():
             if _engine.sharding_of(param) is None:
@@ -103,22 +104,27 @@ def dissolve(module: nn.Module) -> nn.Module:
     return module
 
 
-def _unwrapped_count(module: nn.Module) -> int:
+def _unwrapped_count(module: nn.Module, kind: type) -> int:
     own = sum(param.numel() for param in module.parameters(recurse=False))
-    inner = (m for m in module.children() if not isinstance(m, SpmdFullyShardedDataParallel))
-    return own + sum(map(_unwrapped_count, inner))
+    return own + sum(
+        _unwrapped_count(m, kind) for m in module.children() if not isinstance(m, kind)
+    )
 
 
-def _wrap_children(
-    module: nn.Module, policy: Callable[..., bool], wrap: Callable[[nn.Module], nn.Module]
+def wrap_children(
+    module: nn.Module,
+    kind: type,
+    policy: Callable[..., bool],
+    wrap: Callable[[nn.Module], nn.Module],
 ) -> None:
-    if not policy(module=module, recurse=True, unwrapped_params=_unwrapped_count(module)):
+    """From the inside out. Wrappers of that `kind` stay as they are."""
+    if not policy(module=module, recurse=True, unwrapped_params=_unwrapped_count(module, kind)):
         return
     for name, child in list(module.named_children()):
-        if isinstance(child, SpmdFullyShardedDataParallel):
+        if isinstance(child, kind):
             continue
-        _wrap_children(child, policy, wrap)
-        if policy(module=child, recurse=False, unwrapped_params=_unwrapped_count(child)):
+        wrap_children(child, kind, policy, wrap)
+        if policy(module=child, recurse=False, unwrapped_params=_unwrapped_count(child, kind)):
             setattr(module, name, wrap(child))
 
 
@@ -129,9 +135,15 @@ def transformer_auto_wrap_policy(
 
 
 def size_based_auto_wrap_policy(
-    module: nn.Module, recurse: bool, unwrapped_params: int, min_num_params: int = 10**8
+    module: nn.Module,
+    recurse: bool,
+    unwrapped_params: int,
+    min_num_params: int = 10**8,
+    force_leaf_modules: Iterable[type] | None = None,
+    exclude_wrap_modules: Iterable[type] | None = None,
 ) -> bool:
-    has_no_forward = isinstance(module, nn.ModuleList | nn.ModuleDict)
-    if recurse:  # attention reads its children's weights without calling them
-        return unwrapped_params >= min_num_params and not isinstance(module, nn.MultiheadAttention)
-    return unwrapped_params >= min_num_params and not has_no_forward
+    # Attention reads its children's weights without calling them, and containers have no forward.
+    usual = [nn.MultiheadAttention] if recurse else [nn.ModuleList, nn.ModuleDict]
+    given = force_leaf_modules if recurse else exclude_wrap_modules
+    excluded = tuple(usual if given is None else given)
+    return unwrapped_params >= min_num_params and not isinstance(module, excluded)

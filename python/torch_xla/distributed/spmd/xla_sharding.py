@@ -3,7 +3,6 @@
 import sys
 from typing import Any
 
-import torch
 from torch import nn
 
 from podling.compile.rematerialization import optimization_barrier_
