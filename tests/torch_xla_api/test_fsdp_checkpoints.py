@@ -30,6 +30,14 @@ def test_bad_arguments_leave_the_module_whole():
     assert layer.weight.shape == (3, 2)
 
 
+def test_a_write_before_the_backward_pass_raises_as_in_pytorch():
+    model = FSDP(nn.Linear(2, 2), disable_reshard_on_root=False)
+    loss = model(torch.ones(2).to("xla").requires_grad_()).sum()
+    nn.init.zeros_(model.weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_the_policy_of_sizes_counts_what_is_not_wrapped_yet():
     policy = functools.partial(wrap.size_based_auto_wrap_policy, min_num_params=20)
     model = FSDP(

@@ -117,6 +117,7 @@ class Call:
     def __init__(self, parameters: list[ShardedParameter], exchange: Exchange) -> None:
         self._parameters, self.exchange = parameters, exchange
         self.shapes = [it.shape for it in parameters]
+        self._versions = [it.shard._version for it in parameters]
         self.backward_pass: int | None = None
         self._wholes: list[torch.Tensor] = []
         self._escaped: set[int] = set()  # storages that the outputs share
@@ -124,6 +125,7 @@ class Call:
         self._is_differentiated = False  # the graph of the backward pass holds the parameters too
         self._hidden: list[tuple[dict[str, Any], str, Any]] = []
 
+    @torch._disable_dynamo  # each call's storages would be another graph
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any, reshards: bool) -> Any:
         inputs = _tensors((args, kwargs))
         earlier = {_node(it) for it in inputs}
@@ -168,6 +170,11 @@ class Call:
     @torch.no_grad()
     def _unshard(self, after: list[torch.Tensor]) -> None:
         parts = [it.shard for it in self._parameters]
+        if [it._version for it in parts] != self._versions:
+            raise RuntimeError(
+                "XlaFullyShardedDataParallel: a parameter has been modified by an inplace operation "
+                "since the forward pass. Call backward() before the optimizer's step()."
+            )
         gathered = self.exchange.gather(parts, self.shapes, after)
         for whole, again in zip(self._wholes, gathered, strict=True):
             _engine.swap_storages(whole, again)
