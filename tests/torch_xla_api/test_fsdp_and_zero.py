@@ -27,7 +27,7 @@ from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimi
 from torch_xla.utils.checkpoint import checkpoint
 
 pytestmark = pytest.mark.long
-replicas = Job(__file__, "fork", devices=4)
+replicas, threads = Job(__file__, "fork", devices=4), Job(__file__, "threads", devices=4)
 assert_close = functools.partial(torch.testing.assert_close, rtol=0, atol=1e-4)
 
 
@@ -152,13 +152,10 @@ def test_fsdp_holds_a_quarter_even_if_the_loss_is_read_first():
     optimizer, x = adam(model), torch.ones(1, 512).to("xla")
     (loss := model(x).sum()).item()
     assert (bytes_used() - before) / size < 1.02 / 4
-    print("FWD", (bytes_used() - before) / size, xm.get_memory_info()["peak_bytes_used"] / size)
     loss.backward()
-    print("BWD", (bytes_used() - before) / size, xm.get_memory_info()["peak_bytes_used"] / size)
     optimizer.step()
     optimizer.zero_grad()
     assert 1 / 4 <= (bytes_used() - before) / (3 * size) < 1.02 / 4
-    print("END", (bytes_used() - before) / size / 3, xm.get_memory_info()["peak_bytes_used"] / size)
 
 
 @replicas
@@ -169,8 +166,7 @@ def test_fsdp_trains_saves_and_resumes():
 
     plain, (model, optimizer), start = Model(), make(), len(_engine.fingerprints())
     expected = train(plain, adam(plain), batches(), clipping(plain))
-    assert_close(found := train(model, optimizer, batches(), clipping(model)), expected)
-    print("DIFF", (found - expected).abs().max(), expected[[0, -1]])
+    assert_close(train(model, optimizer, batches(), clipping(model)), expected)
     assert len({tuple(it) for it in everyone(_engine.fingerprints()[start:])}) == 1
 
     with tempfile.TemporaryDirectory() as folder:
@@ -198,7 +194,7 @@ def test_fsdp_trains_saves_and_resumes():
         assert torch.equal(train(resumed, optimizer, batches(1), clipping(resumed)), expected)
 
 
-@replicas
+@threads
 def test_fsdp_has_the_gradients_however_it_is_wrapped():
     def inside(module, **options):
         return FSDP(fsdp.checkpoint_module(module), **options)
@@ -235,7 +231,7 @@ def test_fsdp_has_the_gradients_however_it_is_wrapped():
     assert_close(model.clip_grad_norm_(math.inf, math.inf).cpu(), norm)
 
 
-@replicas
+@threads
 def test_fsdp_with_two_calls_a_kept_graph_and_a_second_derivative():
     def differentiate(model, x):
         (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
@@ -267,7 +263,7 @@ def test_fsdp_accumulates_and_evaluates_with_a_program_for_each_batch():
         assert metrics.metric_data("ExecuteTime")[0] - runs == 6, is_training
 
 
-@replicas
+@threads
 def test_fsdp_computes_in_bfloat16():
     model = FSDP(Model(), compute_dtype=torch.bfloat16, fp32_reduce_scatter=True)
     assert model(own(batches()[0, 0])).dtype == model.shift.dtype == torch.bfloat16
@@ -277,7 +273,7 @@ def test_fsdp_computes_in_bfloat16():
     assert_close(whole(model), plain.state_dict(), atol=0)
 
 
-@replicas
+@threads
 def test_fsdp_initializes_a_meta_module_one_wrapper_at_a_time():
     def fill(module):
         value = 2 if isinstance(module, Block) else 3
@@ -302,8 +298,7 @@ def test_zero_trains_and_resumes():
     plain, model = Model(), Model().to("xla")
     optimizer, start = zero(model, max_norm=0.5), len(_engine.fingerprints())
     expected = train(plain, adam(plain), batches(), clipping(plain))
-    assert_close(found := train(model, optimizer, batches()), expected)
-    print("DIFF", (found - expected).abs().max(), expected[[0, -1]])
+    assert_close(train(model, optimizer, batches()), expected)
     assert len({tuple(it) for it in everyone(_engine.fingerprints()[start:])}) == 1
 
     weights, state = reloaded((model.state_dict(), optimizer.state_dict()))
@@ -325,11 +320,10 @@ def test_zero_holds_a_quarter_of_the_state():
     optimizer.step()
     optimizer.zero_grad(set_to_none=True)
     # Beside the model, it holds shards of the two moments and of the parameters.
-    print("ZERO", (bytes_used() - before - size) / (3 * size))
     assert 1 / 4 <= (bytes_used() - before - size) / (3 * size) < 1.02 / 4
 
 
-@replicas
+@threads
 def test_zero_keeps_master_weights_and_sums_gradients_in_float32():
     def make():
         weight = nn.Parameter(torch.ones(5, dtype=torch.bfloat16).to("xla"))
@@ -357,7 +351,7 @@ def test_zero_keeps_master_weights_and_sums_gradients_in_float32():
     assert (weight.tolist(), added.tolist()) == ([1 - 2**-8] * 5, [-(2**-10)] * 3)
 
 
-@replicas
+@threads
 def test_bucketized_collectives():
     rank, x = xr.global_ordinal(), torch.arange(4.0 * 3 * 8).view(4, 3, 8)
     stacks = [x, x[:, :1].int(), -x]
@@ -375,7 +369,7 @@ def test_bucketized_collectives():
         xm.reduce_scatter_bucketized("sum", inputs, 1, 0, 4)
 
 
-@replicas
+@threads
 def test_sync_batch_norm_and_distributed_mm():
     torch.manual_seed(0)
     x, seed = torch.randn(8, 3, 4, requires_grad=True), torch.randn(8, 3, 4)

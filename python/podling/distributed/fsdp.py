@@ -284,7 +284,11 @@ class XlaFullyShardedDataParallel(_Wrapper):
         for name, own in self.state_dict(keep_vars=True).items() if self._is_root else ():
             if (key := prefix + original_name(name)) in state_dict:
                 value = state_dict.pop(key)
-                fits = torch.is_tensor(own) and own in cutters and value.shape == own._orig_size
+                fits = (
+                    torch.is_tensor(own)
+                    and own in cutters
+                    and value.shape == vars(own)["_orig_size"]
+                )
                 state_dict[prefix + name] = cutters[own]._cut(value.detach()) if fits else value
         super()._load_from_state_dict(state_dict, prefix, *rest)
 

@@ -172,8 +172,8 @@ class Call:
         parts = [it.shard for it in self._parameters]
         if [it._version for it in parts] != self._versions:
             raise RuntimeError(
-                "XlaFullyShardedDataParallel: a parameter has been modified by an inplace operation "
-                "since the forward pass. Call backward() before the optimizer's step()."
+                "XlaFullyShardedDataParallel: a parameter has been modified by an inplace "
+                "operation since the forward pass. Call backward() before the optimizer's step()."
             )
         gathered = self.exchange.gather(parts, self.shapes, after)
         for whole, again in zip(self._wholes, gathered, strict=True):

@@ -27,7 +27,7 @@ def apply_backward_optimization_barrier(m: nn.Module) -> None:
     """The backward pass finishes the gradients of `m` before it goes on to the layers below."""
 
     def fence(module: nn.Module, grad_input: Any, _: Any) -> None:
-        gradients = [*grad_input, *(it.grad for it in module.parameters())]
+        gradients: list[Any] = [*grad_input, *(it.grad for it in module.parameters())]
         optimization_barrier_(list(filter(is_xla, gradients)))
 
     m.register_full_backward_hook(fence)
