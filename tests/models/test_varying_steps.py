@@ -121,7 +121,7 @@ def test_the_parts_update_weights_in_place_and_draw_the_same_numbers():
 @pytest.mark.parametrize("place", ["between", pytest.param("after", marks=pytest.mark.long)])
 def test_a_failed_part_leaves_what_the_cpu_leaves(place):
     def picked(losses, size):
-        rows = torch.tensor([0, 99 if size == 6 else 1])
+        rows = torch.tensor([99 if size == 6 else 1])  # other tests decide if two get a bucket
         return losses.topk(size).values[rows.to(losses.device)].mean()
 
     def train(device):
