@@ -68,7 +68,7 @@ test-all: test
 
 # It needs root, openssh-server and iproute2, for the hosts that it makes.
 test-pod: build
-	$(LONG) tests/launcher tests/job tests/cluster tests/cli/test_doctor_runs.py $(ARGS)
+	$(LONG) tests/launcher tests/job tests/cluster $(ARGS)
 
 test-storage: build
 	$(LONG) tests/data tests/checkpoints $(ARGS)
@@ -109,7 +109,7 @@ test-kernels: build
 	$(LONG) tests/kernels $(ARGS)
 
 test-diagnostics: build
-	$(LONG) tests/diagnostics tests/runtime tests/cli/test_fit*.py $(ARGS)
+	$(LONG) tests/diagnostics tests/runtime tests/cli $(ARGS)
 
 # In float64, so that a sum in another order does not count as wrong.
 test-spmd: build
