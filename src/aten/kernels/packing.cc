@@ -108,7 +108,7 @@ bool are_plain(at::TensorList tensors) {
 
 Packing::Packing(const at::Tensor& batch_sizes, int64_t steps, c10::Device device)
     : steps_(steps), count_(batch_sizes.sum().item<int64_t>()) {
-  const int64_t batch = batch_sizes[0].item<int64_t>();
+  const auto batch = batch_sizes[0].item<int64_t>();
   const at::Tensor is_real = at::arange(batch).lt(batch_sizes.unsqueeze(1));
   lengths_ = is_real.sum(0);
   const at::Tensor real = is_real.flatten().nonzero().squeeze(1);
@@ -129,7 +129,7 @@ bool Packing::suits(const at::Tensor& data, const at::Tensor& batch_sizes) {
 
 int64_t Packing::steps_of(const at::Tensor& data, const at::Tensor& batch_sizes) {
   constexpr uint64_t kFewest = 16;
-  const int64_t batch = batch_sizes[0].item<int64_t>();
+  const auto batch = batch_sizes[0].item<int64_t>();
   const int64_t held = capacity_of(data).value_or(is_on_host(data) ? 0 : data.size(0));
   if (held % batch == 0 && held / batch >= batch_sizes.size(0)) return held / batch;
   return static_cast<int64_t>(std::bit_ceil(std::max<uint64_t>(batch_sizes.size(0), kFewest)));
