@@ -103,7 +103,7 @@ test-schedulers: build $(VENV)/.schedulers
 
 test-compile: build
 	$(LONG) tests/compile tests/torch_xla_api tests/ops tests/models tests/eager tests/distributed \
-	  $(ARGS)
+	  tests/export $(ARGS)
 
 test-kernels: build
 	$(LONG) tests/kernels $(ARGS)

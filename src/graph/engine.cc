@@ -1,5 +1,6 @@
 #include "graph/engine.h"
 
+#include "graph/portable.h"
 #include "runtime/process.h"
 
 namespace podling::graph {
@@ -13,6 +14,7 @@ struct Engine {
   std::atomic<Mode> mode = Mode::kIndependent;
   std::unique_ptr<runtime::Client> client;
   std::array<hlo::Target, 3> targets;  // by mode
+  hlo::Target portable;
   std::vector<std::unique_ptr<Device>> devices;
 };
 Engine& engine = immortal<Engine>();
@@ -56,6 +58,7 @@ runtime::Client& client() {
 
 const hlo::Target& target() {
   start();
+  if (PortableTarget::innermost() != nullptr) return engine.portable;
   return engine.targets[static_cast<size_t>(engine.mode.load(std::memory_order_relaxed))];
 }
 

@@ -1,7 +1,9 @@
-// The bindings for targets, and for the functions that JAX lowers for them.
+// The bindings for targets, for the functions that JAX lowers for them, and for export.
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "aten/dispatch/export.h"
 #include "aten/tensor/constants.h"
 #include "backends/tpu/library.h"
 #include "graph/engine.h"
@@ -49,6 +51,7 @@ void bind_kernels(py::module_& module) {
       .def_readonly("interpreted", &hlo::Target::interpreted);
   module.def("target", [] { return graph::target(); }, ReleaseGil());
   module.def("define_function", define_function);
+  module.def("export_function", aten::export_function, ReleaseGil());
   module.def("set_kernel_library", set_kernel_library);
   module.def("slopes", aten::slopes, ReleaseGil());
 }

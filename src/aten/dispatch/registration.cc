@@ -58,6 +58,7 @@ TORCH_LIBRARY_FRAGMENT(podling, library) {
   library.def("collective_permute(Tensor x, int[][] pairs) -> Tensor");
   library.def("optimization_barrier(Tensor[] xs) -> Tensor[]");
   library.def("call(Tensor[] operands, int function) -> Tensor[]");
+  library.def("custom_call(Tensor[] operands, str target, str config, Tensor[] like) -> Tensor[]");
   library.def("to_local(Tensor x, int[] shape, int[] partitions, int[][] axes) -> Tensor");
   library.def("to_global(Tensor x, int[] shape, int[] partitions, int[][] axes) -> Tensor");
   library.def("pad_rows(Tensor x, int dim, Scalar count, int capacity, Scalar? fill) -> Tensor");

@@ -1,4 +1,5 @@
-// The ops behind the JAX bridge and manual sharding. aten/dispatch/registration.cc declares them.
+// The ops behind the JAX bridge, export and manual sharding. aten/dispatch/registration.cc declares
+// them.
 #include "hlo/ops/call.h"
 #include "hlo/ops/sharding.h"
 #include "ops/core/lowering.h"
@@ -8,6 +9,10 @@ namespace {
 
 LOWER("call", kWithoutMeta)(Values operands, int64_t function) {
   return call(defined_function(function), operands);
+};
+
+LOWER("custom_call", kWithoutMeta)(Values xs, std::string target, std::string config, Values like) {
+  return custom_call({.target = target, .config = config}, xs, types_of(like));
 };
 
 bool is_one_device(const Ints& partitions) { return partitions.size() == 1; }

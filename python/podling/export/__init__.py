@@ -1,0 +1,1 @@
+"""Turns an ExportedProgram into portable StableHLO, which can be called, saved and loaded."""

@@ -1,0 +1,110 @@
+"""Between MLIR's text and StableHLO's portable artifacts, with the MLIR of jaxlib."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from podling.compile.jax import importing
+from podling.export.bundle import StableHLOFunc, VariableSignature
+
+# The oldest that has every op of the lowerings, so that the most readers open it.
+VERSION = "1.4.0"
+
+# torch-xla writes these for ops that XLA has and StableHLO lacks.
+_BUILT_IN_CALLS = {"mhlo.erf", "mhlo.tan", "mhlo.topk"}
+_ELEMENTS = {
+    "bool": "i1",
+    **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"f{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "bf16",
+    "float8_e4m3fn": "f8E4M3FN",
+    "float8_e5m2": "f8E5M2",
+    "complex64": "complex<f32>",
+    "complex128": "complex<f64>",
+}
+
+
+def require_jax() -> None:
+    importing.require("torch_xla.stablehlo")
+
+
+@contextlib.contextmanager
+def _context() -> Iterator[Any]:
+    require_jax()
+    from jax._src.interpreters import mlir
+    from jaxlib.mlir import ir
+
+    with mlir.make_ir_context():
+        yield ir
+
+
+def _deserialize(bytecode: bytes) -> Any:
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import stablehlo
+
+    try:
+        return stablehlo.deserialize_portable_artifact(ir.Context.current, bytecode)
+    except ValueError:
+        raise ValueError(
+            f"its bytecode is damaged, or is newer than StableHLO {stablehlo.get_current_version()}"
+        ) from None
+
+
+def serialize(text: str, names: Sequence[str]) -> bytes:
+    """Each argument gets its name, and each op of CHLO becomes a composite."""
+    with _context() as ir:
+        from jax.extend.mlir import serialize_portable_artifact
+
+        module = ir.Module.parse(text)
+        ir.SymbolTable(module.operation)["main"].arg_attrs = [
+            ir.DictAttr.get({"jax.arg_info": ir.StringAttr.get(name)}) for name in names
+        ]
+        return bytes(serialize_portable_artifact(module, VERSION))
+
+
+def to_text(bytecode: bytes, with_locations: bool) -> str:
+    with _context():
+        return str(_deserialize(bytecode).operation.get_asm(enable_debug_info=with_locations))
+
+
+def _type(signature: VariableSignature) -> str:
+    return f"tensor<{'x'.join([*map(str, signature.shape), _ELEMENTS[signature.dtype]])}>"
+
+
+def _checked_module(function: StableHLOFunc) -> Any:
+    from jaxlib.mlir import ir
+
+    meta = function.meta
+    if any(it.dynamic_dims for it in meta.input_signature):
+        raise ValueError("it has dynamic dimensions, and Podling runs only fixed shapes")
+    module = _deserialize(function.bytecode)
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    for types, signatures in (
+        (main.type.inputs, meta.input_signature),
+        (main.type.results, meta.output_signature),
+    ):
+        if list(map(str, types)) != list(map(_type, signatures)):
+            raise ValueError("its signatures are not those of its bytecode")
+    return module
+
+
+def check(function: StableHLOFunc) -> None:
+    with _context():
+        _checked_module(function)
+
+
+def link(function: StableHLOFunc) -> int:
+    """A handle for `torch.ops.podling.call`."""
+    with _context():
+        from podling.compile.jax import exporting, linking
+
+        module = _checked_module(function)
+        # A file must not choose native code of this process to run.
+        if calls := sorted(linking.custom_calls(module) - _BUILT_IN_CALLS):
+            raise RuntimeError(
+                f"The export has the custom calls {calls}, which Podling does not serve. "
+                "Run it in a runtime that does."
+            )
+        results = linking.result_types(module)
+        return exporting.Function(*linking.private_functions(module), results).define()
