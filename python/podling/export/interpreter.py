@@ -27,6 +27,7 @@ _OF_NUMBERS: dict[Any, Callable[..., torch.Tensor]] = {
     aten.full.default: lambda size, number, **_: number.expand(size),
     aten.full_like.default: lambda x, number, **_: number.expand(x.shape),
 }
+_PLACEMENT = {"device": torch.device("xla"), "pin_memory": False}
 _REASONS = {
     "its decomposition reads a value": (
         "it needs a tensor's value on the host, for a size or a decision. Use torch.where or "
@@ -147,8 +148,9 @@ class Interpreter(torch.fx.Interpreter):
 
     def _call(self, node: Node, /, *args: Any, **kwargs: Any) -> Any:
         op: Any = node.target
-        if "pin_memory" in kwargs:
-            kwargs["pin_memory"] = False
+        if getattr(op, "namespace", None) == "aten":
+            keywords = {it.name for it in op._schema.arguments if it.kwarg_only}
+            kwargs |= {name: it for name, it in _PLACEMENT.items() if name in keywords}
         if op in (aten._local_scalar_dense.default, aten.item.default):
             x = args[0].reshape(())
             wide = torch.float32 if x.is_floating_point() else torch.int64
