@@ -53,8 +53,8 @@ def _parse(kind: Any, value: Any) -> Any:
     if origin in (list, tuple):
         kinds = parts * len(_parse(list, value)) if origin is list else parts
         return origin(_parse(*it) for it in zip(kinds, value, strict=True))
-    if dataclasses.is_dataclass(kind):
-        return kind(**{name: _parse(it, value[name]) for name, it in _hints(kind).items()})  # type: ignore[operator]
+    if hasattr(kind, "__dataclass_fields__"):
+        return kind(**{name: _parse(it, value[name]) for name, it in _hints(kind).items()})
     if kind is VariableType:
         return VariableType(value)
     if kind is not Any and type(value) is not kind:

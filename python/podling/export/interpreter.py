@@ -47,7 +47,8 @@ class ExportError(RuntimeError):
 def _explain(node: Node, error: Exception) -> ExportError:
     reason = str(error).strip().partition("\n")[0].rstrip(".")
     reason = next((new for old, new in _REASONS.items() if old in reason), reason)
-    name = node.target if hasattr(node.target, "namespace") else node.target.__name__  # type: ignore[union-attr]
+    op: Any = node.target
+    name = op if hasattr(op, "namespace") else op.__name__
     path = [it for it, _ in node.meta.get("nn_module_stack", {}).values()][-1:]
     place = f" in the module {path[0]!r}" if any(path) else ""
     trace = f"\nThe model calls it here:\n{node.stack_trace}" if node.stack_trace else ""
@@ -94,7 +95,7 @@ def _with_tensors(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def _require_same_layout(x: torch.Tensor, traced: torch.Tensor) -> None:
+def _require_same_layout(x: Any, traced: Any) -> None:
     pairs = [it[1:] for it in zip(x.shape, x.stride(), traced.stride(), strict=True) if it[0] > 1]
     pairs.append((x.storage_offset(), traced.storage_offset()))
     if any(isinstance(theirs, int) and ours != theirs for ours, theirs in pairs):
@@ -105,7 +106,7 @@ def _require_same_layout(x: torch.Tensor, traced: torch.Tensor) -> None:
 
 def _live_nodes(graph: torch.fx.Graph) -> set[Node]:
     """Those that the results need. Assertions are among the others."""
-    live = set()
+    live: set[Node] = set()
     for node in reversed(graph.nodes):
         if node.op in ("output", "placeholder") or not live.isdisjoint(node.users):
             live.add(node)

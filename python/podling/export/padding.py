@@ -30,9 +30,8 @@ class Rows(NamedTuple):
 
 
 def _unknown_sizes(value: Any) -> list[tuple[int, Any]]:
-    if not isinstance(value, torch.Tensor):
-        return []
-    sizes = [(i, it.node.expr) for i, it in enumerate(value.shape) if isinstance(it, torch.SymInt)]
+    shape: Any = value.shape if isinstance(value, torch.Tensor) else ()
+    sizes = [(i, it.node.expr) for i, it in enumerate(shape) if isinstance(it, torch.SymInt)]
     return [(dim, size) for dim, size in sizes if free_unbacked_symbols(size)]
 
 
@@ -80,12 +79,12 @@ class Padding:
         _require(op is not None)
         if op in (aten.nonzero, aten.masked_select) or self._has_mask(node):
             return self._select(node, op, *args)
-        first = node.args[0].meta["val"] if isinstance(node.args[0], Node) else None
+        first: Any = node.args[0].meta["val"] if isinstance(node.args[0], Node) else None
         padded = self.find(first)
         if op is aten.sym_size and padded:
             return padded[1].real if args[1] % first.dim() == padded[0] else call(*args)
         if op in (aten.view, aten.expand) and padded:
-            return self._resize(node, op, *args[:2], *padded)
+            return self._resize(node, op, args[0], args[1], *padded)
 
         names = (it.name for it in target._schema.arguments)
         dims = (dict(zip(names, args, strict=False)) | kwargs).get("dim")
