@@ -113,6 +113,7 @@ def test_reasons(function, message):
     [
         lambda x: x.nonzero(),
         lambda x: torch.where(x > 0),
+        lambda x: (x[x <= x.median()].max(), x[x >= x.median()].amin()),
         lambda x: (x[x > 0] * 2, x.masked_select(x[0] < 0), x[:, x[0] > 0].t()),
         lambda x: F.linear(x[x[:, 0] > 0], x).softmax(-1).reshape(-1, 2, 2),
         lambda x: (x[x > 0].log().sum(), x[x > 0].mean(), x[x < 0].prod(), (x[x > 0] > 1).any()),
@@ -156,6 +157,13 @@ def test_random_numbers_follow_the_seed(tmp_path):
     assert set(first[1].tolist()) == {0, 2}
     module.save(tmp_path)
     assert 0.45 < run_in_jax(tmp_path)[2].mean() < 0.55
+
+
+@long
+def test_one_example_for_two_arguments_is_warned_of():
+    x = torch.ones(2)
+    with pytest.warns(UserWarning, match="one tensor for several arguments"):
+        export(torch.sub, x, x)
 
 
 @long

@@ -166,7 +166,9 @@ def _check(function: StableHLOFunc) -> None:
 def _read_function(folder: str, stem: str, manifest: dict[str, Any]) -> StableHLOFunc:
     with _reading(folder, f"{stem}.meta") as content:
         meta = _parse(StableHLOFunctionMeta, json.loads(content))
-        digest, convention = manifest[meta.name] if manifest else (None, Convention())
+        if manifest and meta.name not in manifest:
+            raise ValueError(f"{_MANIFEST} has no function {meta.name!r}")
+        digest, convention = manifest.get(meta.name, (None, Convention()))
     with _reading(folder, f"{stem}.bytecode") as content:
         if digest not in (None, hashlib.sha256(content).hexdigest()):
             raise ValueError(f"its SHA-256 is not the one in {_MANIFEST}")

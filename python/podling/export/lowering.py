@@ -1,5 +1,6 @@
 """From an ExportedProgram to a bundle. Its graph is recorded for no platform, and nothing runs."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
 
 from podling import _engine
 from podling.export import bytecode, padding, trees
@@ -169,6 +171,13 @@ def lower(program: ExportedProgram, options: StableHLOExportOptions) -> StableHL
         raise TypeError(
             f"Expected an ExportedProgram, but got a {type(program).__name__}. "
             "Make one with torch.export.export(model, args)."
+        )
+    examples = [id(it) for it in tree_leaves(program.example_inputs) if torch.is_tensor(it)]
+    if len(set(examples)) < len(examples):
+        warnings.warn(
+            "torch.export was given one tensor for several arguments, so the program may read only "
+            "one of them. If they can differ, export with a separate example for each.",
+            stacklevel=3,
         )
     bytecode.require_jax()
     return _Lowering(_functional(program), options).bundle()

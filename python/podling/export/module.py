@@ -26,8 +26,8 @@ _XLA = torch._C.DispatchKeySet(torch._C.DispatchKey.XLA)
 
 
 def _require(name: str, value: Any, expected: VariableSignature) -> None:
-    if signature_of(value) != expected:
-        found = signature_of(value) if hasattr(value, "shape") else f"{value!r:.60}"
+    found = signature_of(value) if hasattr(value, "shape") else f"{value!r:.60}"
+    if found != expected:
         raise ValueError(
             f"{name} is {found}, but the export takes {expected}. Convert or pad it, or export "
             "again with such an example."

@@ -22,6 +22,7 @@ _ROW_WISE = {
     *(aten.max, aten.min, aten.argmax, aten.argmin),
 }
 _REDUCTIONS = {aten.sum, aten.mean, aten.prod, aten.any, aten.amax, aten.amin}
+_OF_ALL = {aten.max.default: aten.amax.default, aten.min.default: aten.amin.default}
 
 
 class Rows(NamedTuple):
@@ -74,7 +75,7 @@ class Padding:
 
     def run(self, node: Node, args: Any, kwargs: Any, call: Callable[..., Any]) -> Any:
         """`call(*args, **kwargs)` runs the node's op as if nothing were padded."""
-        target: Any = node.target
+        target: Any = _OF_ALL.get(node.target, node.target)
         op = getattr(target, "overloadpacket", None)
         _require(op is not None)
         if op in (aten.nonzero, aten.masked_select) or self._has_mask(node):
