@@ -22,7 +22,7 @@ _ROW_WISE = {
     *(aten.max, aten.min, aten.argmax, aten.argmin),
 }
 _REDUCTIONS = {aten.sum, aten.mean, aten.prod, aten.any, aten.amax, aten.amin}
-_OF_ALL = {aten.max.default: aten.amax.default, aten.min.default: aten.amin.default}
+_OF_ALL: dict[Any, Any] = {aten.max.default: aten.amax.default, aten.min.default: aten.amin.default}
 
 
 class Rows(NamedTuple):
