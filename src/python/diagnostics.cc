@@ -135,7 +135,7 @@ void bind_trace(py::module_& module) {
   static std::atomic<int64_t> ops_to_locate = 0;
   static constexpr auto kOthers = static_cast<uint8_t>(~graph::kStacksOfOps);
   graph::hooks.locate = [] {
-    if (ops_to_locate > 0 && --ops_to_locate == 0) graph::noting &= kOthers;
+    if (ops_to_locate > 0 && ops_to_locate.fetch_sub(1) == 1) graph::noting &= kOthers;
     return stacks.current();
   };
   module.def("locate_next_ops", [](int64_t count) {
