@@ -2,6 +2,7 @@
 
 #include "graph/hooks.h"
 #include "graph/metrics.h"
+#include "graph/negotiation/negotiator.h"
 
 namespace podling::graph {
 namespace {
@@ -18,7 +19,10 @@ Device::Device(runtime::Client& client, int index, Mode mode)
     : client_(client),
       index_(index),
       group_(std::make_shared<DeviceGroup>(client, index, mode)),
-      executor_(index) {}
+      executor_(index),
+      negotiator_(std::make_unique<Negotiator>(*this)) {}
+
+Device::~Device() = default;
 
 void Device::set_mode(Mode mode) {
   sync();
@@ -35,19 +39,20 @@ DeviceGroupPtr Device::group() {
 Device::Recording Device::record(const Role& role) {
   const Origin origin = noting.load(std::memory_order_relaxed) != 0 ? origin_of_op() : Origin();
   Recording recording = lock();
-  const uint64_t epoch = tape_.epoch();
+  const uint64_t epoch = tape_.first_epoch();
   const auto boundary =
       region_ || tape_.in_segment() ? std::nullopt : boundaries_.before(role, epoch);
   if (boundary || (tape_.full() && !(region_ && region_->whole))) {
     if (!boundary || boundary->needs_cut) {
-      cut({std::move(recording.lock), tape_}, boundary ? boundary->cause : "full",
-          boundary && boundary->keeps_pins);
+      cut({std::move(recording.lock), tape_}, boundary ? Cut{boundary->cause, boundary->keeps_pins}
+                                                       : Cut{.cause = "full", .is_shared = false});
     } else {
+      negotiator_->note_cut(/*is_shared=*/true);
       recording.lock.unlock();
     }
     if (boundary && hooks.on_round) hooks.on_round();
     recording.lock = std::unique_lock(mutex_);
-    boundaries_.carry_over(epoch, tape_.epoch());
+    boundaries_.carry_over(epoch, tape_.first_epoch());
   }
   tape_.set_origin(origin);
   if (role.pass == Role::kForward) tape_.note_differentiated();
@@ -57,7 +62,7 @@ Device::Recording Device::record(const Role& role) {
 
 void Device::set_region(std::optional<Region> region) {
   const Recording recording = lock();
-  if (region_ && region_->whole) whole_epoch = tape_.epoch();
+  if (region_ && region_->whole) whole_epoch = tape_.first_epoch();
   region_ = std::move(region);
 }
 
@@ -86,31 +91,41 @@ void Device::end_optimizer_step() {
   const Recording recording = lock();
   reads_cut_ = false;
   tape_.pin_live_values();
-  boundaries_.end_optimizer_step(tape_.empty() ? 0 : tape_.epoch());
+  boundaries_.end_optimizer_step(tape_.empty() ? 0 : tape_.first_epoch());
 }
 
 Position Device::position() {
   const Recording recording = lock();
-  return {tape_.epoch(), tape_.size()};
+  return {tape_.first_epoch(), tape_.position()};
 }
 
 uint64_t Device::first_open_epoch() {
   const Recording recording = lock();
-  return executor_.failures().first_open_epoch().value_or(tape_.epoch());
+  return executor_.failures().first_open_epoch().value_or(tape_.first_epoch());
+}
+
+// After an optimizer's step, all replicas cut before their next collective.
+Device::Cut Device::flushing(const char* cause) const {
+  const bool ends_round =
+      group_->mode() == Mode::kReplicas && boundaries_.follows_optimizer_step(tape_.first_epoch());
+  return {.cause = cause, .keeps_pins = ends_round, .is_shared = ends_round};
 }
 
 // The other replicas' round goes on, and this one's next tape must end where theirs does.
 void Device::flush(Recording recording, const char* cause) {
-  const uint64_t epoch = tape_.epoch();
+  const uint64_t epoch = tape_.first_epoch();
   const bool is_replica = group_->mode() == Mode::kReplicas;
-  cut(std::move(recording), cause, is_replica && boundaries_.follows_optimizer_step(epoch));
+  cut(std::move(recording), flushing(cause));
   if (!is_replica) return;
   const Recording next = lock();
-  boundaries_.carry_over(epoch, tape_.epoch());
+  boundaries_.carry_over(epoch, tape_.first_epoch());
 }
 
 std::optional<Step> Device::take(bool keep_pins) {
-  Step step = tape_.take(keep_pins, group_->large_logits_count());
+  return prepare(tape_.take(keep_pins, group_->large_logits_count()));
+}
+
+std::optional<Step> Device::prepare(Step step) {
   step.group = group_;
   peeked_.clear();
   // Only a partitioned program can split a result.
@@ -121,14 +136,17 @@ std::optional<Step> Device::take(bool keep_pins) {
   return step;
 }
 
-void Device::cut(Recording recording, const char* cause, bool keep_pins) {
+void Device::cut(Recording recording, Cut cut) {
   require_cuttable();
-  if (std::optional<Step> step = take(keep_pins)) {
-    if (region_) digest_ = HashWords()(std::array{digest_, HashWords()(step->code)});
-    return raise_failure(start(std::move(recording), std::move(*step), cause));
+  auto [waited_for, is_done] = negotiator_->run_collectives(recording, cut);
+  std::optional<Started> started;
+  if (!is_done) {
+    if (cut.is_shared || !tape_.empty()) negotiator_->note_cut(cut.is_shared);
+    if (std::optional<Step> step = take(cut.keeps_pins))
+      started = start(std::move(*step), cut.cause);
   }
   recording.lock.unlock();
-  raise_failure(0);
+  raise_failure(started ? await(*started) : waited_for);
 }
 
 void Device::raise_failure(uint64_t last_step, bool anyones) {
@@ -136,7 +154,9 @@ void Device::raise_failure(uint64_t last_step, bool anyones) {
   if (failures.review(client_, last_step, anyones)) {
     // What has been recorded since would not have been, had the op itself raised.
     Recording recording = lock();
-    if (std::optional<Step> step = take(boundaries_.follows_optimizer_step(tape_.epoch()))) {
+    const bool keeps_pins = boundaries_.follows_optimizer_step(tape_.first_epoch());
+    negotiator_->run_collectives(recording, {"failure", keeps_pins});
+    if (std::optional<Step> step = take(keeps_pins)) {
       executor_.submit(std::move(*step), "failure", /*may_split=*/false);
     }
     boundaries_.reset();
@@ -148,13 +168,16 @@ void Device::raise_failure(uint64_t last_step, bool anyones) {
   failures.raise(anyones);
 }
 
-uint64_t Device::start(Recording recording, Step step, const char* cause) {
+Device::Started Device::start(Step step, const char* cause) {
+  if (region_ && !step.is_peek) digest_ = HashWords()(std::array{digest_, HashWords()(step.code)});
   const auto op_count = std::ssize(step.ops);
   const bool may_split = step.epoch != whole_epoch;
-  const std::vector<Executor::Submitted> parts =
-      executor_.submit(std::move(step), cause, may_split);
-  const std::string region = region_ ? region_->name : "";
-  recording.lock.unlock();
+  return {executor_.submit(std::move(step), cause, may_split), cause, op_count,
+          region_ ? region_->name : ""};
+}
+
+uint64_t Device::await(const Started& started) {
+  const auto& [parts, cause, op_count, region] = started;
   const Span span("cut", cause, op_count);
   uint64_t waited_for = 0;
   for (const Executor::Submitted& part : parts) {
@@ -180,7 +203,7 @@ void Device::sync() {
   Recording recording = lock();
   reads_cut_ = false;
   boundaries_.reset();
-  cut(std::move(recording), "sync");
+  cut(std::move(recording), {"sync"});
 }
 
 void Device::wait() {
@@ -191,9 +214,9 @@ void Device::wait() {
 }
 
 void Device::finish() {
-  if (Recording recording = lock(); tape_.has_checks()) {
+  if (Recording recording = lock(); tape_.has_checks() || negotiator_->is_needed()) {
     region_.reset();
-    cut(std::move(recording), "exit", boundaries_.follows_optimizer_step(tape_.epoch()));
+    cut(std::move(recording), {"exit", boundaries_.follows_optimizer_step(tape_.first_epoch())});
   }
   wait();
   raise_failure(0, /*anyones=*/true);
@@ -209,16 +232,15 @@ DataPtr Device::peek(Recording& recording, Ref slot) {
   if (group_->mode() != Mode::kReplicas) return nullptr;
   if (const auto known = peeked_.find(slot); known != peeked_.end()) return known->second;
   reads_cut_ = !tape_.communicates() && (reads_cut_ || peeked_.size() >= kMostPeeks);
-  // After an optimizer's step, all replicas cut before their next collective.
-  if (reads_cut_ || (tape_.communicates() && boundaries_.follows_optimizer_step(tape_.epoch()))) {
-    return nullptr;
-  }
+  if (reads_cut_ || (tape_.communicates() && flushing("read").is_shared)) return nullptr;
   Step step = tape_.ancestors(slot);
   step.group = group_;
   if (step.communicates) return nullptr;
   require_cuttable();
   DataPtr data = peeked_[slot] = step.outputs[0].data;
-  start({std::move(recording.lock), tape_}, std::move(step), "peek");
+  const Started started = start(std::move(step), "peek");
+  recording.lock.unlock();
+  await(started);
   return data;
 }
 
@@ -228,6 +250,11 @@ DataPtr Device::compute(const ValuePtr& value) {
     hlo::require(value->epoch == tape_.epoch(), "a tensor is pending on another tape");
     value->wanted = true;
     data = peek(recording, value->ref);
+    if (!data && negotiator_->is_needed()) {
+      require_cuttable();
+      negotiator_->run_collectives(recording, flushing("read"));
+      data = value->data ? value->data : peek(recording, value->ref);
+    }
     if (!data) flush(std::move(recording), "read");
   }
   if (!data) data = this->data(*value);

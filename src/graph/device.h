@@ -9,6 +9,8 @@ namespace podling::graph {
 // While set, each op runs as soon as it has been recorded.
 inline std::atomic<bool> eager = false;
 
+class Negotiator;
+
 // One device's tape, and the rules for when it is cut. Thread-safe.
 class Device {
  public:
@@ -19,6 +21,9 @@ class Device {
   };
 
   Device(runtime::Client& client, int index, Mode mode);
+  ~Device();
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
 
   // Finishes all work first.
   void set_mode(Mode mode);
@@ -61,18 +66,39 @@ class Device {
   DataPtr compute(const ValuePtr& value);
   runtime::HostArray read(const ValuePtr& value);
   DeviceStatus status(uint64_t known = 0) { return executor_.progress().status(known); }
+  Negotiator& negotiator() { return *negotiator_; }
 
  private:
-  // These three release the lock. The last returns the step that it has waited for.
+  friend class Negotiator;
+
+  struct Cut {
+    const char* cause;
+    bool keeps_pins = false;
+    // Whether the other replicas make it too. A read may be this one's alone.
+    bool is_shared = true;
+  };
+
+  struct Started {
+    std::vector<Executor::Submitted> parts;
+    const char* cause;
+    int64_t op_count;
+    std::string region;
+  };
+
+  // These two release the lock.
   void flush(Recording recording, const char* cause);
-  void cut(Recording recording, const char* cause, bool keep_pins = false);
-  uint64_t start(Recording recording, Step step, const char* cause);
+  void cut(Recording recording, Cut cut);
+  Cut flushing(const char* cause) const;
+  Started start(Step step, const char* cause);
+  // Without the lock. Returns the step that it has waited for.
+  uint64_t await(const Started& started);
   // Among replicas: runs only what the slot needs. If a cut must do instead, it returns null and
   // keeps the lock.
   DataPtr peek(Recording& recording, Ref slot);
   void require_cuttable() const;
   // Empties the tape. Nothing if no program need run.
   std::optional<Step> take(bool keep_pins);
+  std::optional<Step> prepare(Step step);
   void raise_failure(uint64_t last_step, bool anyones = false);
 
   runtime::Client& client_;
@@ -87,6 +113,7 @@ class Device {
   bool reads_cut_ = false;
   Boundaries boundaries_;
   Executor executor_;
+  std::unique_ptr<Negotiator> negotiator_;
 };
 
 }  // namespace podling::graph

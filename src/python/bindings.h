@@ -12,6 +12,7 @@ using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_diagnostics(py::module_& module);
 void bind_kernels(py::module_& module);
+void bind_negotiation(py::module_& module);
 void bind_steps(py::module_& module);
 void bind_parallel(py::module_& module);
 void bind_replay(py::module_& module);

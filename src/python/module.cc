@@ -145,6 +145,7 @@ PYBIND11_MODULE(_engine, module) {
   podling::bind_setup(module);
   podling::bind_devices(module);
   podling::bind_tensors(module);
+  podling::bind_negotiation(module);
   podling::bind_steps(module);
   podling::bind_parallel(module);
   podling::bind_kernels(module);

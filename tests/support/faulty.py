@@ -29,6 +29,10 @@ def work(_ordinal=0):
                 return
             if fault == "skip":
                 xm.rendezvous("elsewhere")
+            if fault == "send" or (sys.argv[1] == "shapes" and xr.host_index() == 0):
+                xm.send(x, 0)
+            if fault == "shapes":
+                xm.recv(x[:3], 0)
             if fault == "raise":
                 raise ValueError("the real cause")
             if fault == "exit":
@@ -40,6 +44,8 @@ def work(_ordinal=0):
                     ctypes.PyDLL(None).sleep(1)
         total = xm.all_reduce("sum", x).sum().item()  # common
     print("total", total)
+    if fault == "unheard":
+        xm.send(x, 0)
 
 
 if __name__ == "__main__":

@@ -60,6 +60,16 @@ def _update_engine() -> None:
     _engine.set_region(entry.name if entry else None, bool(entry and entry.full_graph))
 
 
+@contextmanager
+def allowing_reads() -> Iterator[None]:
+    """For what a library does once, to set itself up, in a step that may have `full_graph`."""
+    _engine.set_region(None, False)
+    try:
+        yield
+    finally:
+        _update_engine()
+
+
 def _sync() -> None:
     _engine.sync()
     if digest := _engine.graph_digest():

@@ -38,7 +38,7 @@ def _require_count(op: str, name: str, count: int, groups: list[list[int]]) -> N
         raise ValueError(f"{op}: {name} is {count}, but a group has {len(groups[0])} replicas.")
 
 
-def _update(
+def update(
     tensors: Sequence[torch.Tensor], exchange: Callable[[list[torch.Tensor]], list[torch.Tensor]]
 ) -> None:
     """One collective for each dtype, written back in place."""
@@ -137,7 +137,7 @@ def all_reduce(
     arguments = reduce_type, None if scale == 1 else scale, _groups("all_reduce", groups, False)
     if isinstance(inputs, torch.Tensor):
         return _AllReduce.apply(inputs, *arguments)
-    _update(inputs, lambda alike: _ops.all_reduce(alike, *arguments))
+    update(inputs, lambda alike: _ops.all_reduce(alike, *arguments))
     return inputs
 
 
@@ -221,13 +221,6 @@ def collective_permute(value: torch.Tensor, pairs: Sequence[Sequence[int]]) -> A
     return value.clone() if count == 1 else _Permute.apply(value, listed)
 
 
-def broadcast(tensors: Sequence[torch.Tensor], roots: Sequence[int], groups: Groups) -> None:
-    """In place, from the one root in each group."""
-    require_xla("collective_broadcast", *tensors)
-    listed = _groups("collective_broadcast", groups, False)
-    _update(tensors, lambda alike: _ops.broadcast(alike, roots, listed))
-
-
 def collective_broadcast(
     tensors: Sequence[torch.Tensor],
     root_ordinal: int = 0,
@@ -241,7 +234,9 @@ def collective_broadcast(
         raise ValueError(
             f"collective_broadcast: the root {root_ordinal} has no place in each of {listed}."
         )
-    broadcast(tensors, [group[places[0]] for group in listed], listed)
+    require_xla("collective_broadcast", *tensors)
+    roots = [group[places[0]] for group in listed]
+    update(tensors, lambda alike: _ops.broadcast(alike, roots, listed))
 
 
 def broadcast_master_param(model: torch.nn.Module) -> None:

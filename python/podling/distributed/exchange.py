@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from podling import _engine
 from podling.distributed import batches
 from podling.job import job, signing, unpickling, watchdog
 from podling.runtime import ranks, steps
@@ -47,6 +48,7 @@ def gather(tag: str, payload: bytes = b"", members: Sequence[int] = ()) -> list[
 def finish() -> None:
     """Wait until all have finished. Those that wait for this one at a rendezvous raise."""
     everyone = range(job.current().place().count)
+    _engine.leave_replicas(_engine.current_device())
     with watchdog.waiting(None):
         while set(job.current().all_gather(_FINISHED, everyone)) != {_FINISHED}:
             pass

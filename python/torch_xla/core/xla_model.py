@@ -10,7 +10,7 @@ import torch
 from podling import _engine
 from podling.checkpoint import torch_save
 from podling.compile import rematerialization
-from podling.distributed import batches, collectives, exchange, shards
+from podling.distributed import batches, collectives, exchange, shards, transfers
 from podling.runtime import devices, memory, plugins, ranks, rng, steps, tpu_info
 from podling.runtime.devices import index_of, real_devices
 
@@ -43,6 +43,8 @@ collective_broadcast = collectives.collective_broadcast
 collective_permute = collectives.collective_permute
 reduce_gradients = collectives.reduce_gradients
 reduce_scatter = collectives.reduce_scatter
+send = transfers.send
+recv = transfers.recv
 _fetch_gradients = collectives.gradients_of
 _maybe_convert_to_cpu = batches.to_cpu
 

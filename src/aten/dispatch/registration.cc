@@ -50,11 +50,18 @@ std::optional<CppFunction> kernel_for(const c10::OperatorHandle& op) {
 }
 
 TORCH_LIBRARY_FRAGMENT(podling, library) {
-  library.def("all_reduce(Tensor[] xs, str op, Scalar? scale, int[][] groups) -> Tensor[]");
-  library.def("broadcast(Tensor[] xs, int[] roots, int[][] groups) -> Tensor[]");
-  library.def("all_gather(Tensor x, int dim, int[][] groups) -> Tensor");
-  library.def("reduce_scatter(Tensor x, str op, Scalar? scale, int dim, int[][] groups) -> Tensor");
-  library.def("all_to_all(Tensor x, int split_dim, int concat_dim, int[][] groups) -> Tensor");
+  library.def(
+      "all_reduce(Tensor[] xs, str op, Scalar? scale, int[][] groups, bool independent=False) -> "
+      "Tensor[]");
+  library.def(
+      "broadcast(Tensor[] xs, int[] roots, int[][] groups, bool independent=False) -> Tensor[]");
+  library.def("all_gather(Tensor x, int dim, int[][] groups, bool independent=False) -> Tensor");
+  library.def(
+      "reduce_scatter(Tensor x, str op, Scalar? scale, int dim, int[][] groups, bool "
+      "independent=False) -> Tensor");
+  library.def(
+      "all_to_all(Tensor x, int split_dim, int concat_dim, int[][] groups, bool independent=False) "
+      "-> Tensor");
   library.def("collective_permute(Tensor x, int[][] pairs) -> Tensor");
   library.def("optimization_barrier(Tensor[] xs) -> Tensor[]");
   library.def("call(Tensor[] operands, int function) -> Tensor[]");

@@ -73,6 +73,16 @@ bool DeviceGroup::depends_on_others(bool communicates) const {
   return communicates || (partitioned_ && devices_.size() < client_->global_devices().size());
 }
 
+DeviceGroupPtr DeviceGroup::among(hlo::Ints replicas) const {
+  const auto group = std::make_shared<DeviceGroup>(*this);
+  group->subgroup_ = std::move(replicas);
+  return group;
+}
+
+int64_t DeviceGroup::replica_count() const {
+  return subgroup_.empty() ? std::ssize(client_->global_devices()) : std::ssize(subgroup_);
+}
+
 std::shared_ptr<const runtime::Executable> DeviceGroup::compile(const std::string& module,
                                                                 const hlo::Signature& signature,
                                                                 bool communicates) const {
@@ -83,14 +93,17 @@ std::shared_ptr<const runtime::Executable> DeviceGroup::compile(const std::strin
       signature};
   if (communicates || partitioned_) {
     options.device_ids.clear();
-    for (const auto& info : client_->global_devices()) options.device_ids.push_back(info.id);
+    for (int64_t i = 0; i < replica_count(); ++i) {
+      options.device_ids.push_back(
+          client_->global_devices()[subgroup_.empty() ? i : subgroup_[i]].id);
+    }
   }
   if (!communicates || client_->local_devices().size() == 1) {
     return load_or_compile(*client_, module, options);
   }
 
   // Within a process, XLA lets only the replicas of one executable meet.
-  using Key = std::pair<runtime::Client*, std::string>;
+  using Key = std::tuple<runtime::Client*, std::string, hlo::Ints>;
   struct Shared {
     std::weak_ptr<const runtime::Executable> executable;
     bool is_compiling = false;
@@ -98,7 +111,7 @@ std::shared_ptr<const runtime::Executable> DeviceGroup::compile(const std::strin
   static auto& mutex = immortal<std::mutex>();
   static auto& compiled = immortal<std::condition_variable>();
   static auto& shared = immortal<std::map<Key, Shared>>();
-  const Key key{client_, module};
+  const Key key{client_, module, subgroup_};
   std::unique_lock lock(mutex);
   std::erase_if(shared, [](const auto& entry) {
     return !entry.second.is_compiling && entry.second.executable.expired();

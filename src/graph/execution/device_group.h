@@ -30,6 +30,11 @@ class DeviceGroup {
   bool partitioned() const { return partitioned_; }
   // Whether other processes or threads take part in a program.
   bool depends_on_others(bool communicates) const;
+  // For programs with collectives that only these ascending replicas run.
+  std::shared_ptr<const DeviceGroup> among(hlo::Ints replicas) const;
+  // Empty if all run them.
+  const hlo::Ints& subgroup() const { return subgroup_; }
+  int64_t replica_count() const;
 
   // Threads that compile equal programs with collectives get one executable.
   std::shared_ptr<const runtime::Executable> compile(const std::string& module,
@@ -49,6 +54,7 @@ class DeviceGroup {
   bool partitioned_;
   std::vector<int> devices_;
   hlo::Ints partitions_;
+  hlo::Ints subgroup_;
 };
 using DeviceGroupPtr = std::shared_ptr<const DeviceGroup>;
 

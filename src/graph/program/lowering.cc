@@ -1,6 +1,7 @@
 #include "graph/program/lowering.h"
 
 #include "graph/program/undo.h"
+#include "passes/subgroup.h"
 
 namespace podling::graph {
 namespace {
@@ -73,6 +74,9 @@ Lowered lower(const Step& step, const hlo::Target& target, const passes::Options
               const std::vector<bool>& only) {
   Lowered lowered;
   lowered.module = write(step, only, lowered.program);
+  if (const hlo::Ints& replicas = step.group->subgroup(); step.communicates && !replicas.empty()) {
+    lowered.module.main = passes::among(lowered.module.main, replicas);
+  }
   lowered.report = passes::run(lowered.module, target, options);
   return lowered;
 }

@@ -129,7 +129,7 @@ ProgramPtr compile(const Step& step, Recipe& recipe, const std::vector<bool>& on
   program->number = recipe.number;
   program->text_bytes = std::ssize(compiled.text);
   program->hash = hlo::hash_without_locations(compiled.text);
-  if (step.group->depends_on_others(step.communicates)) {
+  if (step.group->depends_on_others(step.communicates) && step.group->subgroup().empty()) {
     program->fingerprint =
         step.communicates ? step.fingerprint() : Fingerprint{program->hash, program->hash};
   }

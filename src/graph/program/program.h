@@ -24,7 +24,7 @@ struct Program {
   bool has_status = false;                    // as a last result; see undo.h
   std::vector<hlo::DeviceAssert> assertions;  // of its checks
   std::shared_ptr<const runtime::Executable> executable;
-  // Set if others take part in running it. Theirs must be equal.
+  // Set if all the others take part in running it. Theirs must be equal.
   std::optional<Fingerprint> fingerprint;
   uint64_t number = 0;  // its recipe's
   uint64_t hash = 0;    // of its text

@@ -77,6 +77,11 @@ std::vector<int32_t> key_of(const Step& step) {
   std::vector<int32_t> key = step.code;
   // A part of a step may have inputs that no op reads, and the status comes after them.
   key.push_back(static_cast<int32_t>(step.inputs.size()));
+  if (step.communicates) {
+    for (const int64_t replica : step.group->subgroup()) {
+      key.insert(key.end(), {INT32_MAX, static_cast<int32_t>(replica)});
+    }
+  }
   if (!step.group->partitioned()) return key;
   key.push_back(INT32_MIN);
   for (const Step::Input& input : step.inputs) {

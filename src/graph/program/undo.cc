@@ -30,8 +30,8 @@ void Undoing::set_status(const hlo::Value& status) {
 
 void Undoing::share_status(const hlo::Value& token) {
   hlo::Value worst = select(token, status_ % Status::kKinds, Status::of(Failure::kRuntimeError));
-  if (const auto count = std::ssize(step_.group->client().global_devices()); count > 1) {
-    worst = hlo::all_reduce({worst}, {hlo::range(count)}, hlo::maximum)[0];
+  if (const int64_t count = step_.group->replica_count(); count > 1) {
+    worst = hlo::all_reduce({worst}, {.members = {hlo::range(count)}}, hlo::maximum)[0];
   }
   set_status(select(is_well_, worst, status_));
 }

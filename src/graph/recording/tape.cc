@@ -34,6 +34,7 @@ uint64_t key_of(uint64_t seed, uint64_t offset) {
 
 Tape::Tape()
     : epoch_(next_epoch++),
+      first_epoch_(epoch_),
       next_review_(kReviewInterval),
       next_period_search_(kFirstPeriodSearch) {}
 
@@ -126,7 +127,8 @@ void Tape::pin_live_values() {
 
 Step Tape::ancestors(Ref slot) const {
   Step step = step_.ancestors(std::array{slot});
-  step.epoch = epoch_;
+  step.epoch = first_epoch_;
+  for (Step::CheckSite& site : step.check_sites) site.position += taken_ops_;
   step.is_peek = true;
   step.outputs[0].data = std::make_shared<Data>(*slot_types_[slot]);
   return step;
@@ -227,7 +229,10 @@ Step::Undo Tape::undo_of(const Step::Output& output) const {
 
 Step Tape::take_all(bool keep_pins) {
   Step& step = step_;
-  step.epoch = epoch_;
+  step.epoch = first_epoch_;
+  for (Step::CheckSite& site : step.check_sites) site.position += taken_ops_;
+  for (size_t op = 0; taken_ops_ > 0 && op <= size(); ++op)
+    step.positions.push_back(taken_ops_ + op);
   std::vector<bool> taken(step.inputs.size());
   for (const ValuePtr& value : slot_values_) {
     if (!value || !(is_held(value) || (keep_pins && value->pinned && !value->overwritten)))

@@ -50,7 +50,12 @@ class Tape {
 
   bool communicates() const { return step_.communicates; }
   bool has_checks() const { return !step_.check_sites.empty(); }
+  // It changes whenever the refs do.
   uint64_t epoch() const { return epoch_; }
+  // These two go on as if no prefix had been taken.
+  uint64_t first_epoch() const { return first_epoch_; }
+  size_t position() const { return taken_ops_ + size(); }
+  const std::vector<OpPtr>& ops() const { return step_.ops; }
   size_t size() const { return step_.ops.size(); }
   bool empty() const { return step_.ops.empty(); }
   // Of the ops that are appended from now on.
@@ -61,6 +66,8 @@ class Tape {
   // Empties the tape. Each slot that is still held becomes an output and gets its Data, but for
   // logits of `large` elements or more, which stay on the tape with the ops that give them.
   Step take(bool keep_pins = false, int64_t large = INT64_MAX);
+  // The step of the first `count` ops. The rest stay, and take its outputs as inputs.
+  Step take_prefix(size_t count);
 
  private:
   struct Draw {
@@ -77,6 +84,7 @@ class Tape {
   };
 
   Ref add_input(const ValuePtr& value);
+  void truncate(size_t ops, size_t code, Ref slots);
   bool review();
   Deferral deferral(int64_t large) const;
   Step take_all(bool keep_pins);
@@ -84,6 +92,8 @@ class Tape {
   int64_t abandoned_bytes() const;
 
   uint64_t epoch_;
+  uint64_t first_epoch_;
+  size_t taken_ops_ = 0;
   Step step_;
   Origin origin_;
   std::vector<ValuePtr> input_values_;  // null for scalars

@@ -7,6 +7,8 @@
 namespace podling::hlo {
 namespace {
 
+constexpr std::string_view kReplicaId = "stablehlo.replica_id";
+
 // Short rows are filled with -1.
 std::string table(std::string_view name, std::vector<Ints> rows) {
   size_t width = 0;
@@ -17,10 +19,10 @@ std::string table(std::string_view name, std::vector<Ints> rows) {
 }
 
 int64_t group_size(const Groups& groups) {
-  for (const Ints& group : groups) {
-    require(group.size() == groups[0].size(), "the groups must have one size");
+  for (const Ints& group : groups.members) {
+    require(group.size() == groups.members[0].size(), "the groups must have one size");
   }
-  return std::ssize(groups.at(0));
+  return std::ssize(groups.members.at(0));
 }
 
 Ints split(Ints shape, int64_t dim, int64_t parts) {
@@ -30,8 +32,16 @@ Ints split(Ints shape, int64_t dim, int64_t parts) {
   return shape;
 }
 
-Operation collective(std::string name, std::string attributes) {
-  return {.name = std::move(name), .attributes = std::move(attributes), .communicates = true};
+std::string table(const Groups& groups) { return table("replica_groups", groups.members); }
+
+// The groups come last among its attributes. Ops are told apart by their text, so it shows all.
+Operation collective(std::string name, std::string attributes, const Groups& groups) {
+  if (groups.are_independent)
+    attributes += R"(mhlo.frontend_attributes = {podling_groups = "independent"}, )";
+  return {.name = std::move(name),
+          .attributes = attributes + table(groups),
+          .detail = groups,
+          .communicates = true};
 }
 
 Region reducer(const Value& like, const Combine& combine) {
@@ -71,26 +81,24 @@ Values all_reduce(const Values& xs, const Groups& groups, const Combine& combine
     require(x.dtype() == xs[0].dtype(), "all_reduce: the operands differ in dtype");
     vectors.push_back(flat(x));
   }
-  Values results =
-      Builder::current().emit(collective("stablehlo.all_reduce", table("replica_groups", groups)),
-                              vectors, types_of(vectors), {reducer(xs.at(0), combine)});
+  Values results = Builder::current().emit(collective("stablehlo.all_reduce", "", groups), vectors,
+                                           types_of(vectors), {reducer(xs.at(0), combine)});
   for (size_t i = 0; i < xs.size(); ++i) results[i] = shaped(results[i], xs[i].shape());
   return results;
 }
 
 Value all_gather(const Value& x, int64_t dim, const Groups& groups) {
   const int64_t count = group_size(groups);
-  const std::string attributes = "all_gather_dim = 0 : i64, " + table("replica_groups", groups);
-  return joined(emit(collective("stablehlo.all_gather", attributes), {flat(x)},
-                     {x.dtype(), {count * x.numel()}}),
+  return joined(emit(collective("stablehlo.all_gather", "all_gather_dim = 0 : i64, ", groups),
+                     {flat(x)}, {x.dtype(), {count * x.numel()}}),
                 x.shape(), dim, count);
 }
 
 Value reduce_scatter(const Value& x, int64_t dim, const Groups& groups, const Combine& combine) {
   const int64_t count = group_size(groups);
   const Ints shape = split(x.shape(), dim, count);
-  const std::string attributes = "scatter_dimension = 0 : i64, " + table("replica_groups", groups);
-  return shaped(Builder::current().emit(collective("stablehlo.reduce_scatter", attributes),
+  const std::string attributes = "scatter_dimension = 0 : i64, ";
+  return shaped(Builder::current().emit(collective("stablehlo.reduce_scatter", attributes, groups),
                                         {flat_parts(x, dim, count)},
                                         {{x.dtype(), {product(shape)}}}, {reducer(x, combine)})[0],
                 shape);
@@ -99,23 +107,44 @@ Value reduce_scatter(const Value& x, int64_t dim, const Groups& groups, const Co
 Value all_to_all(const Value& x, int64_t split_dim, int64_t concat_dim, const Groups& groups) {
   const int64_t count = group_size(groups);
   const Ints shape = split(x.shape(), split_dim, count);
-  const std::string attributes =
-      format("split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = {} : i64, {}",
-             count, table("replica_groups", groups));
+  const std::string attributes = format(
+      "split_dimension = 0 : i64, concat_dimension = 0 : i64, split_count = {} : i64, ", count);
   const Value sent = flat_parts(x, split_dim, count);
-  return joined(emit(collective("stablehlo.all_to_all", attributes), {sent}, sent.type), shape,
-                concat_dim, count);
+  return joined(emit(collective("stablehlo.all_to_all", attributes, groups), {sent}, sent.type),
+                shape, concat_dim, count);
 }
 
 Value collective_permute(const Value& x, const std::vector<Ints>& pairs) {
   const Value sent = flat(x);
-  return shaped(
-      emit(collective("stablehlo.collective_permute", table("source_target_pairs", pairs)), {sent},
-           sent.type),
-      x.shape());
+  const Operation permute{.name = "stablehlo.collective_permute",
+                          .attributes = table("source_target_pairs", pairs),
+                          .communicates = true};
+  return shaped(emit(permute, {sent}, sent.type), x.shape());
 }
 
-Value replica_id() { return emit("stablehlo.replica_id", {}, {kU32, {}}); }
+Value replica_id() { return emit(kReplicaId, {}, {kU32, {}}); }
+
+std::optional<Values> copy_among(const Instruction& instruction, const Values& operands,
+                                 const Ints& replicas) {
+  const Operation& operation = *instruction.operation;
+  if (operation.name == kReplicaId) {
+    const Value is_own = literal(range(std::ssize(replicas)), kU32) == replica_id();
+    return Values{max(select(is_own, literal(replicas, kU32), 0), {0})};
+  }
+  const auto* all = instruction.detail<Groups>();
+  if (all == nullptr || !all->are_independent) return std::nullopt;
+  Groups groups;
+  for (Ints group : all->members) {
+    if (!std::ranges::binary_search(replicas, group[0])) continue;
+    for (int64_t& it : group) it = std::ranges::lower_bound(replicas, it) - replicas.begin();
+    groups.members.push_back(std::move(group));
+  }
+  const size_t length = operation.attributes.size() - table(*all).size();
+  Instruction renumbered = instruction;
+  renumbered.operation = std::make_shared<const Operation>(
+      collective(operation.name, operation.attributes.substr(0, length), groups));
+  return Builder::current().copy(renumbered, operands, types_of(instruction.results));
+}
 
 Value token_of(const Value& x) {
   const Value first = slice(x, Ints(x.shape().size(), 0), Ints(x.shape().size(), 1));

@@ -5,9 +5,15 @@
 
 namespace podling::hlo {
 
-// Every replica, in groups that each communicate by themselves. Only all_reduce takes groups of
-// unequal sizes.
-using Groups = std::vector<Ints>;
+// Replicas, in groups that each communicate by themselves. Only all_reduce takes groups of unequal
+// sizes. It is the detail of a collective's Operation.
+struct Groups {
+  std::vector<Ints> members;
+  // Whether a group may run the collective without the others. If not, they hold every replica.
+  bool are_independent = false;
+
+  bool operator==(const Groups&) const = default;
+};
 
 // `xs` share a dtype.
 Values all_reduce(const Values& xs, const Groups& groups, const Combine& combine);
@@ -17,6 +23,11 @@ Value all_to_all(const Value& x, int64_t split_dim, int64_t concat_dim, const Gr
 // Each pair is {source, target}. A replica that is no target gets zeros.
 Value collective_permute(const Value& x, const std::vector<Ints>& pairs);
 Value replica_id();
+
+// The instruction's results in a program that only these replicas run, and that numbers them anew.
+// They are whole groups. Nothing if it does not depend on their numbers.
+std::optional<Values> copy_among(const Instruction& instruction, const Values& operands,
+                                 const Ints& replicas);
 
 // A boolean scalar that is true, but that the compiler cannot have before `x`.
 Value token_of(const Value& x);

@@ -41,7 +41,7 @@ Values bitwise_all_reduce(Values xs, const std::string& op, const Groups& groups
 }
 
 bool alone(const Groups& groups) {
-  return std::ranges::all_of(groups, [](const Ints& group) { return group.size() == 1; });
+  return std::ranges::all_of(groups.members, [](const Ints& group) { return group.size() == 1; });
 }
 
 // What travels is what is held, which under XLA_USE_BF16 may be narrower.
@@ -70,7 +70,8 @@ Values together(const Values& xs, const std::function<Values(const Values&)>& ex
 }
 
 LOWER("all_reduce", kWithoutMeta)(Values xs, std::string op, std::optional<Scalar> scale,
-                                  Groups groups) {
+                                  std::vector<Ints> members, bool independent) {
+  const Groups groups{members, independent};
   const Combine combine = reduction(op);
   return together(xs, [&](const Values& sent) {
     Values sums = alone(groups)    ? sent
@@ -82,7 +83,9 @@ LOWER("all_reduce", kWithoutMeta)(Values xs, std::string op, std::optional<Scala
 };
 
 // A sum in which only the roots take part. -0.0 is the identity that keeps the sign of a zero.
-LOWER("broadcast", kWithoutMeta)(Values xs, Ints roots, Groups groups) {
+LOWER("broadcast", kWithoutMeta)(Values xs, Ints roots, std::vector<Ints> members,
+                                 bool independent) {
+  const Groups groups{members, independent};
   if (alone(groups)) return xs;
   const Value is_root = max(literal(roots, kU32) == replica_id(), {0});
   return together(xs, [&](Values sent) {
@@ -92,12 +95,14 @@ LOWER("broadcast", kWithoutMeta)(Values xs, Ints roots, Groups groups) {
   });
 };
 
-LOWER("all_gather", kWithoutMeta)(Value x, Dim dim, Groups groups) {
+LOWER("all_gather", kWithoutMeta)(Value x, Dim dim, std::vector<Ints> members, bool independent) {
+  const Groups groups{members, independent};
   return alone(groups) ? x : convert(all_gather(held(x), dim, groups), x.dtype());
 };
 
 LOWER("reduce_scatter", kWithoutMeta)(Value x, std::string op, std::optional<Scalar> scale, Dim dim,
-                                      Groups groups) {
+                                      std::vector<Ints> members, bool independent) {
+  const Groups groups{members, independent};
   const Combine combine = reduction(op);
   const Value part = alone(groups)    ? x
                      : is_bitwise(op) ? fold(all_to_all(unsqueeze(x, 0), dim + 1, 0, groups), op)
@@ -105,7 +110,9 @@ LOWER("reduce_scatter", kWithoutMeta)(Value x, std::string op, std::optional<Sca
   return convert(scaled(part, scale), x.dtype());
 };
 
-LOWER("all_to_all", kWithoutMeta)(Value x, Dim split_dim, Dim concat_dim, Groups groups) {
+LOWER("all_to_all", kWithoutMeta)(Value x, Dim split_dim, Dim concat_dim, std::vector<Ints> members,
+                                  bool independent) {
+  const Groups groups{members, independent};
   return alone(groups) ? x : convert(all_to_all(held(x), split_dim, concat_dim, groups), x.dtype());
 };
 

@@ -12,6 +12,7 @@ from podling.integrations.pytorch import (  # noqa: F401
     checkpoint,
     cuda,
     data_loader,
+    distributed,
     dynamo,
     flex_attention,
     optimizers,

@@ -16,7 +16,8 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from podling import _engine
-from podling.job import job, shutdown
+from podling.job import job, shutdown, termination
+from podling.job.watchdog.device_status import replica_count
 from podling.job.watchdog.membership import join
 from podling.job.watchdog.monitor import Monitor
 from podling_host.base import supervisor
@@ -44,6 +45,9 @@ def start() -> None:
                 supervisor.label_output(job.process().rank)
             _monitor = Monitor(join())
             _engine.admit_by(_monitor.admit)
+            if job.mode() != _engine.Mode.SPMD:
+                store = dist.PrefixStore("negotiation", job.current().connect())
+                _engine.connect_replicas(store, job.process().rank == 0)
             shutdown.before_leaving_job(_leave)
             atexit.register(_at_exit)
             if multiprocessing.parent_process():  # if it was forked, it runs no atexit function
@@ -70,6 +74,9 @@ def fail(error: BaseException) -> None:
 def _leave() -> None:
     if monitor := _own():
         shutdown.finish_steps()
+        if _engine.started() and not termination.has_left():
+            for device in range(replica_count()):
+                _engine.leave_replicas(device)
         monitor.leave()
 
 

@@ -6,6 +6,12 @@ from typing import NamedTuple
 
 from podling.job.watchdog.membership import Member, list_members
 
+_SECONDS_TO_PUBLISH = 2
+_SAME_CALLS = (
+    "All must make the same calls, with the same shapes. Look for a branch on the rank, batches of "
+    "different sizes, or under SPMD a tensor that only one host reads."
+)
+
 
 class CollectiveLaunch(NamedTuple):
     """One run of a program that all take part in."""
@@ -25,11 +31,12 @@ class Replica:
     count: int  # of its collective launches
     latest: list[CollectiveLaunch]  # those that have not yet been compared
     line: str
-    # "running", "compiling", "device" (waits for it), "host" (waits for others), "finished" or
-    # "stopped" (by SIGTERM, once all have saved)
+    # "running", "compiling", "device" (waits for it), "host" (waits for others), "peers" (to start
+    # a collective or a transfer), "finished" or "stopped" (by SIGTERM, once all have saved)
     doing: str
-    reason: str = ""  # of waiting on the host
+    reason: str = ""  # what it waits for others in
     waits: int = 0  # how often it has done so
+    refusal: str = ""  # why its peers never will start it: theirs "differs", or one has "left"
 
     def launch(self, number: int) -> CollectiveLaunch | None:
         index = number - 1 - (self.count - len(self.latest))
@@ -41,6 +48,7 @@ class Replica:
             "compiling": f"compiling the step of {self.line}",
             "device": f"waiting for step {self.count} at {self.line}",
             "host": f"waiting in {self.reason} at {self.line}",
+            "peers": f"waiting in {self.reason} at {self.line}",
             "finished": f"finished after {self.count} steps",
             "stopped": f"stopped by SIGTERM after {self.count} steps",
         }[self.doing]
@@ -117,9 +125,7 @@ class HangDetector:
         for number in range(max(self.agreed, oldest) + 1, reached + 1):
             if table := _programs(replicas, number, lambda it: it.collectives):
                 raise JobError(
-                    f"the ranks run different programs as their step {number}:{table}\n"
-                    "All must make the same calls, with the same shapes. Look for a branch on the "
-                    "rank, a tensor that only one reads, or batches of different sizes."
+                    f"the ranks run different programs as their step {number}:{table}\n{_SAME_CALLS}"
                 )
             _compare_uploads(replicas, number)
             if table := _programs(replicas, number, lambda it: it.with_ancestors):
@@ -145,8 +151,21 @@ class HangDetector:
 
         def is_blocked(it: Replica) -> bool:
             waits_for_others = it.doing == "device" and it.count > self.agreed
-            return waits_for_others or it.doing in ("host", "finished", "stopped")
+            return waits_for_others or it.doing in ("host", "peers", "finished", "stopped")
 
+        # The other side's status may come a moment later.
+        differing = [it for it in replicas if it.refusal == "differs"]
+        if len(differing) > 1 or (differing and seconds > _SECONDS_TO_PUBLISH):
+            raise JobError(
+                f"the ranks run different programs as their step {ahead + 1}:{where()}\n"
+                f"{_SAME_CALLS}"
+            )
+        is_stranded = any(it.refusal == "left" for it in replicas)
+        if is_stranded and any(it.doing == "finished" for it in replicas):
+            raise EarlyExitError(
+                f"some ranks have finished, and others wait for them:{where()}\n"
+                "Give every rank the same number of batches, and every send a recv."
+            )
         if any(it.doing == "finished" for it in behind):
             raise EarlyExitError(
                 f"some ranks have finished, and others run step {ahead}, which needs them:"
@@ -159,9 +178,11 @@ class HangDetector:
                 f"the ranks have waited for each other for {seconds:.0f} s:{where()}\n"
                 "All must make the same calls, in the same order."
             )
-        is_awaited = behind and any(it.doing == "device" for it in replicas)
+        is_awaited = any(
+            it.doing == "peers" or (behind and it.doing == "device") for it in replicas
+        )
         if is_awaited or (ahead > 0 and all(it.doing == "device" for it in replicas)):
-            stalled = f"step {ahead} has not ended after {seconds:.0f} s:{where()}"
+            stalled = f"a step has not ended after {seconds:.0f} s:{where()}"
             if seconds > self.stall_timeout:
                 raise JobError(
                     f"{stalled}\nIf that is as it should be, raise PODLING_STALL_TIMEOUT."

@@ -15,6 +15,12 @@ def _uploads(launch: int) -> list[tuple[str, str, int]]:
     return [(it.place, it.what, it.digest) for it in _engine.uploads_of(launch)]
 
 
+def replica_count() -> int:
+    """Of this process."""
+    has_replicas = _engine.started() and _engine.mode() == _engine.Mode.REPLICAS
+    return len(_engine.local_devices()) if has_replicas else 1
+
+
 class DeviceStatus:
     def __init__(self) -> None:
         self.has_finished = False
@@ -37,10 +43,13 @@ class DeviceStatus:
         # Read before the count, so that the count of one that has finished is its last.
         reason = None if self.has_finished else self._reasons.get(thread, "")
         status = _engine.device_status(device, agreed) if _engine.started() else None
+        asked, refusal, responses = _engine.negotiation_status(device) if status else ("", "", 0)
         if reason is None and termination.has_left():
             doing = "stopped"
         elif reason != "":
             doing = "finished" if reason is None else "host"
+        elif asked:
+            doing, reason = "peers", asked
         elif compiles.in_progress(device):
             doing = "compiling"
         else:
@@ -55,11 +64,10 @@ class DeviceStatus:
             "line": stacks.line(stacks.walk(sys._current_frames().get(thread))),
             "doing": doing,
             "reason": reason or "",
-            "waits": self._waits[thread],
+            "waits": self._waits[thread] + responses,
+            "refusal": refusal,
         }
 
     def take(self, agreed: int) -> list[dict[str, Any]]:
         """The fields of a detector.Replica for each."""
-        has_replicas = _engine.started() and _engine.mode() == _engine.Mode.REPLICAS
-        count = len(_engine.local_devices()) if has_replicas else 1
-        return [self._of(device, agreed) for device in range(count)]
+        return [self._of(device, agreed) for device in range(replica_count())]

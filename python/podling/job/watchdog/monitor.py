@@ -96,6 +96,8 @@ class Monitor:
         self._heartbeat.stop()
         if self._error:
             shutdown.abandon_job()
+        with contextlib.suppress(RuntimeError):  # if the store has gone
+            _engine.disconnect_replicas()
 
     def await_error(self, seconds: float) -> None:
         with self._changed:
@@ -194,6 +196,7 @@ class Monitor:
 
     def _exchange(self) -> None:
         members, is_first = self._membership.members, self._membership.own.rank == 0
+        _engine.offer_if_idle()
         statuses = self._status.take(self._agreed)
         self._store.set(f"status/{self._membership.own.rank}", json.dumps(statuses))
         if self._own_failure:
