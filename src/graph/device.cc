@@ -47,7 +47,6 @@ Device::Recording Device::record(const Role& role) {
       cut({std::move(recording.lock), tape_}, boundary ? Cut{boundary->cause, boundary->keeps_pins}
                                                        : Cut{.cause = "full", .is_shared = false});
     } else {
-      negotiator_->note_cut(/*is_shared=*/true);
       recording.lock.unlock();
     }
     if (boundary && hooks.on_round) hooks.on_round();
@@ -139,12 +138,9 @@ std::optional<Step> Device::prepare(Step step) {
 void Device::cut(Recording recording, Cut cut) {
   require_cuttable();
   auto [waited_for, is_done] = negotiator_->run_collectives(recording, cut);
+  std::optional<Step> step = is_done ? std::nullopt : take(cut.keeps_pins);
   std::optional<Started> started;
-  if (!is_done) {
-    if (cut.is_shared || !tape_.empty()) negotiator_->note_cut(cut.is_shared);
-    if (std::optional<Step> step = take(cut.keeps_pins))
-      started = start(std::move(*step), cut.cause);
-  }
+  if (step) started = start(std::move(*step), cut.cause);
   recording.lock.unlock();
   raise_failure(started ? await(*started) : waited_for);
 }

@@ -61,7 +61,12 @@ void bind_shardings(py::module_& module) {
   using torch::wrap_pybind_function_no_gil;
   module.def("mark_sharding", wrap_pybind_function_no_gil(aten::mark_sharding));
   module.def(
-      "sharding_of", [](const at::Tensor& tensor) { return aten::sharding_of(tensor); }, kInterned);
+      "sharding_of",
+      // Among replicas it may be a DTensor, which has no cell.
+      [](const at::Tensor& it) {
+        return graph::mode() == graph::Mode::kSpmd ? aten::sharding_of(it) : nullptr;
+      },
+      kInterned);
   module.def("placement", wrap_pybind_function_no_gil(placement), kInterned);
   module.def("prefetch", wrap_pybind_function_no_gil(aten::prefetch));
   module.def("local_shard", wrap_pybind_function_no_gil(local_shard));

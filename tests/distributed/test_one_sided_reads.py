@@ -15,7 +15,7 @@ from podling import _engine
 from support import workload
 from support.jobs import Job
 from support.parity import compiles
-from support.ranks import everyone, groups, own_share
+from support.ranks import everyone, groups, own_share, start
 
 pytestmark = pytest.mark.long
 
@@ -67,7 +67,7 @@ def assert_as_over_gloo(seeds, with_subgroups):
 
 @job
 def test_random_programs_agree_with_gloo_and_have_equal_fingerprints():
-    groups("cpu", range(4))
+    start()
     assert_as_over_gloo(range(12), with_subgroups=False)
     (fingerprints,) = set(everyone(tuple(_engine.fingerprints())))
     assert len(fingerprints) > 24
@@ -76,6 +76,7 @@ def test_random_programs_agree_with_gloo_and_have_equal_fingerprints():
 @job
 def test_random_programs_with_subgroups_agree_with_gloo():
     assert_as_over_gloo(range(100, 108), with_subgroups=True)
+    assert len(set(everyone(tuple(_engine.fingerprints())))) == 1
 
 
 @job
@@ -89,13 +90,14 @@ def test_a_loop_in_which_one_rank_logs_stops_compiling():
         weight += 1
         if dist.get_rank() == 0:
             seen.append(loss.item())
-    assert weight.tolist() == [101] * 3
+    assert (weight.tolist(), loss.item()) == ([101] * 3, 3000)
     assert dist.get_rank() > 0 or seen == [30 * (step + 1) for step in range(100)]
     assert compiles() - before <= 6
 
 
 @job
 def test_many_reads_of_one_rank_change_no_shared_program():
+    torch_xla.sync(wait=True)
     shared, before = torch.ones(5, device="xla").exp(), len(_engine.fingerprints())
     if dist.get_rank() == 2:
         assert [torch.full((), i, device="xla").neg().item() for i in range(12)][-1] == -11
@@ -146,6 +148,21 @@ def test_ddp_stays_one_program_whoever_logs():
     compiled, programs = train_and_log(look)
     assert compiled <= 1  # the last, which no next step ends
     assert programs <= workload.STEPS - 3
+
+
+@job
+def test_ddp_with_batches_of_different_sizes_shares_only_equal_programs():
+    def gradient(device):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))).to(device)
+        group = groups(device, range(4))
+        model = DistributedDataParallel(model, process_group=group, bucket_cap_mb=1e-4)
+        for _ in range(3):
+            model(torch.randn(1 + dist.get_rank(), 4).to(device)).square().sum().backward()
+        return [it.grad.cpu() for it in model.parameters()]
+
+    torch.testing.assert_close(gradient("xla"), gradient("cpu"))
+    assert len(set(everyone(tuple(_engine.fingerprints()[-12:])))) == 1
 
 
 @job

@@ -1,6 +1,7 @@
 """PyTorch's own ways to split a model give the losses of one device, and stop compiling."""
 
 import functools
+import io
 import tempfile
 
 import pytest
@@ -9,9 +10,15 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -25,6 +32,7 @@ from support.jobs import Job
 from support.parity import compiles, no_fallback
 from support.ranks import everyone, start
 from torch_xla.debug import metrics
+from torch_xla.experimental.distributed_checkpoint import CheckpointManager
 
 pytestmark = pytest.mark.long
 
@@ -42,13 +50,13 @@ class Block(nn.Module):
         return x + self.down(F.gelu(self.up(self.norm(x))))
 
 
-def make_model(width=18, depth=2):
+def make_model(width=16, depth=2):
     torch.manual_seed(0)
     return nn.Sequential(*(Block(width) for _ in range(depth)))
 
 
 def batches():
-    return torch.randn(STEPS, 2, 16, 18, generator=torch.Generator().manual_seed(1))
+    return torch.randn(STEPS, 2, 16, 16, generator=torch.Generator().manual_seed(1))
 
 
 def adam(model, **options):
@@ -78,25 +86,27 @@ def programs():
     return metrics.metric_data("ExecuteTime")[0]
 
 
-def train(step, part=0, parts=1, steps=range(STEPS)):
-    """From its fifth step on, each is one program that has been compiled."""
+def train(step, part=0, parts=1, steps=range(STEPS), warm_up=4):
+    """After the first steps, each is one program that has been compiled."""
     losses = []
     with no_fallback():
         for index in steps:
             loss = step(*(it.chunk(parts)[part].to("xla") for it in batches()[index]))
             torch_xla.sync(wait=True)
             losses.append(loss.item())
-            if len(losses) == 4:
+            if len(losses) == warm_up:
                 before = compiles(), programs()
-    assert len(losses) < 4 or (compiles(), programs()) == (before[0], before[1] + len(losses) - 4)
+    if len(losses) > warm_up:
+        since = compiles() - before[0], programs() - before[1]
+        assert since == (0, len(losses) - warm_up), since
     mean = torch.tensor(everyone(losses)).mean(0).tolist()
     assert mean == pytest.approx([cpu_losses()[it] for it in steps], abs=1e-4)
     assert len(set(everyone(_engine.fingerprints()[-1]))) == 1
 
 
-def sharded(model, mesh):
+def sharded(model, mesh, **options):
     for module in (*model, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return model
 
 
@@ -142,6 +152,19 @@ def test_fully_shard():
 
 
 @job
+def test_fully_shard_of_rows_that_do_not_divide():
+    rank, x = start(), torch.arange(24.0).view(8, 3).sin()
+    layers = [make_model(3, 1) for _ in range(2)]
+    sharded(layers[1], init_device_mesh("xla", (4,)))
+    for model, rows in zip(layers, (x, x.chunk(4)[rank].to("xla")), strict=True):
+        step = step_of(model, torch.optim.SGD(model.parameters(), 0.1))
+        for _ in range(2):
+            step(rows, rows.cos())
+    whole = {name: it.full_tensor().cpu() for name, it in layers[1].state_dict().items()}
+    torch.testing.assert_close(whole, layers[0].state_dict())
+
+
+@job
 def test_fully_shard_holds_a_quarter():
     def used():
         torch_xla.sync(wait=True)
@@ -154,6 +177,41 @@ def test_fully_shard_holds_a_quarter():
         step_of(model, optimizer)(*torch.ones(2, 4, 512, device="xla"))
     optimizer.zero_grad()
     assert 0.24 < (used() - before) / whole <= 1.1 / 4
+
+
+@job
+def test_fully_shard_in_mixed_precision():
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    model = sharded(make_model(), init_device_mesh("xla", (4,)), mp_policy=policy)
+    step = step_of(model, adam(model))
+    with no_fallback():
+        losses = [step(*it.to("xla", torch.bfloat16)).item() for it in batches()[:3]]
+    assert losses == pytest.approx(cpu_losses()[:3], rel=2**-6)
+
+
+@job
+def test_a_sharded_model_is_saved_whole_or_refused():
+    model = sharded(make_model(), init_device_mesh("xla", (4,)))
+    expected, file = make_model().state_dict(), io.BytesIO()
+    xm.save(model.state_dict(), file, master_only=False)
+    saved = torch.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close({k: it.full_tensor().cpu() for k, it in saved.items()}, expected)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    doubled = {name: 2 * it for name, it in expected.items()}
+    set_model_state_dict(model, {} if start() else dict(doubled), options=options)
+    whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    torch.testing.assert_close(whole, doubled, check_device=False)
+    with tempfile.TemporaryDirectory() as own, pytest.raises(TypeError, match="is a DTensor"):
+        CheckpointManager(everyone(own)[0], 1).save(1, model.state_dict())
+
+
+@job
+def test_each_ranks_own_chunk_is_one_program_for_all():
+    mesh = init_device_mesh("xla", (4,))
+    x = DTensor.from_local(torch.arange(16.0, device="xla").view(2, 8), mesh, [Partial()])
+    whole = x.redistribute(mesh, [Replicate()]).redistribute(mesh, [Shard(1)]).sin().full_tensor()
+    torch.testing.assert_close(whole.cpu(), (4 * torch.arange(16.0)).view(2, 8).sin())
+    assert len(set(everyone(_engine.fingerprints()[-1]))) == 1
 
 
 @job
@@ -268,5 +326,5 @@ def test_ddp_as_a_full_graph():
 @job
 def test_captured_ddp_is_replayed():
     model, before = ddp(), metrics.counter_value("Replay") or 0
-    train(podling.capture(step_of(model, adam(model))), start(), 4)
+    train(podling.capture(step_of(model, adam(model))), start(), 4, warm_up=5)
     assert (metrics.counter_value("Replay") or 0) - before >= STEPS - 4

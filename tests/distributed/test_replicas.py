@@ -301,12 +301,13 @@ def test_offsets_that_move_give_all_replicas_one_program_whatever_one_prints():
 
 
 @processes
-def test_fingerprints_tell_programs_apart():
-    x = own(1)
-    xm.all_reduce("sum", x.sin() if xr.global_ordinal() == 3 else x.cos())
-    torch_xla.sync(wait=True)
-    last = everyone(_engine.fingerprints()[-1])
-    assert last[0] == last[1] == last[2] != last[3]
+def test_what_replicas_compute_differently_runs_apart_from_their_collectives():
+    x, before = own(1), len(_engine.fingerprints())
+    for _ in range(2):
+        x = xm.all_reduce("sum", -x if xr.global_ordinal() == 3 else x * 2)
+    assert x.tolist() == [175]
+    (shared,) = set(everyone(tuple(_engine.fingerprints()[before:])))
+    assert len(shared) == 2
 
 
 @processes

@@ -15,7 +15,8 @@ Request cut(int64_t replica, Words collectives, std::vector<Request::Need> needs
   return {.replica = replica,
           .replica_count = 4,
           .is_shared = true,
-          .collectives = std::move(collectives),
+          .collectives = collectives,
+          .ancestry = std::move(collectives),
           .needs = std::move(needs)};
 }
 
@@ -61,6 +62,14 @@ TEST(Coordinator, CutsAllWhereOneReads) {
                       for_all(1, false));
 }
 
+TEST(Coordinator, EndsAProgramBeforeACollectiveWhoseAncestorsDiffer) {
+  std::vector requests = {cut(0, {7, 8}), cut(1, {7, 8}), cut(2, {7, 8}), cut(3, {7, 8})};
+  requests[2].ancestry[1] = 9;
+  expect_in_any_order(requests, for_all(1, false));
+  requests[2].ancestry[0] = 9;
+  expect_in_any_order(requests, for_all(0, false));
+}
+
 TEST(Coordinator, KeepsAStepOverBothAxesOfAMeshWhole) {
   std::vector<Request> requests;
   for (const int64_t i : hlo::range(4)) {
@@ -79,7 +88,7 @@ TEST(Coordinator, TakesAnIdleReplicasOfferOnlyIfItShortensNothing) {
   std::vector requests = {cut(0, {7}), cut(1, {7, 8}), cut(2, {7, 8}), cut(3, {7, 8})};
   requests[0].kind = Request::kOffer;
   expect_in_any_order(requests, {});
-  requests[0].collectives = {7, 8};
+  requests[0].collectives = requests[0].ancestry = {7, 8};
   expect_in_any_order(requests, for_all(2, true));
 }
 

@@ -82,7 +82,8 @@ class Save:
             if torch.is_tensor(value) and not shards.is_plain(value):
                 raise TypeError(
                     f"CheckpointManager.save: expected dense tensors with data, but {name} is a "
-                    f"{type(value).__name__} with layout {value.layout} on {value.device}."
+                    f"{type(value).__name__} with layout {value.layout} on {value.device}. Save "
+                    "DTensors with torch.distributed.checkpoint."
                 )
         items = planner.create_local_plan().items
         found = dict.fromkeys(entries)

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from podling import _engine
 from podling.job import topology
 from podling.runtime import ranks
-from podling.runtime.devices import is_xla
+from podling.runtime.devices import is_wrapper, is_xla
 from podling.spmd.sharding import holders
 
 
@@ -21,7 +21,10 @@ def is_plain(value: Any) -> bool:
     """Whether it is a dense tensor with data, and no DTensor or the like."""
     if not isinstance(value, torch.Tensor) or value.is_meta or value.layout != torch.strided:
         return False
-    return is_xla(value) or type(value) in (torch.Tensor, torch.nn.Parameter)
+    return (is_xla(value) and not is_wrapper(value)) or type(value) in (
+        torch.Tensor,
+        torch.nn.Parameter,
+    )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from podling import _engine
 from podling.runtime import ranks
-from podling.runtime.devices import is_xla
+from podling.runtime.devices import is_wrapper, is_xla
 from podling.spmd.sharding import ShardingSpec
 
 InputSharding = ShardingSpec | Mapping[Any, ShardingSpec] | None
@@ -59,7 +59,15 @@ def map_tensors(data: Any, visit: Visitor, path: tuple[Any, ...] = ()) -> Any:
 
 
 def view_of(t: torch.Tensor) -> tuple[Any, ...]:
-    return t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg(), t.requires_grad
+    return (
+        id(t) if is_wrapper(t) else t.data_ptr(),
+        t.dtype,
+        t.shape,
+        t.stride(),
+        t.is_conj(),
+        t.is_neg(),
+        t.requires_grad,
+    )
 
 
 def to_cpu(data: Any, convert: bool = True) -> Any:

@@ -116,6 +116,8 @@ class ProcessGroupXla(dist.ProcessGroup):
     """Its collectives are compiled into the step. CPU tensors travel through the device."""
 
     supports_coalescing = supports_splitting = False
+    # With none, PyTorch keeps objects on the CPU, and runs no collective on a thread of its own.
+    _device_types: Sequence[torch.device] = ()
 
     def __init__(self, rank: int, members: Sequence[int], name: str, ordinals: list[int]) -> None:
         super().__init__(rank, len(members))

@@ -39,9 +39,8 @@ class Transfer:
 
     def wait(self) -> int:
         """Return the replica at the other end."""
-        if not self.is_paired():
-            _engine.flush()  # the other end may need this one's collectives first
         if self._posted is not None:
+            _engine.flush()  # the other end may need this one's collectives first
             self._peer, self._posted = _engine.complete_transfer(self._posted, self._vector), None
         target, self._target = self._target, None
         if target is not None and target.numel():

@@ -54,6 +54,11 @@ def is_xla(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_xla  # type: ignore[attr-defined]
 
 
+def is_wrapper(value: Any) -> bool:
+    """Whether it is a DTensor or the like, whose elements lie in other tensors."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__")
+
+
 def require_xla(op: str, *values: Any) -> None:
     for value in values:
         if not is_xla(value):

@@ -196,7 +196,8 @@ def _measure(named: Sequence[tuple[str, torch.Tensor]], large_bytes: int) -> Sha
         hosts = dict(enumerate(ranks.hosts()))
     reports, counted = [], set()
     totals: collections.Counter[int] = collections.Counter()
-    for name, tensor in named:
+    for name, given in named:
+        tensor = getattr(given, "_local_tensor", given)  # of a DTensor
         report, sizes = _inspect(name, tensor, hosts, large_bytes)
         reports.append(report)
         if (key := (tensor.data_ptr(), tensor.numel())) not in counted:  # tied weights count once

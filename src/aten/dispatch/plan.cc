@@ -166,8 +166,11 @@ class Planner {
 
     if (route_.form != Route::kFunctional) {
       const at::TensorBase& target = result_tensor(plan_.results.size());
-      // Only pointwise ops are known to cast their result; inference has asked the CPU about it.
-      require(target.scalar_type() == layout.dtype || traits_.pointwise,
+      // Only cat and pointwise ops are known to cast their result. Of those, inference has asked
+      // the CPU.
+      const bool casts = traits_.pointwise || (route_.op.schema().name() == "aten::cat" &&
+                                               c10::canCast(layout.dtype, target.scalar_type()));
+      require(target.scalar_type() == layout.dtype || casts,
               "its result does not have the dtype of the tensor that takes it");
       const bool fits = target.sizes() == c10::IntArrayRef(layout.sizes);
       require(fits || route_.form == Route::kOut, "its result does not have the shape of self");

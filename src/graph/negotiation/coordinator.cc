@@ -104,25 +104,47 @@ hlo::Ints Coordinator::decide(int64_t root) {
 
 void Coordinator::run(const hlo::Ints& replicas, int64_t count) {
   const Request first = replicas_[replicas[0]].request.value();
+  // A TPU may hang unless all compute a collective's operands alike. So the program ends before one
+  // that they do not, and if that is the first, each computes its operands by itself.
+  for (const int64_t replica : replicas) {
+    const Words& its = replicas_[replica].request.value().ancestry;
+    count = std::min(count, std::ranges::mismatch(its, first.ancestry).in1 - its.begin());
+  }
   bool is_all = true;
   bool is_shared = false;
   bool has_one_tail = true;
   for (const int64_t replica : replicas) {
     const Request& its = replicas_[replica].request.value();
-    // They would compute the collectives' operands in programs that differ.
-    if (its.lone_cuts != first.lone_cuts) count = 0;
     is_all &= std::ssize(its.collectives) == count;
     is_shared |= its.is_shared;
     has_one_tail &= its.tail == first.tail;
   }
-  const Response response{.count = count,
-                          .is_whole = is_all && (is_shared || has_one_tail),
-                          .replicas = replicas.size() < replicas_.size() ? replicas : hlo::Ints()};
+  Response response{.count = count,
+                    .is_whole = is_all && (is_shared || has_one_tail),
+                    .replicas = replicas.size() < replicas_.size() ? replicas : hlo::Ints()};
+  response.views = merge_views(replicas, count);
   for (const int64_t replica : replicas) {
     replicas_[replica].request.reset();
     ++replicas_[replica].runs;
     responses_.emplace_back(replica, response);
   }
+}
+
+// Offsets differ when each takes its own chunk of a tensor. If none do, it gives no views.
+std::vector<SharedView> Coordinator::merge_views(const hlo::Ints& replicas, int64_t count) const {
+  std::vector<SharedView> merged;
+  for (const int64_t replica : replicas) {
+    std::vector<SharedView> views = replicas_[replica].request.value().views;
+    std::erase_if(views, [&](const SharedView& it) { return it.collective >= count; });
+    if (replica == replicas[0]) merged = views;
+    if (views.size() != merged.size()) return {};
+    for (size_t i = 0; i < views.size(); ++i) {
+      if (views[i].offset != merged[i].offset) merged[i].offset = kMoving;
+      merged[i].is_aligned &= views[i].is_aligned;
+    }
+  }
+  if (std::ranges::count(merged, kMoving, &SharedView::offset) == 0) return {};
+  return merged;
 }
 
 void Coordinator::refuse_if_stuck(int64_t root, const hlo::Ints& peers) {

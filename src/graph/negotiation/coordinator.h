@@ -29,6 +29,7 @@ class Coordinator {
   // Returns the replicas for which nothing else would come of asking.
   hlo::Ints decide(int64_t root);
   void run(const hlo::Ints& replicas, int64_t count);
+  std::vector<SharedView> merge_views(const hlo::Ints& replicas, int64_t count) const;
   void refuse_if_stuck(int64_t root, const hlo::Ints& peers);
   void pair(const Request& transfer);
   bool has_left(int64_t peer, const Request& request) const;

@@ -8,6 +8,7 @@ namespace {
 struct Writer {
   void operator()(auto... fields) { (add(fields), ...); }
   void add(auto number) { words.push_back(static_cast<int64_t>(number)); }
+  void add(const SharedView& it) { (*this)(it.collective, it.offset, it.is_aligned); }
   void add(const Request::Need& need) { (*this)(need.position, need.replicas); }
   template <typename T>
   void add(const std::vector<T>& list) {
@@ -24,6 +25,7 @@ struct Reader {
   void take(T& number) {
     number = static_cast<T>(words.at(next++));
   }
+  void take(SharedView& it) { (*this)(it.collective, it.offset, it.is_aligned); }
   void take(Request::Need& need) { (*this)(need.position, need.replicas); }
   template <typename T>
   void take(std::vector<T>& list) {
@@ -40,11 +42,11 @@ struct Reader {
 
 void visit_request(auto& it, auto& visit) {
   visit(it.kind, it.replica, it.replica_count, it.generation, it.runs, it.is_shared, it.tail,
-        it.lone_cuts, it.collectives, it.needs, it.id, it.peer, it.channel, it.type);
+        it.collectives, it.ancestry, it.needs, it.views, it.id, it.peer, it.channel, it.type);
 }
 
 void visit_response(auto& it, auto& visit) {
-  visit(it.kind, it.id, it.count, it.is_whole, it.replicas);
+  visit(it.kind, it.id, it.count, it.is_whole, it.views, it.replicas);
 }
 
 }  // namespace

@@ -12,6 +12,14 @@ namespace podling::graph {
 using Words = std::vector<int64_t>;
 
 inline constexpr int64_t kAnyPeer = -1;
+inline constexpr int64_t kMoving = -1;
+
+// A view that collectives depend on. See offsets.h.
+struct SharedView {
+  int64_t collective = 0;  // the first that does
+  int64_t offset = 0;
+  bool is_aligned = false;
+};
 
 struct Request {
   enum Kind : uint8_t {
@@ -41,9 +49,10 @@ struct Request {
   int64_t runs = 0;        // the responses of that kind which it has had
   bool is_shared = false;  // it ends a round, as it will on the others
   int64_t tail = 0;        // a digest of the ops after the last collective
-  int64_t lone_cuts = 0;   // since the last that all have made
   Words collectives;       // a digest of each
+  Words ancestry;          // of each with its ancestors
   std::vector<Need> needs;
+  std::vector<SharedView> views;
 
   // Of a transfer.
   int64_t id = 0;
@@ -68,7 +77,9 @@ struct Response {
   // How many collectives to run. For none, run what comes before the first.
   int64_t count = 0;
   bool is_whole = false;  // with all ops after them
-  hlo::Ints replicas;     // that take part, ascending; empty for all
+  // For each view that those depend on: the offset is kMoving if it differs between replicas.
+  std::vector<SharedView> views;
+  hlo::Ints replicas;  // that take part, ascending; empty for all
 };
 
 // A connection to the job's named queues, for one thread at a time.

@@ -5,6 +5,7 @@
 #include "graph/hooks.h"
 #include "graph/metrics.h"
 #include "graph/negotiation/connection.h"
+#include "graph/negotiation/views.h"
 #include "hlo/ir/text.h"
 #include "hlo/ops/collective.h"
 
@@ -63,10 +64,12 @@ Request Negotiator::request_of(Request::Kind kind) {
 Request Negotiator::collectives(Request::Kind kind, bool is_shared) {
   Request request = request_of(kind);
   request.is_shared = is_shared;
-  request.lone_cuts = lone_cuts_;
+  const Step& step = device_.tape_.step();
+  std::ranges::copy(step.ancestry(), std::back_inserter(request.ancestry));
+  request.views = shared_views(step);
   std::vector<const hlo::Groups*> seen;
   std::vector<uint64_t> tail;
-  for (const OpPtr& op : device_.tape_.ops()) {
+  for (const OpPtr& op : step.ops) {
     tail.push_back(op->hash);
     if (!communicates(op)) continue;
     tail.clear();
@@ -93,7 +96,7 @@ Negotiator::Outcome Negotiator::run_collectives(Device::Recording& recording, De
       send(collectives(Request::kCut, cut.is_shared));
       has_offered_ = false;
       round_ = std::make_shared<Round>();
-      round_->what = describe(**std::ranges::find_if(recording.tape.ops(), communicates));
+      round_->what = describe(**std::ranges::find_if(recording.tape.step().ops, communicates));
       round_->cut = cut;
     }
     const std::shared_ptr<Round> round = round_;
@@ -193,18 +196,18 @@ void Negotiator::run(const Response& response) {
   const std::shared_ptr<Round> round = std::exchange(round_, nullptr);
   const Device::Cut cut = round ? round->cut : device_.flushing("peer");
   ++runs_;
-  lone_cuts_ = 0;
   has_offered_ = false;
 
   Tape& tape = device_.tape_;
   const uint64_t epoch = tape.first_epoch();
   const bool is_whole =
-      response.is_whole && std::ranges::count_if(tape.ops(), communicates) == response.count;
+      response.is_whole && std::ranges::count_if(tape.step().ops, communicates) == response.count;
   std::optional<Step> step =
       is_whole ? device_.take(cut.keeps_pins)
-               : device_.prepare(tape.take_prefix(prefix_length(tape.ops(), response.count)));
+               : device_.prepare(tape.take_prefix(prefix_length(tape.step().ops, response.count)));
   device_.boundaries_.carry_over(epoch, tape.first_epoch());
   if (!step) return;
+  if (!response.views.empty()) let_offsets_move(*step, response.views);
   if (!response.replicas.empty()) step->group = device_.group_->among(response.replicas);
   Device::Started started = device_.start(std::move(*step), is_whole ? cut.cause : "peer");
   if (!round) return;

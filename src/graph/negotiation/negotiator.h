@@ -33,9 +33,8 @@ class Negotiator {
  public:
   explicit Negotiator(Device& device) : device_(device) {}
 
-  // These three are called with the lock.
+  // These two are called with the lock.
   bool is_needed() const;
-  void note_cut(bool is_shared) { lone_cuts_ = is_shared ? 0 : lone_cuts_ + 1; }
   struct Outcome {
     uint64_t waited_for = 0;
     bool is_whole = false;  // the ops after the last collective have been started too
@@ -73,7 +72,6 @@ class Negotiator {
   bool is_listening_ = false;
   int64_t generation_ = 0;
   int64_t runs_ = 0;
-  int64_t lone_cuts_ = 0;
   std::shared_ptr<Round> round_;
   std::map<int64_t, TransferPtr> transfers_;  // by id
   int64_t last_id_ = 0;

@@ -7,6 +7,14 @@
 #include "hlo/ops/collective.h"
 
 namespace podling::graph {
+namespace {
+
+hlo::Value& first_with_elements(std::span<hlo::Value> values) {
+  const auto found = std::ranges::find_if(values, &hlo::Value::numel);
+  return found == values.end() ? values[0] : *found;
+}
+
+}  // namespace
 
 const std::shared_ptr<const void>& this_thread() {
   thread_local const std::shared_ptr<const void> token = std::make_shared<char>();
@@ -39,7 +47,11 @@ Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<b
     for (const Ref ref : refs) operands.push_back(ref < 0 ? input_values[~ref] : slots[ref]);
     // Each collective waits for the one before, so that replicas whose programs differ in other
     // ways still run all of them, and in one order.
-    if (op.communicates && token) operands.at(0) = select(*token, operands[0], 0);
+    if (op.communicates && token) {
+      // XLA would drop a choice between two zeros, and with it the order.
+      hlo::Value& sent = first_with_elements(operands);
+      sent = select(*token, sent, convert(*token, sent.dtype()));
+    }
     hlo::Builder& builder = hlo::Builder::current();
     if (const auto [stack, scope] = origin(index); stack != 0 || scope != 0) {
       const std::string name = scope != 0 ? scope_name(scope) + "/" + ops[index]->name : "";
@@ -47,7 +59,7 @@ Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<b
     }
     for (hlo::Value& result : builder.paste(op, operands)) slots.push_back(std::move(result));
     builder.set_location(nullptr);
-    if (op.communicates) token = token_of(slots.at(first));
+    if (op.communicates) token = token_of(first_with_elements(std::span(slots).subspan(first)));
     if (after_op) after_op(index, replayed);
   });
   return replayed;
@@ -94,20 +106,27 @@ std::vector<bool> Step::descendants(const std::vector<bool>& of_inputs,
 }
 
 Fingerprint Step::fingerprint() const {
-  std::vector<uint64_t> slots;
   std::vector<uint64_t> collectives;
-  std::vector<uint64_t> with_ancestors;
-  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref /*first*/) {
+  for (const OpPtr& op : ops) {
+    if (op->fragment.communicates) collectives.push_back(op->hash);
+  }
+  return {HashWords()(collectives), HashWords()(ancestry())};
+}
+
+std::vector<uint64_t> Step::ancestry(size_t first) const {
+  std::vector<uint64_t> slots;
+  std::vector<uint64_t> digests;
+  std::vector<uint64_t> words;
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref slot) {
+    if (index < first) return slots.resize(slot + op.results.size());
     // Its code holds the types of the inputs.
-    std::vector<uint64_t> words = {ops[index]->hash};
+    words = {ops[index]->hash};
     for (const Ref ref : refs) words.push_back(ref < 0 ? 0 : slots[ref]);
     const uint64_t digest = HashWords()(words);
     for (size_t i = 0; i < op.results.size(); ++i) slots.push_back(digest + i);
-    if (!op.communicates) return;
-    collectives.push_back(words[0]);
-    with_ancestors.push_back(digest);
+    if (op.communicates) digests.push_back(digest);
   });
-  return {HashWords()(collectives), HashWords()(with_ancestors)};
+  return digests;
 }
 
 std::vector<size_t> Step::components() const {

@@ -89,6 +89,8 @@ struct Step {
   // The first op that autograd has recorded, or else the first of all.
   size_t forward_pass_start() const { return differentiated.empty() ? 0 : differentiated[0]; }
   Fingerprint fingerprint() const;
+  // A digest of each collective with its ancestors, as if the step began at the op `first`.
+  std::vector<uint64_t> ancestry(size_t first = 0) const;
 
   // For each op, the lowest-numbered op that it is connected to through slots.
   std::vector<size_t> components() const;

@@ -55,7 +55,7 @@ class Tape {
   // These two go on as if no prefix had been taken.
   uint64_t first_epoch() const { return first_epoch_; }
   size_t position() const { return taken_ops_ + size(); }
-  const std::vector<OpPtr>& ops() const { return step_.ops; }
+  const Step& step() const { return step_; }
   size_t size() const { return step_.ops.size(); }
   bool empty() const { return step_.ops.empty(); }
   // Of the ops that are appended from now on.

@@ -21,7 +21,7 @@ from podling.compile.replay.guards import PLAIN, Guards
 from podling.compile.replay.learning_rates import LearningRate
 from podling.compile.replay.tracing import Trace
 from podling.runtime import steps
-from podling.runtime.devices import is_xla
+from podling.runtime.devices import is_wrapper, is_xla
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -86,6 +86,11 @@ class _Capture(threading.local):
             return self._function(*args, **kwargs)
         arguments = [args, kwargs] if kwargs else args
         structure, given = split(arguments)
+        if any(map(is_wrapper, given)):
+            raise TypeError(
+                f"capture: an argument of '{self._name}' is a DTensor or the like, which cannot be "
+                "replayed. Use torch_xla.compile."
+            )
         self._check(structure, given)
         if found := self._replay(structure, given):
             recording, results = found

@@ -33,6 +33,7 @@ from podling.compile.replay import native
 from podling.compile.replay.bytecode import nested, reads_of
 from podling.compile.replay.tracing import Access, Trace, access_of
 from podling.job import stacks
+from podling.runtime.devices import is_wrapper
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 _PLAIN = frozenset(PLAIN)
@@ -264,6 +265,9 @@ class Guards:
         return self._watch(self._snapshot.add_call, label, state[0])
 
     def _visit_tensor(self, tensor: torch.Tensor, label: str) -> None:
+        if is_wrapper(tensor):
+            self._refuse(label, f"a {type(tensor).__name__}")
+            return
         self.tensors.append(tensor)
         if tensor.is_cpu:
             self._watch_state(tensor, label)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import optim
 
-from podling.runtime.devices import is_xla
+from podling.runtime.devices import is_wrapper, is_xla
 
 Group = dict[str, Any]
 
@@ -20,6 +20,8 @@ def _device_option(optimizer: optim.Optimizer, group: Group) -> str | None:
     if group.get("differentiable") or not group["params"]:
         return None
     if not all(is_xla(param) and param.is_floating_point() for param in group["params"]):
+        return None
+    if any(map(is_wrapper, group["params"])):
         return None
     kind = type(optimizer)
     return "fused" if kind in _FUSED else "capturable" if kind in _CAPTURABLE else None

@@ -1,6 +1,7 @@
 """PyTorch's own distributed code, among replicas."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 from podling.compile import regions
 from podling.distributed import batch_norm
+from podling.distributed.process_group import ProcessGroupXla
 from podling.integrations.import_hooks import on_import, patch
 from podling.runtime import ranks
 from podling.runtime.devices import is_xla
@@ -78,6 +80,30 @@ def _order_buckets(original: Callable[..., Any], ddp: Any, /, *args: Any, **opti
         with regions.allowing_reads():
             ddp._has_rebuilt_buckets = ddp.reducer._rebuild_buckets()
     return original(ddp, *args, **options)
+
+
+@patch("torch.distributed._state_dict_utils", "_broadcast_tensors")
+def _broadcast_state(
+    original: Callable[..., None], whole: Any, own: Any, keys: Any, device: Any, pg: Any = None
+) -> None:
+    group = pg or dist.group.WORLD
+    if not isinstance(group, ProcessGroupXla):
+        return original(whole, own, keys, device, pg)
+    group._device_types = [device]
+    try:
+        original(whole, own, keys, device, pg)
+    finally:
+        del group._device_types
+
+
+def _hide_process_group(dynamo: Any) -> None:
+    """DDP's C++ calls its methods within a compiled call, and Dynamo would take them for a model."""
+    for name, method in list(vars(ProcessGroupXla).items()):
+        if inspect.isfunction(method) and not name.startswith(("_", "get")):
+            setattr(ProcessGroupXla, name, dynamo.disable(method))
+
+
+on_import("torch._dynamo", _hide_process_group)
 
 
 def _join_shards(
