@@ -141,6 +141,7 @@ $(PEER)/.peers:
 bench: build $(PEER)/.peers
 	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python $(ARGS)
 	$(BIN)/python benchmarks/scaling.py
+	CPU_NUM_DEVICES=4 $(BIN)/python benchmarks/negotiation.py
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/loader.py
 	$(BIN)/python benchmarks/checkpoint.py

@@ -16,6 +16,22 @@ os.environ["CLOUDSDK_CORE_CHECK_GCE_METADATA"] = "false"
 _programs = tempfile.TemporaryDirectory(prefix="podling-programs-", ignore_cleanup_errors=True)
 os.environ.setdefault("XLA_PERSISTENT_CACHE_PATH", _programs.name)
 
+# About half of the time.
+FIRST_WORKERS = {"ops", "eager", "models", "training", "kernels"}
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """The engine learns from all that its process has run. So each file of `make test` has a
+    fixed worker, and the same tests before it in every run."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByFolder(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return str(nodeid.split("/")[1] in FIRST_WORKERS)
+
+    return ByFolder(config, log) if config.getoption("markexpr") == "not long" else None
+
 
 @pytest.fixture
 def bucket(monkeypatch):

@@ -129,6 +129,12 @@ def test_only_a_subgroups_members_call():
 
 
 @job
+def test_each_rank_has_its_own_factor_in_a_premultiplied_sum():
+    dist.all_reduce(x := full(2, 1), dist._make_nccl_premul_sum(start() / 2))
+    assert x.tolist() == [3, 3]
+
+
+@job
 def test_objects():
     rank = start()
     for device in (None, torch.device("xla")):

@@ -28,6 +28,7 @@ _Op = dist.ReduceOp
 _REDUCTIONS = [
     (_Op.SUM, "sum"),
     (_Op.AVG, "sum"),
+    (_Op.RedOpType.PREMUL_SUM, "sum"),
     (_Op.PRODUCT, "mul"),
     (_Op.MIN, "min"),
     (_Op.MAX, "max"),
@@ -79,11 +80,25 @@ def _all_groups(members: Sequence[int], count: int) -> list[list[int]]:
     while free and free.issuperset(group := [min(free) + offset for offset in offsets]):
         groups.append(group)
         free.difference_update(group)
-    return groups if not free and list(members) in groups else [list(members)]
+    if not free and list(members) in groups:
+        return groups
+    # A dry run compiles for all ranks, and XLA wants each in a group.
+    rest = [it for it in range(count) if it not in members and job.current().is_dry_run]
+    return [list(members), *(rest[i : i + len(members)] for i in range(0, len(rest), len(members)))]
 
 
 def _on_device(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if is_xla(tensor) else tensor.detach().to("xla")
+
+
+def _op_of(options: Any) -> Any:
+    return _Op.SUM if options is None else getattr(options, "reduceOp", options)
+
+
+def _term(tensor: torch.Tensor, options: Any) -> torch.Tensor:
+    """What this rank gives to a reduction."""
+    op, own = _op_of(options), _on_device(tensor)
+    return own * op.__getstate__()[1] if op == _Op.RedOpType.PREMUL_SUM else own
 
 
 def _padded(parts: Sequence[torch.Tensor], length: int | None = None) -> torch.Tensor:
@@ -158,9 +173,7 @@ class ProcessGroupXla(dist.ProcessGroup):
         return self._translations, self.size() < len(self.ordinals)
 
     def _reduction(self, options: Any) -> tuple[str, float | None]:
-        op = _Op.SUM if options is None else getattr(options, "reduceOp", options)
-        if op == _Op.PREMUL_SUM:
-            return "sum", float(op.__getstate__()[1])
+        op = _op_of(options)
         for known, name in _REDUCTIONS:
             if op == known:
                 return name, 1 / self.size() if known == _Op.AVG else None
@@ -168,7 +181,7 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def _reduced(self, tensors: Tensors, options: Any) -> Tensors:
         arguments = *self._reduction(options), *self._groups()
-        copies = [_on_device(tensor).clone() for tensor in tensors]
+        copies = [_term(tensor, options).clone() for tensor in tensors]
         collectives.update(copies, lambda alike: _ops.all_reduce(alike, *arguments))
         return copies
 
@@ -185,7 +198,7 @@ class ProcessGroupXla(dist.ProcessGroup):
         return _ops.all_gather(_on_device(tensor).unsqueeze(0), 0, *self._groups())
 
     def _scattered(self, tensor: torch.Tensor, options: Any) -> torch.Tensor:
-        rows = _on_device(tensor).reshape(self.size(), tensor.numel() // self.size())
+        rows = _term(tensor, options).reshape(self.size(), tensor.numel() // self.size())
         return _ops.reduce_scatter(rows, *self._reduction(options), 0, *self._groups())
 
     def allreduce(self, tensors: Any, options: Any = None) -> Any:

@@ -97,7 +97,7 @@ def _broadcast_state(
 
 
 def _hide_process_group(dynamo: Any) -> None:
-    """DDP's C++ calls its methods within a compiled call, and Dynamo would take them for a model."""
+    """DDP's C++ calls its methods within a compiled call, where Dynamo would trace them."""
     for name, method in list(vars(ProcessGroupXla).items()):
         if inspect.isfunction(method) and not name.startswith(("_", "get")):
             setattr(ProcessGroupXla, name, dynamo.disable(method))

@@ -125,7 +125,8 @@ class HangDetector:
         for number in range(max(self.agreed, oldest) + 1, reached + 1):
             if table := _programs(replicas, number, lambda it: it.collectives):
                 raise JobError(
-                    f"the ranks run different programs as their step {number}:{table}\n{_SAME_CALLS}"
+                    f"the ranks run different programs as their step {number}:{table}\n"
+                    f"{_SAME_CALLS}"
                 )
             _compare_uploads(replicas, number)
             if table := _programs(replicas, number, lambda it: it.with_ancestors):
