@@ -121,18 +121,18 @@ def test_the_parts_update_weights_in_place_and_draw_the_same_numbers():
 @pytest.mark.parametrize("place", ["between", pytest.param("after", marks=pytest.mark.long)])
 def test_a_failed_part_leaves_what_the_cpu_leaves(place):
     def picked(losses, size):
-        rows = torch.tensor([99 if size == 6 else 1])  # other tests decide if two get a bucket
+        rows = torch.tensor([99 if size == 7 else 1])  # other tests decide if two get a bucket
         return losses.topk(size).values[rows.to(losses.device)].mean()
 
     def train(device):
         trainer, skipped = Trainer(device, width, **{place: picked}), []
         torch_xla.sync()
-        for size in range(2, 8):
+        for size in range(2, 9):
             try:
-                trainer.step(size, label=9 if size == 5 else 0).item()
+                trainer.step(size, label=9 if size == 6 else 0).item()
             except IndexError:
                 skipped.append(size)
-        assert skipped == [5, 6]
+        assert skipped == [6, 7]
         return trainer.model.state_dict()
 
     width, before = next(widths), splits()
