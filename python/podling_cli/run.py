@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from podling_host.base.errors import CommandError
+from podling_host.base.plan import Plan
 from podling_host.launcher import job_control, launcher, local, records, ssh
 from podling_host.launcher.cluster import Cluster
 from podling_host.launcher.options import Options, parse_variables
@@ -25,6 +26,13 @@ def _only_with(where: str, is_chosen: object, **given: object) -> None:
     named = [f"--{name.replace('_', '-')}" for name, value in given.items() if value]
     if named and not is_chosen:
         raise CommandError(f"{named[0]} goes only with {where}.")
+
+
+def read_plan(path: Path) -> Plan:
+    try:
+        return Plan.load(path)
+    except (OSError, ValueError) as error:
+        raise CommandError(f"--plan: {error}") from None
 
 
 def run(
@@ -66,6 +74,9 @@ def run(
     ] = None,
     env: Annotated[
         list[str] | None, _option("--env", "K=V", "Set a variable; K alone passes this shell's.")
+    ] = None,
+    plan: Annotated[
+        Path | None, _option("--plan", "FILE", "Split the script's model as the file says.")
     ] = None,
     conda_env: Annotated[str | None, _option("--conda-env", "NAME", "Run in it.")] = None,
     docker_image: Annotated[str | None, _option("--docker-image", "IMAGE", "Run in it.")] = None,
@@ -118,9 +129,10 @@ def run(
         "runtime_version": runtime_version,
     }
     _only_with("--tpu", tpu, **in_cloud)
+    planned = {"PODLING_PLAN": read_plan(plan).to_json()} if plan else {}
     options = Options(
         command=command or [],
-        variables=parse_variables(env or []),
+        variables=parse_variables(env or []) | planned,
         conda_env=conda_env,
         docker_image=docker_image,
         docker_flags=docker_flag or [],

@@ -5,6 +5,7 @@ from typing import Any
 from podling import _engine
 from podling.distributed import exchange
 from podling.job import compiles, job, topology
+from podling.parallel import automatic
 from podling.runtime import ranks, tpu_info
 from podling.runtime.devices import device_attributes, device_count, index_of
 from podling.runtime.disk_cache import initialize_cache as initialize_cache
@@ -20,7 +21,7 @@ host_index = ranks.host_index
 is_spmd = ranks.is_spmd
 local_ordinal = ranks.local_ordinal
 process_index = topology.process_index
-use_spmd = ranks.use_spmd
+use_spmd = automatic.use_spmd
 world_size = ranks.world_size
 addressable_device_count = device_count
 

@@ -75,3 +75,16 @@ def test_a_checkpointed_module_keeps_its_keys_and_signature_and_can_be_copied():
         twin(torch.ones(4))["out"].sum().backward()
         assert twin.linear.weight.grad is not None
         assert block.linear.weight.grad is None
+
+
+def test_pytorchs_selective_checkpoint():
+    def gradient(device):
+        x = torch.eye(3).to(device).requires_grad_()
+        kept = [torch.ops.aten.mm.default]
+        contexts = torch.utils.checkpoint.create_selective_checkpoint_contexts
+        torch.utils.checkpoint.checkpoint(
+            lambda it: (it @ it).sin(), x, use_reentrant=False, context_fn=lambda: contexts(kept)
+        ).sum().backward()
+        return x.grad.cpu()
+
+    torch.testing.assert_close(gradient("xla"), gradient("cpu"))

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from podling import _engine
@@ -62,7 +63,9 @@ class _Recomputed:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._calls += 1
         if self._calls > 1:
-            args, kwargs = self._fence((args, kwargs))
+            # Selective checkpointing expects just the ops of the first call.
+            with _disable_current_modes():
+                args, kwargs = self._fence((args, kwargs))
         if self._is_packed:
             args, kwargs = args
         return self._function(*args, **kwargs)
@@ -107,9 +110,14 @@ def checkpoint(
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=use_reentrant, **kwargs)
 
 
+def recomputed(forward: Callable[..., Any], args: Any, kwargs: Any, **options: Any) -> Any:
+    """The arguments are packed, so that no keyword is taken for an option of `checkpoint`."""
+    packed = _Recomputed(forward, is_packed=True)
+    return checkpoint(packed, args, kwargs, use_reentrant=False, **options)
+
+
 def _checkpointed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # Packed, so that no keyword of the module is taken for an option of `checkpoint`.
-    return checkpoint(_Recomputed(forward, is_packed=True), args, kwargs, use_reentrant=False)
+    return recomputed(forward, args, kwargs)
 
 
 def checkpoint_module(module: Module) -> Module:

@@ -17,6 +17,7 @@ class Settings:
     placeholder: float
     whole: bool = False  # libtpu makes the code of large programs too
     keeps_hlo: bool = False
+    probes: bool = False  # it ends once the sizes of the model and its batch are known
 
 
 class Journal:

@@ -3,6 +3,7 @@
 import atexit
 import collections
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -14,11 +15,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from podling import _engine
 from podling.distributed import exchange
-from podling.dry_run import outputs
+from podling.dry_run import outputs, probe
 from podling.dry_run.client import Client
 from podling.dry_run.job import DryRunJob
 from podling.dry_run.journal import Journal
 from podling.job import compiles, job, stacks
+from podling.parallel import parallelize
 from podling.runtime.devices import is_xla
 from podling.runtime.parameter_names import named_parameters
 
@@ -61,6 +63,8 @@ class Recording:
 
     def watch_steps(self) -> None:
         register_optimizer_step_post_hook(self._after_step)
+        if self._journal.settings.probes:
+            parallelize.observers.append(functools.partial(probe.watch, self._journal))
         # The first observer is the last to be left, so by then the program has been saved.
         compiles.observers.insert(0, self._ending_after_compile)
 

@@ -27,6 +27,18 @@ _H100 = {
     "threads_per_warp": 32,
 }
 
+# A second, of a chip's memory and of its links, from the makers' data sheets.
+_GIGABYTES = {
+    "h100": (3350, 450),
+    "v2": (700, 248),
+    "v3": (900, 328),
+    "v4": (1200, 300),
+    "v5e": (819, 200),
+    "v5p": (2765, 600),
+    "v6e": (1640, 400),
+    "7x": (7380, 600),
+}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -38,6 +50,12 @@ class Target:
     bf16_flops: float  # a second, of a device
     device_kind: str
     tpu: tpu_types.TpuType | None = None
+
+    @property
+    def bandwidths(self) -> tuple[float, float]:
+        """Bytes a second of one device: to and from its memory, and one way over its links."""
+        memory, network = _GIGABYTES[self.tpu.generation if self.tpu else "h100"]
+        return memory * 1e9 * self.chips / self.devices, network * 1e9 * self.chips / self.devices
 
     @property
     def platform(self) -> str:
@@ -75,6 +93,13 @@ def gpu_config(target: Target) -> str:
         f"gpu_device_info {{ {facts} cuda_compute_capability {{ major: 9 }} }} "
         "runtime_version { major: 13 } dnn_version_info { major: 9 minor: 10 }"
     )
+
+
+def larger_than(target: Target) -> list[Target]:
+    """Those of its family, ascending."""
+    family = target.name.partition("-")[0]
+    names = [it for it in (*_GPUS, *tpu_types.TYPES) if it.partition("-")[0] == family]
+    return [it for it in map(parse, names) if it.devices > target.devices]
 
 
 def parse(name: str) -> Target:

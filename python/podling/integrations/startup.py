@@ -17,6 +17,7 @@ from podling.distributed import process_group
 from podling.integrations import import_hooks, pytorch
 from podling.integrations.pytorch import dry_run as pytorch_dry_run
 from podling.job import compiles, job
+from podling.parallel import automatic
 from podling.runtime import (
     attention_masks,
     decompositions,
@@ -29,6 +30,7 @@ from podling.runtime import (
     steps,
     tpu_info,
 )
+from podling_host.base.environment import variable
 
 
 class DryRun(Protocol):
@@ -76,3 +78,5 @@ def install(dry_run: DryRun | None) -> None:
         dry_run.watch_steps()
     else:
         steps.finish_at_exit()
+    if variable("PODLING_PLAN"):
+        automatic.use_spmd(auto=True)

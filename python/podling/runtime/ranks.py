@@ -18,13 +18,8 @@ def replicated() -> bool:
     return job.mode() == _engine.Mode.REPLICAS
 
 
-def use_spmd(auto: bool = False) -> None:
+def use_spmd() -> None:
     """Put all devices behind xla:0. Tensors that are already there become replicated."""
-    if auto:
-        raise NotImplementedError(
-            "use_spmd: XLA's Shardy partitioner does not search for shardings. Leave `auto` out "
-            "and call mark_sharding, or wrap the model in SpmdFullyShardedDataParallel."
-        )
     if replicated() and variable("PODLING_STORE"):
         raise RuntimeError(
             "use_spmd: this process is one of several replicas, but SPMD drives all of a host's "

@@ -95,6 +95,10 @@ def _slices() -> list[dict[int, dict[str, Any]]]:
     return [devices for _, devices in sorted(found.items())]
 
 
+def slice_count() -> int:
+    return len(_slices())
+
+
 class HybridMesh(Mesh):
     """A mesh whose `ici_mesh_shape` lies within a slice and whose `dcn_mesh_shape` spans slices.
     The last axes get the closest devices, so put the busiest last."""

@@ -182,6 +182,11 @@ def mark_sharding_with_gradients(
     return _MarkBothWays.apply(plain, mesh, partition_spec)
 
 
+def mark_both_ways(t: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
+    """The same for a copy, which leaves `t` as it is."""
+    return _MarkBothWays.apply(t, mesh, spec)
+
+
 def clear_sharding(t: torch.Tensor) -> torch.Tensor:
     """Replicate `t` and forget its mark."""
     plain = unwrap("clear_sharding", t)

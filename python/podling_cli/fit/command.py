@@ -1,11 +1,12 @@
 """Starts a command as a dry run, and follows it to its end."""
 
+import contextlib
 import math
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from podling.dry_run import outputs, targets
@@ -13,6 +14,7 @@ from podling.dry_run.journal import Event, Journal, Settings
 from podling.dry_run.targets import Target
 from podling_cli.fit import findings, proxy, sandbox
 from podling_host.base.errors import CommandError
+from podling_host.base.plan import Plan
 
 _OUTPUT_BYTES = 10_000
 _OUTPUT_LINES = 60
@@ -35,12 +37,14 @@ def _progress(event: Event, settings: Settings, compiler: str) -> str | None:
     )
 
 
-def _variables(journal: Journal, target: Target) -> dict[str, str]:
+def _variables(journal: Journal, target: Target, plan: Plan | None) -> dict[str, str]:
     variables = {
         "PODLING_DRY_RUN": str(journal.folder),
         "PYTHONUNBUFFERED": "1",
         "WANDB_MODE": "disabled",  # placeholders must not reach an experiment's charts
     }
+    if plan:
+        variables["PODLING_PLAN"] = plan.to_json()
     if target.tpu:
         variables |= {"PODLING_SIMULATE": target.name, "PODLING_SIMULATE_ANNOUNCED": target.name}
     else:
@@ -71,7 +75,7 @@ def _follow(script: sandbox.Sandbox, journal: Journal) -> list[Event]:
             ]
 
 
-def _last_output(journal: Journal) -> str:
+def last_output(journal: Journal) -> str:
     with (journal.folder / "output").open("rb") as file:
         file.seek(max(os.fstat(file.fileno()).st_size - _OUTPUT_BYTES, 0))
         lines = file.read().decode(errors="replace").splitlines()
@@ -99,17 +103,7 @@ def _leave_hlo(texts: list[Path], folder: Path) -> bool:
     return True
 
 
-def fit(
-    command: Sequence[str],
-    target: str,
-    price: float | None = None,
-    steps: int | None = None,
-    estimate: bool = False,
-    placeholder: float = math.nan,
-    whole: bool = False,
-    hlo: Path | None = None,
-    network: bool = False,
-) -> findings.Findings:
+def parse_target(target: str, price: float | None, steps: int | None) -> Target:
     try:
         chosen = targets.parse(target)
     except ValueError as error:
@@ -121,19 +115,43 @@ def fit(
             f"fit: expected a --price from 0 to 1e9 and --steps from 1 to 1e15, but got {price} "
             f"and {steps}."
         )
-    if hlo:
-        _check_hlo_folder(hlo)
-    settings = Settings(chosen.name, estimate, placeholder, whole, bool(hlo))
+    return chosen
+
+
+@contextlib.contextmanager
+def dry_run(
+    command: Sequence[str], settings: Settings, plan: Plan | None, network: bool
+) -> Iterator[tuple[Journal, list[Event]]]:
     with tempfile.TemporaryDirectory(prefix="podling-fit-", ignore_cleanup_errors=True) as folder:
         journal = Journal.create(Path(folder), settings)
         with (
             sandbox.isolated(command, journal.folder) as script,
             proxy.serving(script.listener, journal.folder, network) as proxies,
         ):
-            script.start(_variables(journal, chosen) | proxies)
+            script.start(_variables(journal, targets.parse(settings.target), plan) | proxies)
             events = _follow(script, journal)
+        yield journal, events
+
+
+def fit(
+    command: Sequence[str],
+    target: str,
+    price: float | None = None,
+    steps: int | None = None,
+    estimate: bool = False,
+    placeholder: float = math.nan,
+    whole: bool = False,
+    hlo: Path | None = None,
+    network: bool = False,
+    plan: Plan | None = None,
+) -> findings.Findings:
+    chosen = parse_target(target, price, steps)
+    if hlo:
+        _check_hlo_folder(hlo)
+    settings = Settings(chosen.name, estimate, placeholder, whole, bool(hlo))
+    with dry_run(command, settings, plan, network) as (journal, events):
         undelivered = outputs.deliver(events)
-        found = findings.draw(events, chosen, _last_output(journal), network)
+        found = findings.draw(events, chosen, last_output(journal), network)
         found["notes"] += undelivered
         if hlo:
             step = found["step"]

@@ -9,6 +9,9 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from podling_cli.run import read_plan
+from podling_host.base.errors import CommandError
+
 
 def fit(
     command: Annotated[
@@ -34,6 +37,13 @@ def fit(
     network: Annotated[
         bool, Option("--network", help="Let the script read from buckets and web servers.")
     ] = False,
+    search: Annotated[
+        bool, Option("--search", help="Find the fastest plan that fits, and write it to --plan.")
+    ] = False,
+    plan: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Split the model as it says. --search writes plan.json."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Tell whether a training script fits on TPUs or GPUs, without them and without running it.
@@ -42,11 +52,24 @@ def fit(
 
     The exit status is 0 if it fits, 1 if it does not, and 2 if there is no answer.
     """
+    from podling.dry_run.journal import Settings
     from podling_cli.fit import command as dry_run
+    from podling_cli.fit import search as plan_search
     from podling_cli.fit import text
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that temporary folders are removed
         signal.signal(number, lambda received, _: sys.exit(128 + received))
-    found = dry_run.fit(command, target, price, steps, estimate, placeholder, whole, hlo, network)
-    print(json.dumps(found, indent=2) if as_json else text.render(found))
+    if search and hlo:
+        raise CommandError("fit: --hlo goes with one plan. Search first, then pass that --plan.")
+    if search:
+        settings = Settings(target, estimate, placeholder, whole)
+        path = plan or Path("plan.json")
+        found = plan_search.search(command, settings, path, price, steps, network)
+    else:
+        given = read_plan(plan) if plan else None
+        found = dry_run.fit(
+            command, target, price, steps, estimate, placeholder, whole, hlo, network, given
+        )
+    render = plan_search.render if search else text.render
+    print(json.dumps(found, indent=2) if as_json else render(found))
     raise Exit(0 if found["fits"] else 1)

@@ -88,7 +88,7 @@ def _remedy(found: Findings) -> str:
     if memory["temporary_bytes"] > memory["peak_bytes"] / 2 or found["refusal"]:
         return "Try a smaller batch with gradient accumulation, or activation checkpointing."
     if found["mode"] != "spmd":
-        return "Split the model over several devices with SpmdFullyShardedDataParallel."
+        return "Split the model over several devices with podling.parallelize, or try --search."
     return "Split the tensors that are whole with mark_sharding, or choose a larger target."
 
 

@@ -1,0 +1,1 @@
+"""Spreads an unchanged model over all devices, by a plan."""

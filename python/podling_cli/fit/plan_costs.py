@@ -1,0 +1,91 @@
+"""What each plan would need, by arithmetic alone. It serves to choose the few that are compiled."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from podling.dry_run.targets import Target
+from podling_host.base.plan import AXES, Plan
+
+# For each kind of recomputation: the share of the products' bytes that is kept for the backward
+# pass, the arithmetic, and how often activations of that size are read or written.
+_RECOMPUTING = {"none": (2, 1.0, 8), "cheap": (1, 1.0, 10), "all": (0, 4 / 3, 12)}
+_LARGEST_TENSOR_AXIS = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    """As podling/dry_run/probe.py finds it. The bytes are those of the whole batch."""
+
+    parameters: int
+    weight_bytes: int
+    trained_bytes: int
+    element_bytes: int
+    heads: int  # 0 where there are none, as for the next two
+    experts: int
+    blocks: int
+    rows: int
+    length: int
+    hidden_bytes: int  # between two blocks
+    product_bytes: int  # of all blocks
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of one device, in one step."""
+
+    memory_bytes: float
+    flops: float
+    traffic_bytes: float
+    network_bytes: float
+
+    def seconds(self, target: Target) -> float:
+        """All three at their peak rates, one after another: a model, and no timing."""
+        memory, network = target.bandwidths
+        moving = self.traffic_bytes / memory + self.network_bytes / network
+        return self.flops / target.bf16_flops + moving
+
+
+def batch_parts(plan: Plan) -> int:
+    return (plan.data or 1) * (plan.fsdp or 1) * plan.expert
+
+
+def plans(work: Workload, devices: int) -> list[Plan]:
+    """All that split the whole batch over all devices."""
+    divisors = [it for it in range(1, devices + 1) if devices % it == 0]
+    choices = [
+        [it for it in divisors if (count or 1) % it == 0]
+        for count in (work.rows, work.experts, work.length, work.heads or _LARGEST_TENSOR_AXIS)
+    ]
+    found = []
+    for data, expert, context, tensor in itertools.product(*choices):
+        fsdp, rest = divmod(devices, data * expert * context * tensor)
+        if not rest and work.rows % (data * fsdp * expert) == 0 and tensor <= _LARGEST_TENSOR_AXIS:
+            kinds = list(_RECOMPUTING) if work.blocks else ["none"]
+            found += [
+                Plan(data, fsdp, expert, context, tensor, it, work.parameters) for it in kinds
+            ]
+    return found
+
+
+def _sent(parts: int) -> float:
+    """The share of a tensor that each device sends, to gather or scatter it."""
+    return (parts - 1) / parts
+
+
+def cost(work: Workload, plan: Plan) -> Cost:
+    devices = math.prod(getattr(plan, it) for it in AXES)
+    data, blocks = plan.data or 1, max(work.blocks, 1)
+    kept, arithmetic, touched = _RECOMPUTING[str(plan.recompute)]
+    state = (work.weight_bytes + 3 * work.trained_bytes) * data / devices
+    weights = work.parameters * work.element_bytes / plan.tensor  # once they are gathered
+    hidden, products = work.hidden_bytes * plan.tensor / devices, work.product_bytes / devices
+    memory = state + kept * products + blocks * hidden + 2 * (products + weights) / blocks
+
+    forward_passes = 2 if plan.recompute == "all" else 1
+    network = 3 * weights * _sent(devices // data // plan.tensor)
+    network += 2 * work.trained_bytes * data / devices * _sent(data)
+    network += blocks * hidden * (1 + forward_passes) * 4 * _sent(plan.tensor)
+    network += blocks * hidden / plan.tensor * (1 + forward_passes) * 2 * (plan.context - 1)
+    flops = 6 * work.parameters * work.rows * work.length * arithmetic / devices
+    return Cost(memory, flops, 2 * state + 3 * weights + touched * products, network)

@@ -1,0 +1,162 @@
+"""`podling fit --search`: finds the fastest plan that fits, and writes it to a file."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from podling.dry_run import targets
+from podling.dry_run.journal import Settings
+from podling.dry_run.targets import Target
+from podling_cli.fit import command as dry_run
+from podling_cli.fit import plan_costs
+from podling_cli.fit.findings import Findings
+from podling_cli.fit.plan_costs import Workload
+from podling_host.base.errors import CommandError
+from podling_host.base.plan import AXES, Plan
+from podling_host.base.sizes import size_text
+
+_ENOUGH = 2  # plans that fit
+_MOST_COMPILED = 4
+# The device's runtime keeps some of the memory, and what is free need not be in one piece.
+_USABLE = 0.95
+
+
+def _require_replaceable(path: Path) -> None:
+    try:
+        if path.exists():
+            Plan.load(path)
+        elif not path.parent.is_dir():
+            raise ValueError(f"{path.parent} is no folder.")
+    except (OSError, ValueError) as error:
+        raise CommandError(f"fit: the plan cannot go to {path}: {error}") from None
+
+
+def _probe(command: Sequence[str], settings: Settings, network: bool) -> Workload:
+    probing = dataclasses.replace(settings, probes=True)
+    with dry_run.dry_run(command, probing, Plan(), network) as (journal, events):
+        for event in events:
+            if event.pop("kind") == "model":
+                return Workload(**event)
+        raise CommandError(
+            "fit: the script never called a Module on xla for training, so there is nothing to "
+            f"plan. The end of its output:\n{dry_run.last_output(journal)}"
+        )
+
+
+def _by_arithmetic(work: Workload, target: Target) -> list[Plan]:
+    """Those that may fit, the fastest first."""
+    costs = {it: plan_costs.cost(work, it) for it in plan_costs.plans(work, target.devices)}
+    fitting = [it for it in costs if costs[it].memory_bytes <= _USABLE * target.memory_bytes]
+    return sorted(fitting, key=lambda it: costs[it].seconds(target))
+
+
+def _name(plan: Plan) -> str:
+    axes = [f"{name} {size}" for name in AXES if (size := getattr(plan, name)) > 1]
+    return f"{' x '.join(axes) or 'one device'}, recompute {plan.recompute}"
+
+
+def _row(plan: Plan, found: Findings, work: Workload, target: Target) -> dict[str, Any]:
+    memory, step = found["memory"], found["step"]
+    fits = found["fits"] and memory["peak_bytes"] <= _USABLE * target.memory_bytes
+    row = {"name": _name(plan), "plan": json.loads(plan.to_json()), "fits": fits}
+    row |= {"peak_bytes": memory["peak_bytes"], "estimate": found["estimate"]}
+    if not fits:
+        return row
+    cost = plan_costs.cost(work, plan)
+    collectives = sum(step["collective_bytes_per_device"].values())
+    seconds = dataclasses.replace(
+        cost, flops=step["flops_per_device"], network_bytes=max(cost.network_bytes, collectives)
+    ).seconds(target)
+    # As if all temporaries grew with the batch.
+    temporaries, parts = max(memory["temporary_bytes"], 1), plan_costs.batch_parts(plan)
+    growth = 1 + (_USABLE * target.memory_bytes - memory["peak_bytes"]) / temporaries
+    return row | {
+        "modelled_seconds": seconds,
+        "samples_per_second": work.rows / seconds,
+        "tokens_per_second": work.rows * work.length / seconds,
+        "largest_batch": int(work.rows * growth) // parts * parts,
+    }
+
+
+def _compile_best(
+    work: Workload, target: Target, fit: Callable[[Plan], Findings]
+) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    left = _by_arithmetic(work, target)
+    while left and len(rows) < _MOST_COMPILED and sum(it["fits"] for it in rows) < _ENOUGH:
+        plan = left.pop(0)
+        print(f"podling fit: trying {_name(plan)}", file=sys.stderr, flush=True)
+        rows.append(_row(plan, fit(plan), work, target))
+        if not rows[-1]["fits"]:
+            # The others would exceed their arithmetic by as much. The leanest gets a last chance.
+            needs = {it: plan_costs.cost(work, it).memory_bytes for it in (plan, *left)}
+            most = _USABLE * target.memory_bytes - (rows[-1]["peak_bytes"] - needs[plan])
+            leaner = sorted((it for it in left if needs[it] < needs[plan]), key=needs.__getitem__)
+            left = [it for it in left if needs[it] < min(most, needs[plan])] or leaner[:1]
+    return sorted(rows, key=lambda it: it.get("modelled_seconds", float("inf")))
+
+
+def search(
+    command: Sequence[str],
+    settings: Settings,
+    path: Path,
+    price: float | None,
+    steps: int | None,
+    network: bool,
+) -> Findings:
+    target = dry_run.parse_target(settings.target, price, steps)
+    _require_replaceable(path)
+    work = _probe(command, settings, network)
+    if not plan_costs.plans(work, target.devices):
+        raise CommandError(
+            f"fit: no plan splits a batch of {work.rows} over {target.devices} devices. Under SPMD "
+            "the script's batch is that of all devices, so make it a multiple of them."
+        )
+    options = {name: getattr(settings, name) for name in ("estimate", "placeholder", "whole")}
+    rows = _compile_best(
+        work,
+        target,
+        lambda it: dry_run.fit(command, target.name, network=network, plan=it, **options),
+    )
+    for row in rows:
+        if row["fits"] and price is not None and steps is not None:
+            row["cost"] = row["modelled_seconds"] * steps / 3600 * target.chips * price
+    found = {"target": target.name, "limit_bytes": target.memory_bytes, "batch": work.rows}
+    found |= {"plans": rows, "fits": any(it["fits"] for it in rows)}
+    if not found["fits"]:
+        larger = (it.name for it in targets.larger_than(target) if _by_arithmetic(work, it))
+        return found | {"smallest_target": next(larger, None)}
+    Plan.from_json(json.dumps(rows[0]["plan"]), str(path)).save(path)
+    return found | {"file": str(path)}
+
+
+def _lines(found: Findings) -> Iterator[str]:
+    if found["plans"]:
+        width = max(len(it["name"]) for it in found["plans"])
+        yield f"{'Plan':{width}}  {'A device':>10}  {'Step':>10}  Samples/s    Tokens/s  Batch up to  Cost"
+    for it in found["plans"]:
+        start = f"{it['name']:{width}}  {size_text(it['peak_bytes']):>10}"
+        if not it["fits"]:
+            yield f"{start}  does not fit"
+            continue
+        yield (
+            f"{start}  {it['modelled_seconds'] * 1e3:7.4g} ms  {it['samples_per_second']:9.4g}  "
+            f"{it['tokens_per_second']:10.4g}  {it['largest_batch']:11,}  "
+            + (f"{it['cost']:,.2f}" if "cost" in it else "-")
+        )
+    if any(it["estimate"] for it in found["plans"]):
+        yield "The memory is an estimate from XLA's CPU compiler."
+    if found["fits"]:
+        yield "Times are modelled at the chip's peak rates, and the largest batch is extrapolated."
+        yield f"The first plan is in {found['file']}. Pass it to podling run --plan."
+    elif found["smallest_target"]:
+        yield f"No plan fits on {found['target']}. By arithmetic, one does on {found['smallest_target']}."
+    else:
+        yield f"No plan fits on {found['target']}, or with this batch on any larger of its kind."
+
+
+def render(found: Findings) -> str:
+    return "\n".join(_lines(found))
