@@ -68,12 +68,14 @@ def test_data_spans_the_slices_and_fsdp_takes_the_rest():
         Plan(data=1).sizes(8, slices=2)
 
 
-def test_arithmetic_prefers_what_moves_least_and_knows_what_it_costs():
+def test_arithmetic_recomputes_nothing_where_that_fits():
     target = targets.parse("h100-8")
     costs = {it: plan_costs.cost(LLAMA_8B, it) for it in plan_costs.plans(LLAMA_8B, 8)}
     fitting = [it for it in costs if costs[it].memory_bytes < target.memory_bytes]
     best = min(fitting, key=lambda it: costs[it].seconds(target))
-    assert (best.fsdp, best.recompute) == (8, "none")
+    assert best.recompute == "none"
+    # Two gathers and a scatter, of seven eighths of the weights in bfloat16.
+    assert costs[Plan(1, 8, recompute="none", parameters=8 * 10**9)].network_bytes == 42e9
     assert all(it.data < 8 for it in fitting)
 
 

@@ -25,10 +25,11 @@ Tensors = list[torch.Tensor]
 
 _ops = torch.ops.podling
 _Op = dist.ReduceOp
+_PREMULTIPLIED = _Op.RedOpType.PREMUL_SUM  # type: ignore[attr-defined]
 _REDUCTIONS = [
     (_Op.SUM, "sum"),
     (_Op.AVG, "sum"),
-    (_Op.RedOpType.PREMUL_SUM, "sum"),
+    (_PREMULTIPLIED, "sum"),
     (_Op.PRODUCT, "mul"),
     (_Op.MIN, "min"),
     (_Op.MAX, "max"),
@@ -98,7 +99,7 @@ def _op_of(options: Any) -> Any:
 def _term(tensor: torch.Tensor, options: Any) -> torch.Tensor:
     """What this rank gives to a reduction."""
     op, own = _op_of(options), _on_device(tensor)
-    return own * op.__getstate__()[1] if op == _Op.RedOpType.PREMUL_SUM else own
+    return own * op.__getstate__()[1] if op == _PREMULTIPLIED else own
 
 
 def _padded(parts: Sequence[torch.Tensor], length: int | None = None) -> torch.Tensor:

@@ -44,8 +44,8 @@ def _check(model: nn.Module, plan: Plan, blocks: dict[str, nn.Module]) -> None:
         )
     if isinstance(plan.recompute, tuple) and len(plan.recompute) != len(blocks):
         raise ValueError(
-            f"parallelize: the plan says what {len(plan.recompute)} blocks recompute, but the model "
-            f"has {len(blocks)}. Give one entry for each, or one word for all."
+            f"parallelize: the plan says what {len(plan.recompute)} blocks recompute, but the "
+            f"model has {len(blocks)}. Give one entry for each, or one word for all."
         )
     heads = structure.head_counts(model)
     if odd := [name for name, count in heads.items() if count % plan.tensor]:

@@ -4,6 +4,7 @@ import collections
 import fnmatch
 import re
 
+import torch
 from torch import nn
 
 # Of the layers that end an attention or an MLP, and so take what is split.
@@ -64,7 +65,7 @@ def _styles_of_transformers(model: nn.Module) -> dict[str, str]:
     }
 
 
-def tensor_dimensions(model: nn.Module, blocks: dict[str, nn.Module]) -> dict[nn.Parameter, int]:
+def tensor_dimensions(model: nn.Module, blocks: dict[str, nn.Module]) -> dict[torch.Tensor, int]:
     """The dimension of each weight that tensor parallelism splits. A layer is split by its outputs,
     and the one that follows by its inputs, so that only their sum travels."""
     styles, dimensions = _styles_of_transformers(model), {}

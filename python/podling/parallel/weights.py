@@ -134,7 +134,8 @@ def save_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     is_taken = writes and any(path.glob("*.safetensors*"))
     if any(exchange.rendezvous("save_weights", b"1" * is_taken)):
         raise FileExistsError(f"save_weights: {path} has weights already. Name a new folder.")
-    files, places = list(_by_file(model)), {}
+    files = list(_by_file(model))
+    places: dict[str, str] = {}
     for number, tensors in enumerate(files, 1):
         name = f"model-{number:05}-of-{len(files):05}.safetensors"
         places |= dict.fromkeys(tensors, name)
@@ -148,7 +149,7 @@ def save_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         del whole
     if writes:
         for config in (getattr(model, it, None) for it in ("config", "generation_config")):
-            if hasattr(config, "save_pretrained"):
+            if config is not None and hasattr(config, "save_pretrained"):
                 config.save_pretrained(path)
         size = sum(it.nbytes for tensors in files for it in tensors.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}

@@ -136,7 +136,7 @@ def search(
 def _lines(found: Findings) -> Iterator[str]:
     if found["plans"]:
         width = max(len(it["name"]) for it in found["plans"])
-        yield f"{'Plan':{width}}  {'A device':>10}  {'Step':>10}  Samples/s    Tokens/s  Batch up to  Cost"
+        yield f"{'Plan':{width}}    A device        Step  Samples/s    Tokens/s  Batch up to  Cost"
     for it in found["plans"]:
         start = f"{it['name']:{width}}  {size_text(it['peak_bytes']):>10}"
         if not it["fits"]:
@@ -152,8 +152,8 @@ def _lines(found: Findings) -> Iterator[str]:
     if found["fits"]:
         yield "Times are modelled at the chip's peak rates, and the largest batch is extrapolated."
         yield f"The first plan is in {found['file']}. Pass it to podling run --plan."
-    elif found["smallest_target"]:
-        yield f"No plan fits on {found['target']}. By arithmetic, one does on {found['smallest_target']}."
+    elif larger := found["smallest_target"]:
+        yield f"No plan fits on {found['target']}. By arithmetic, one does on {larger}."
     else:
         yield f"No plan fits on {found['target']}, or with this batch on any larger of its kind."
 

@@ -50,8 +50,8 @@ class Plan:
         if math.prod(sizes.values()) != devices:
             product = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
             raise ValueError(
-                f"the plan has {product or 'one device'}, but there are {devices} device(s). Change "
-                "those sizes, or leave out fsdp, which then takes the devices that are left."
+                f"the plan has {product or 'one device'}, but there are {devices} device(s). "
+                "Change those sizes, or leave out fsdp, which then takes what is left."
             )
         if sizes["data"] % slices:
             raise ValueError(
