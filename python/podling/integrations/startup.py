@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
 from podling import _engine, diagnostics
 from podling.checkpoint import torch_save
 from podling.compile import kernels
-from podling.distributed import process_group
+from podling.distributed import backend
 from podling.integrations import import_hooks, pytorch
 from podling.integrations.pytorch import dry_run as pytorch_dry_run
 from podling.job import compiles, job
@@ -65,7 +65,7 @@ def install(dry_run: DryRun | None) -> None:
     register_optimizer_step_post_hook(torch._disable_dynamo(failures.after_optimizer_step))
     torch._register_device_module("xla", device_module)
     torch_save.register_device()
-    process_group.register()
+    backend.register()
     attention_masks.register()
     kernels.install()
     compiles.warn_once(precision.PrecisionWarning, precision.slow_products)
