@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "passes/chunking.h"
+#include "passes/nesting.h"
 #include "passes/partition.h"
 #include "passes/rewriter.h"
 #include "passes/unflatten.h"
@@ -18,7 +19,9 @@ Report run(Module& module, const Target& target, const Options& options) {
   }
   const bool needs_partition =
       module.partitioned || module.main.has(Form::kComposite) || options.omits_users_functions;
-  return needs_partition ? partition(module, target, options) : Report();
+  Report report = needs_partition ? partition(module, target, options) : Report();
+  if (has_markers(module.main)) module.main = nest(module.main);
+  return report;
 }
 
 }  // namespace podling::passes

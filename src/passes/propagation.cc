@@ -171,7 +171,8 @@ void Propagation::pass_through(const Instruction& it, const Value& from,
 
   const bool has_rule = form != Form::kOther && form != Form::kUpdateSlice &&
                         form != Form::kPadded && form != Form::kFourier;
-  const Rule rule = has_rule ? rule_of(it) : guessed_rule(it);
+  const Rule rule =
+      has_rule || !it.operation->rule.results.empty() ? rule_of(it) : guessed_rule(it);
   const std::vector<Ints>& side = operand ? rule.operands : rule.results;
   const size_t position = operand.value_or(from.id - it.results[0].id);
   if (position >= side.size()) return;

@@ -10,6 +10,7 @@ namespace podling {
 namespace py = pybind11;
 using ReleaseGil = py::call_guard<py::gil_scoped_release>;
 
+void bind_control(py::module_& module);
 void bind_diagnostics(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_steps(py::module_& module);

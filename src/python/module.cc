@@ -149,6 +149,7 @@ PYBIND11_MODULE(_engine, module) {
   podling::bind_parallel(module);
   podling::bind_kernels(module);
   podling::bind_replay(module);
+  podling::bind_control(module);
   podling::bind_store(module);
   podling::bind_runtime(module);
   podling::bind_termination(module);

@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops.scan import scan
 
 from support.exports import Function, call, export, run_in_jax
 from support.parity import compiled_modules, compiles, run_python
@@ -96,10 +97,6 @@ def test_an_op_that_cannot_be_exported_is_named():
         (lambda x: x[x > 0][-1], "select.*size that depends on the data"),
         (lambda x: torch.ones(x.argmax().item()), "full.*size that depends on the data"),
         (lambda x: scale(x, 2.0, "m"), "exported.scale.*custom_ops_allowed_in_graph"),
-        (
-            lambda x: torch.while_loop(lambda x: x.sum() < 9, lambda x: (x + 1,), (x,)),
-            "while_loop.*value on the host",
-        ),
     ],
 )
 def test_reasons(function, message):
@@ -121,6 +118,8 @@ def test_reasons(function, message):
         lambda x: (x * x.max().item(), x.clamp(x.mean().item(), 0.9), x[x[:, 0].argmax().item()]),
         lambda x: torch.full((2,), (x > 0).sum().item() // 2 + 1),
         lambda x: torch.cond(x.sum() > 0, lambda x: x.log(), lambda x: x + torch.ones(3), (x,)),
+        lambda x: torch.while_loop(lambda y: y.sum() < 99, lambda y: (y + x.abs() + 1,), (x,)),
+        lambda x: scan(lambda c, row: (c * row + 1, c.sin()), x[0] * 2, x),
     ],
 )
 def test_what_depends_on_the_data(function, tmp_path):

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
+from podling.compile.control.cond import cond
 from podling.export import padding
 
 aten = torch.ops.aten
@@ -177,5 +178,9 @@ class Interpreter(torch.fx.Interpreter):
     def _choose(condition: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
         if not torch.is_tensor(condition):
             return (if_true if condition else if_false)(*operands)
-        choose = functools.partial(torch.where, condition.reshape(()).bool())
-        return tree_map(choose, if_true(*operands), if_false(*operands))
+
+        def run(branch: Any) -> Any:
+            as_tensor = functools.partial(torch.tensor, device="xla")
+            return tree_map_only((bool, int, float), as_tensor, branch(*operands))
+
+        return cond(condition, lambda: run(if_true), lambda: run(if_false))

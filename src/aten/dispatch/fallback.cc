@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "aten/control/tracer.h"
 #include "aten/dispatch/hooks.h"
 #include "aten/dispatch/inference.h"
 #include "aten/kernels/layouts.h"
@@ -88,6 +89,9 @@ void report(const Route& route, const std::string& reason) {
 void run_on_cpu(const Route& route, const Signature& signature, const std::string& reason,
                 torch::jit::Stack& stack, bool is_bug) {
   const c10::FunctionSchema& schema = route.op.schema();
+  if (Tracer::active() != nullptr && !is_own(route.op)) {
+    Tracer::refuse(hlo::format("{} would run on the CPU, as {}", schema.name(), reason));
+  }
   hlo::require(ScratchTape::innermost() == nullptr && !is_own(route.op), "{}: {}", schema.name(),
                reason);
   TORCH_CHECK_NOT_IMPLEMENTED(

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "aten/control/tracer.h"
 #include "aten/tensor/access.h"
 #include "aten/tensor/dtype.h"
 #include "graph/engine.h"
@@ -39,7 +40,9 @@ Precisions Precisions::current() {
 
 Narrowing current_narrowing() {
   // A decomposition's products are steps of some other op, which autocast would not narrow.
-  if (!uses_bfloat16() || ScratchTape::innermost() != nullptr) return Narrowing::kNone;
+  if (!uses_bfloat16() || (ScratchTape::innermost() != nullptr && Tracer::active() == nullptr)) {
+    return Narrowing::kNone;
+  }
   const bool gives_gradients = in_backward_pass() && !c10::GradMode::is_enabled();
   return gives_gradients ? Narrowing::kFactors : Narrowing::kFactorsAndActivations;
 }

@@ -7,12 +7,12 @@
 #include <ranges>
 
 #include "aten/buckets/buckets.h"
+#include "aten/control/tracer.h"
 #include "aten/dispatch/fallback.h"
 #include "aten/dispatch/plan.h"
 #include "aten/tensor/access.h"
 #include "aten/tensor/bucket.h"
 #include "aten/tensor/device.h"
-#include "aten/tensor/generator.h"
 #include "aten/tensor/number.h"
 #include "aten/tensor/storage.h"
 
@@ -87,16 +87,13 @@ Tensors result_tensors(const Route& route, const Signature& signature, const Pla
 
 void append_to_tape(const Route& route, const Signature& signature, const Plan& plan,
                     const Tensors& results) {
-  ScratchTape* scratch = ScratchTape::innermost();
   // Numbers come first: a refused one must leave the generator and the tape as they were.
   c10::SmallVector<graph::Scalar, 4> scalars;
   for (const ops::Source& source : plan.sources) {
     if (source.kind == ops::Source::kNumber) scalars.push_back(scalar_for(source, signature));
   }
-  Draw draw{};
-  if (plan.draws > 0 && scratch == nullptr) {
-    draw = reserve_draws(signature.generator, signature.device.index(), plan.draws);
-  }
+  std::optional<Draws> draws;
+  if (plan.draws > 0) draws.emplace(signature.generator, signature.device, plan.draws);
 
   graph::Device& device = graph::device(signature.device.index());
   graph::Role role = role_of(signature.tensors, device);
@@ -108,11 +105,7 @@ void append_to_tape(const Route& route, const Signature& signature, const Plan& 
   }
   const auto recording = begin_op(device, role);
   graph::Tape& tape = recording.tape;
-  std::array<Ref, 3> random_state{};
-  if (plan.draws > 0) {
-    random_state =
-        scratch != nullptr ? scratch->draw(plan.draws) : tape.random_state(draw.seed, draw.offset);
-  }
+  const auto random_state = draws ? draws->state(tape) : std::array<Ref, 3>();
   c10::SmallVector<Ref, 8> operands;
   const graph::Scalar* scalar = scalars.begin();
   for (const ops::Source& source : plan.sources) {

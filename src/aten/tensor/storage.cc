@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "aten/control/tracer.h"
 #include "aten/replay/replay.h"
 #include "aten/tensor/device.h"
 
@@ -70,6 +71,7 @@ Cell& cell_of(const at::TensorBase& tensor) {
   const c10::Storage& storage = tensor.unsafeGetTensorImpl()->storage();
   Cell& cell = cell_of(*storage.unsafeGetStorageImpl());
   if (Recorder* recorder = Recorder::active()) recorder->note_use(storage, cell);
+  if (Tracer* tracer = Tracer::innermost()) tracer->note_use(storage, cell);
   return cell;
 }
 
@@ -110,6 +112,7 @@ c10::Storage make_storage(size_t bytes, c10::Device device) {
   c10::Storage storage = c10::make_intrusive<c10::StorageImpl>(
       c10::StorageImpl::use_byte_size_t(), bytes, own(new Cell, bytes, device), &allocator, true);
   if (Recorder* recorder = Recorder::active()) recorder->note_new(storage);
+  if (Tracer* tracer = Tracer::innermost()) tracer->note_new(storage);
   return storage;
 }
 

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "aten/buckets/buckets.h"
+#include "aten/control/tracer.h"
 #include "aten/kernels/boxes.h"
 #include "aten/kernels/layouts.h"
 #include "aten/replay/replay.h"
@@ -114,6 +115,9 @@ at::Tensor as_tensor(const runtime::HostArray& array) {
 at::Tensor download(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
+  if (Tracer::active() != nullptr) {
+    Tracer::refuse("it reads a tensor's value. Use torch.where or torch.cond, and fixed sizes");
+  }
   hlo::require(ScratchTape::innermost() == nullptr, "its decomposition reads a value");
   if (Recorder* recorder = Recorder::active()) recorder->note_read();
   const Cell cell = look_up_cell(tensor);

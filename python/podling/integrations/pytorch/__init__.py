@@ -10,6 +10,7 @@ from torch.autograd.graph import GradientEdge
 from podling.integrations.import_hooks import wrap
 from podling.integrations.pytorch import (  # noqa: F401
     checkpoint,
+    control_flow,
     cuda,
     data_loader,
     dynamo,

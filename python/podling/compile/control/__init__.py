@@ -1,0 +1,1 @@
+"""Loops and branches that stay so in the program, with their gradients."""
