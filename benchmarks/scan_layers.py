@@ -11,7 +11,7 @@ import sys
 import time
 from typing import Any
 
-os.environ["XLA_PERSISTENT_CACHE_PATH"] = ""
+os.environ["PODLING_CACHE_MB"] = "0"
 
 import torch
 import transformers as hf

@@ -50,7 +50,8 @@ void bind_control(py::module_& module) {
         return Op{body.extract(operands, results, {pass.first, pass.second})};
       });
   py::class_<Tracer>(module, "Tracer")
-      .def_static("is_active", [] { return Tracer::innermost() != nullptr; })
+      .def_static(
+          "innermost", [] { return Tracer::innermost(); }, py::return_value_policy::reference)
       .def("argument", &Tracer::argument)
       .def("result", &Tracer::result)
       .def("size", &Tracer::size)

@@ -20,7 +20,7 @@ def seed():
 
 def branch(x, w):
     if not x.is_xla:
-        return (x.abs().log() @ w).sin() if x.sum() > 0 else x * 2
+        return (x.abs().log() @ w).sin() if x.sum() > 0 else x * 2 + w[0] * 0
     return torch.cond(x.sum() > 0, lambda x: (x.abs().log() @ w).sin(), lambda x: x * 2, (x,))
 
 
@@ -58,6 +58,8 @@ def accumulate(x, w):
     ("function", "op"), [(branch, "if"), (repeat, "while"), (accumulate, "while")]
 )
 def test_values_and_gradients_without_a_read(function, op, backend):
+    if (function, backend) == (repeat, "openxla"):
+        pytest.skip("AOTAutograd cannot trace the backward pass of a while_loop on xla")
     compiled = torch.compile(function, backend=backend, fullgraph=True) if backend else function
 
     def run(x, w):

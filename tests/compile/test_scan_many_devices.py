@@ -22,7 +22,8 @@ from torch_xla.experimental.scan import scan
 from torch_xla.experimental.scan_layers import scan_layers
 
 pytestmark = pytest.mark.long
-replicas, spmd = Job(__file__, "fork", devices=2), Job(__file__, "spmd", devices=4)
+replicas = Job(__file__, "fork", devices=2)
+spmd = Job(__file__, "spmd", devices=4, XLA_USE_SPMD=1)
 
 
 def tiles(tensor):

@@ -146,9 +146,10 @@ OpPtr Body::extract(const Refs& operands, const Refs& results, Pass pass) const 
 
 OpPtr scan_op(const OpPtr& body, hlo::Scan scan) {
   if (body->fragment.communicates) ++scan.state;
-  return memoised(
-      {kScan, body->id, scan.count, scan.reverse ? 1 : 0, scan.state, scan.sliced, scan.summed},
-      "scan", [&] { return hlo::scan_loop(body->fragment, scan); });
+  scan.stacks_bits = graph::target().platform == hlo::Platform::kCpu;
+  return memoised({kScan, body->id, scan.count, scan.reverse ? 1 : 0, scan.state, scan.sliced,
+                   scan.summed, scan.stacks_bits ? 1 : 0},
+                  "scan", [&] { return hlo::scan_loop(body->fragment, scan); });
 }
 
 OpPtr while_op(const OpPtr& body) {

@@ -84,8 +84,6 @@ void check(const Fragment& body, const Values& holds) {
   }
 }
 
-Type stacked(const Type& row, int64_t count) { return {row.dtype, concat({count}, row.shape)}; }
-
 }  // namespace
 
 Fragment scan_loop(const Fragment& body, const Scan& scan) {
@@ -93,14 +91,22 @@ Fragment scan_loop(const Fragment& body, const Scan& scan) {
   const int64_t first_summed = results - scan.summed;
   std::vector<Type> parameters = body.parameters;
   for (int64_t i = scan.state; i < scan.state + scan.sliced; ++i) {
-    parameters.at(i) = stacked(parameters[i], scan.count);
+    parameters.at(i).shape = concat({scan.count}, parameters[i].shape);
   }
-  return write_fragment(parameters, [&](const Values& given) {
+  const auto stored = [&](DType dtype) {
+    return scan.stacks_bits && (dtype == kBF16 || dtype == kF16) ? kU16 : dtype;
+  };
+  const auto as = [](const Value& x, DType to) { return x.dtype() == to ? x : bitcast(x, to); };
+  return write_fragment(parameters, [&](Values given) {
+    for (int64_t i = scan.state; i < scan.state + scan.sliced; ++i) {
+      given[i] = as(given[i], stored(given[i].dtype()));
+    }
     Values state = {scalar(0, kI32)};
     extend(state, part(given, 0, scan.state));
     for (int64_t i = scan.state; i < results; ++i) {
-      const Type type = i < first_summed ? stacked(body.results[i], scan.count) : body.results[i];
-      state.push_back(full(type.shape, 0, type.dtype));
+      const auto& [dtype, shape] = body.results[i];
+      state.push_back(i < first_summed ? full(concat({scan.count}, shape), 0, stored(dtype))
+                                       : full(shape, 0, dtype));
     }
     extend(state, all_true(body));
 
@@ -110,17 +116,22 @@ Fragment scan_loop(const Fragment& body, const Scan& scan) {
     Values operands = part(now, 1, scan.state);
     extend(operands, captured(rest(given, scan.state), scope));
     for (int64_t i = scan.state; i < scan.state + scan.sliced; ++i) {
-      operands[i] = squeeze(dynamic_slice_in_dim(operands[i], 0, row, 1), 0);
+      operands[i] =
+          as(squeeze(dynamic_slice_in_dim(operands[i], 0, row, 1), 0), parameters[i].dtype);
     }
     Values next = {now[0] + 1};
     extend(next, Builder::current().paste(body, operands));
     for (int64_t i = 1 + scan.state; i <= results; ++i) {
-      next[i] = i <= first_summed ? update_slice_in_dim(now[i], 0, row, unsqueeze(next[i], 0))
-                                  : now[i] + next[i];
+      const Value made = as(next[i], now[i].dtype());
+      next[i] = i <= first_summed ? update_slice_in_dim(now[i], 0, row, unsqueeze(made, 0))
+                                  : now[i] + made;
     }
     for (const Value& holds : take_checks()) next.push_back(now[next.size()] & holds);
 
-    const Values last = leave(scope, scan.count, state, next);
+    Values last = leave(scope, scan.count, state, next);
+    for (int64_t i = scan.state; i < first_summed; ++i) {
+      last[1 + i] = as(last[1 + i], body.results[i].dtype);
+    }
     check(body, rest(last, 1 + results));
     return part(last, 1, results);
   });

@@ -30,6 +30,8 @@ struct Scan {
   int64_t state = 0;
   int64_t sliced = 0;
   int64_t summed = 0;
+  // For a compiler that would widen a whole stack of narrow floats to write one row.
+  bool stacks_bits = false;
 };
 Fragment scan_loop(const Fragment& body, const Scan& scan);
 

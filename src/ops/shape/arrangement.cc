@@ -14,6 +14,19 @@ LOWER("cat")(Values tensors, int64_t dim) {
   return concatenate(tensors, dim < 0 ? dim + tensors[0].rank() : dim);
 };
 
+// These rows of each stack. With run-time numbers XLA compiles one kernel for all of a stack's.
+LOWER("unstack", kWithoutMeta)(Values stacks, std::vector<Scalar> rows) {
+  Values starts;
+  for (const Scalar& row : rows) starts.push_back(row.cast(kI32));
+  Values results;
+  for (const Value& stack : stacks) {
+    for (const Value& start : starts) {
+      results.push_back(squeeze(dynamic_slice_in_dim(stack, 0, start, 1), 0));
+    }
+  }
+  return results;
+};
+
 LOWER("flip")(Value x, std::vector<Dim> dims) {
   return x.rank() == 0 ? x : reverse(x, {dims.begin(), dims.end()});
 };

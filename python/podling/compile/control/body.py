@@ -43,7 +43,7 @@ def are_on_device(tensors: Iterable[Tensor]) -> bool:
 
 def begin_forward_pass() -> None:
     """A step ends where autograd records the next one's first op, and it records none of these."""
-    if not _engine.Tracer.is_active():
+    if _engine.Tracer.innermost() is None:
         _engine.begin_step()
 
 

@@ -25,7 +25,8 @@ class IndexOnDevice(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if func not in (Tensor.__getitem__, Tensor.__setitem__):
+        indexes = func in (Tensor.__getitem__, Tensor.__setitem__)
+        if not indexes or _engine.Tracer.innermost() is not self._tracer:
             return func(*args, **(kwargs or {}))
         x, index, *value = args
         entries = index if isinstance(index, tuple) else (index,)

@@ -149,27 +149,33 @@ def _as_template(first: _Layer, differences: dict[str, dict[str, str]]) -> Itera
             first.modules[path].__class__ = kind
 
 
+def _shard_like_rows(stack: Tensor, rows: _engine.Sharding | None) -> Tensor:
+    if rows:
+        mesh = rows.mesh_shape, rows.partitions, rows.axis_names
+        _engine.mark_sharding(stack, _engine.sharding(*mesh, [[], *rows.axes]))
+    return stack
+
+
 class _Stack(torch.autograd.Function):
-    """Unlike torch.stack it keeps a sharding, and gives gradients that are not views."""
+    """Stacks each `count` tensors. Unlike torch.stack it keeps their sharding, and its gradients
+    are no views."""
 
     @staticmethod
-    def forward(ctx: Any, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, count: int, *tensors: Tensor) -> Any:
+        columns = [tensors[i : i + count] for i in range(0, len(tensors), count)]
+        ctx.count, ctx.shardings = count, [_engine.sharding_of(it[0]) for it in columns]
+        stacks = tuple(map(_shard_like_rows, map(torch.stack, columns), ctx.shardings))
+        pairs = zip(stacks, columns, strict=True)
+        ctx.mark_non_differentiable(*(x for x, it in pairs if not any(t.requires_grad for t in it)))
         ctx.set_materialize_grads(False)
-        stacked = torch.stack(tensors)
-        ctx.sharding = None
-        if it := _engine.sharding_of(tensors[0]):
-            axes = [[], *it.axes]
-            ctx.sharding = _engine.sharding(it.mesh_shape, it.partitions, it.axis_names, axes)
-            _engine.mark_sharding(stacked, ctx.sharding)
-        return stacked
+        return stacks
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Any:
-        if gradient is None:
-            return (None,) * len(ctx.needs_input_grad)
-        if ctx.sharding:
-            _engine.mark_sharding(gradient := gradient.clone(), ctx.sharding)
-        return tuple(row.clone() for row in gradient.unbind())
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        pairs = zip(gradients, ctx.shardings, strict=True)
+        stacks = [_shard_like_rows(x.clone(), rows) for x, rows in pairs if x is not None]
+        rows = iter(torch.ops.podling.unstack(stacks, list(range(ctx.count))) if stacks else ())
+        return None, *(x if x is None else next(rows) for x in gradients for _ in range(ctx.count))
 
 
 def _call(layer: nn.Module, carry: Any) -> Any:
@@ -198,13 +204,13 @@ def scan_layers(
         return functools.reduce(lambda now, layer: call(layer, now), layers, carry)
 
     columns = {name: [it.tensors[name] for it in parts] for name in first.tensors}
-    trains = torch.is_grad_enabled()
-    if trains and any(x.requires_grad for it in columns.values() for x in it):
-        begin_forward_pass()
     # What all layers share stays as it is, and the loop closes over it.
     columns = {name: it for name, it in columns.items() if any(x is not it[0] for x in it)}
+    tensors, trains = [x for it in columns.values() for x in it], torch.is_grad_enabled()
+    if trains and any(x.requires_grad for x in tensors):
+        begin_forward_pass()
     with torch.inference_mode(False), torch.set_grad_enabled(trains):  # so that writes are counted
-        stacks = {name: _Stack.apply(*column) for name, column in columns.items()}
+        stacks = dict(zip(columns, _Stack.apply(len(layers), *tensors), strict=True))
     versions = {name: x._version for name, x in stacks.items()}
 
     def step(carry: Any, tensors: dict[str, Tensor]) -> tuple[Any, None]:
