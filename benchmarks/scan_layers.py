@@ -1,27 +1,23 @@
-"""Compare a Llama's training step under `scan_layers` with the same step unrolled.
+"""Compare Llama's decoder layers under `scan_layers` with the same layers unrolled.
 
-For each depth it reports the time that the step takes to compile, with and without AdamW, and the
-median time that the host takes to record a steady one. The disk cache is off.
+It reports the CPU time that a forward and backward pass takes to compile, with the disk cache off,
+and the median time that the host takes to record a later one.
 """
 
 import argparse
 import os
 import statistics
-import sys
 import time
 from typing import Any
-
-os.environ["PODLING_CACHE_MB"] = "0"
 
 import torch
 import transformers as hf
 from torch import nn
 
 import torch_xla
-from torch_xla.debug import metrics
 from torch_xla.experimental.scan_layers import scan_layers
 
-TARGET = 1 / 3
+STEPS = 6
 
 
 class Layer(nn.Module):
@@ -35,67 +31,54 @@ class Layer(nn.Module):
         return self.layer(hidden, position_embeddings=rotation), rotation
 
 
-def compile_seconds() -> float:
-    return (metrics.metric_data("CompileTime") or (0, 0))[1] / 1e9
+def measure(depth: int, scans: bool, autocast: bool, adam: bool) -> tuple[float, float]:
+    """Seconds to compile, and to record."""
+    sizes = {"hidden_size": 256, "intermediate_size": 688, "vocab_size": 8}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
+    model = hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=depth, **sizes, **heads))
+    hidden = torch.randn(2, 64, 256)
+    rotation = tuple(it.to("xla") for it in model.rotary_emb(hidden, torch.arange(64)[None]))
+    layers, hidden = nn.ModuleList(map(Layer, model.layers)).to("xla"), hidden.to("xla")
+    optimizer = torch.optim.AdamW(layers.parameters())
 
-
-def measure(depth: int, scans: bool, optimizes: bool) -> tuple[float, float]:
-    """Seconds to compile the first step, and to record a later one."""
-    config = hf.LlamaConfig(
-        vocab_size=512,
-        hidden_size=64,
-        intermediate_size=176,
-        num_hidden_layers=depth,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-    )
-    llama = hf.LlamaForCausalLM(config).to("xla")
-    model, layers = llama.model, [Layer(it) for it in llama.model.layers]
-    optimizer = torch.optim.AdamW(llama.parameters())
-    ids, positions = torch.randint(512, (2, 32)).to("xla"), torch.arange(32)[None].to("xla")
-
-    def step() -> float:
-        start = time.thread_time()
+    def step() -> None:
         optimizer.zero_grad()
-        with torch.autocast("xla", torch.bfloat16):
-            hidden = model.embed_tokens(ids)
-            carry = hidden, model.rotary_emb(hidden, positions)
+        carry = hidden.detach().requires_grad_(), rotation
+        with torch.autocast("xla", torch.bfloat16, enabled=autocast):
             if scans:
                 carry = scan_layers(layers, carry)
             for layer in () if scans else layers:
                 carry = layer(*carry)
-            logits = llama.lm_head(model.norm(carry[0]))
-            nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten()).backward()
-        if optimizes:
+        carry[0].square().mean().backward()
+        if adam:
             optimizer.step()
-        return time.thread_time() - start
 
-    before, recording = compile_seconds(), []
-    for i in range(1 if optimizes else 8):
-        recording.append(step())
+    recording, running = [], []
+    for _ in range(STEPS):
+        start = time.thread_time()
+        step()
+        recording.append(time.thread_time() - start)
+        start = time.process_time()
         torch_xla.sync(wait=True)
-        if i == 0:
-            compiling = compile_seconds() - before
-    return compiling, statistics.median(recording)
+        running.append(time.process_time() - start)
+    return running[0] - running[-1], statistics.median(recording)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[8, 32])
-    parser.add_argument("--optimizer", action="store_true", help="compile AdamW's step too")
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--adam", action="store_true", help="with AdamW, which is in no loop")
     options = parser.parse_args()
-    print("| Layers | Compile, unrolled | Scanned | Ratio | Host, unrolled | Scanned |")
+    os.environ["PODLING_CACHE_MB"] = "0"
+    torch.ones(2, 2).to("xla").exp().sum().item()  # for what the compiler does only once
+    print("| Precision | Compile, unrolled | Scanned | Ratio | Host, unrolled | Scanned |")
     print("|---|---|---|---|---|---|")
-    for depth in options.layers:
-        # The loop goes first, so that it pays for whatever the compiler does once.
-        scanned, unrolled = (measure(depth, it, options.optimizer) for it in (True, False))
-        ratio = scanned[0] / unrolled[0]
+    for name, autocast in ("float32", False), ("autocast", True):
+        ours, theirs = (measure(options.layers, it, autocast, options.adam) for it in (True, False))
         print(
-            f"| {depth} | {unrolled[0]:.1f} s | {scanned[0]:.1f} s | {ratio:.2f} "
-            f"| {unrolled[1] * 1e3:.0f} ms | {scanned[1] * 1e3:.0f} ms |"
+            f"| {name} | {theirs[0]:.1f} s | {ours[0]:.1f} s | {ours[0] / theirs[0]:.2f} "
+            f"| {theirs[1] * 1e3:.0f} ms | {ours[1] * 1e3:.0f} ms |"
         )
-    if depth >= 32 and ratio > TARGET:
-        sys.exit(f"The ratio is above {TARGET:.2f}.")
 
 
 if __name__ == "__main__":

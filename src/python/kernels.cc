@@ -52,6 +52,7 @@ void bind_kernels(py::module_& module) {
   module.def("target", [] { return graph::target(); }, ReleaseGil());
   module.def("define_function", define_function);
   module.def("export_function", aten::export_function, ReleaseGil());
+  module.def("pending_program", aten::pending_program, ReleaseGil());
   module.def("set_kernel_library", set_kernel_library);
   module.def("slopes", aten::slopes, ReleaseGil());
 }

@@ -206,6 +206,12 @@ def test_layers_get_their_own_gradients_and_statistics(recomputes):
     assert type(ours[0]) is Block and isinstance(ours[0].unused, nn.Parameter)
 
 
+def with_function():
+    block = Block()
+    block.act.forward = torch.relu
+    return block
+
+
 def hooked():
     block = Block()
     block.act.register_forward_hook(print)
@@ -221,6 +227,7 @@ def hooked():
         (lambda: Block(act=nn.ReLU), "Layer 2 .*'act' is a ReLU, but there it is a Tanh"),
         (lambda: Block(p=0.5), "Layer 2 .*'dropout' has p=0.5, but there it is 0.0"),
         (lambda: Block().eval(), "Layer 2 .*'norm' has training=False"),
+        (with_function, "Layer 2 .*'act' has forward=<built-in method relu"),
         (hooked, "Layer 2 .*'act' has 1 forward hooks"),
     ],
 )

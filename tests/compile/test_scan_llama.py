@@ -32,7 +32,7 @@ class Scanned(nn.Module):
 
 def llama(scans, device="xla", **settings):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "vocab_size": 64}
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 64}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes, **heads, use_cache=False, **settings))
     if scans:

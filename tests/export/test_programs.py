@@ -118,7 +118,7 @@ def test_reasons(function, message):
         lambda x: (x * x.max().item(), x.clamp(x.mean().item(), 0.9), x[x[:, 0].argmax().item()]),
         lambda x: torch.full((2,), (x > 0).sum().item() // 2 + 1),
         lambda x: torch.cond(x.sum() > 0, lambda x: x.log(), lambda x: x + torch.ones(3), (x,)),
-        lambda x: torch.while_loop(lambda y: y.sum() < 99, lambda y: (y + x.abs() + 1,), (x,)),
+        lambda x: torch.while_loop(lambda y: y.sum() < 99, lambda y: (y + x.abs() + 1,), (-x,)),
         lambda x: scan(lambda c, row: (c * row + 1, c.sin()), x[0] * 2, x),
     ],
 )

@@ -28,10 +28,23 @@ class TensorReference:
         self.tid = tid
 
 
+class DataWrapper:
+    """The base of a batch of the user's own class, which says what its tensors are."""
+
+    def get_tensors(self) -> list[torch.Tensor]:
+        raise NotImplementedError(f"{type(self).__name__} must define get_tensors().")
+
+    def from_tensors(self, tensors: list[torch.Tensor]) -> Any:
+        """A batch like this one, with these in the place of those."""
+        raise NotImplementedError(f"{type(self).__name__} must define from_tensors(tensors).")
+
+
 def map_tensors(data: Any, visit: Visitor, path: tuple[Any, ...] = ()) -> Any:
     """A copy of `data`, of the same types, with each tensor replaced."""
     if isinstance(data, torch.Tensor | TensorReference):
         return visit(data, path)
+    if isinstance(data, DataWrapper):
+        return data.from_tensors(map_tensors(list(data.get_tensors()), visit, path))
     if isinstance(data, PackedSequence):  # its batch sizes must stay on the CPU
         order = map_tensors(data[2:], visit, path)
         return PackedSequence(visit(data.data, path), data.batch_sizes, *order)

@@ -51,15 +51,16 @@ def _deserialize(bytecode: bytes) -> Any:
         ) from None
 
 
-def serialize(text: str, names: Sequence[str]) -> bytes:
+def serialize(text: str, names: Sequence[str] | None) -> bytes:
     """Each argument gets its name, and each op of CHLO becomes a composite."""
     with _context() as ir:
         from jax.extend.mlir import serialize_portable_artifact
 
         module = ir.Module.parse(text)
-        ir.SymbolTable(module.operation)["main"].arg_attrs = [
-            ir.DictAttr.get({"jax.arg_info": ir.StringAttr.get(name)}) for name in names
-        ]
+        if names is not None:
+            ir.SymbolTable(module.operation)["main"].arg_attrs = [
+                ir.DictAttr.get({"jax.arg_info": ir.StringAttr.get(name)}) for name in names
+            ]
         return bytes(serialize_portable_artifact(module, VERSION))
 
 

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
+from podling.distributed.batches import DataWrapper as DataWrapper
 from podling_host.base.environment import getenv_as as getenv_as
 
 Function = Callable[..., Any]
@@ -95,6 +96,8 @@ def for_each_instance_rewrite(value: Any, select_fn: Function, fn: Function) -> 
             done[id(it)] = set(map(visit, it))
         elif isinstance(it, list | tuple):
             done[id(it)] = list(map(visit, it))
+        elif isinstance(it, DataWrapper):
+            done[id(it)] = it.from_tensors(list(map(visit, it.get_tensors())))
         elif getattr(it, "__dict__", None) and (twin := copy.copy(it)) is not it:
             done[id(it)] = twin
             vars(twin).update({name: visit(item) for name, item in vars(it).items()})

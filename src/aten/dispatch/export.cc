@@ -3,9 +3,11 @@
 #include <map>
 
 #include "aten/tensor/access.h"
+#include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "graph/engine.h"
 #include "graph/portable.h"
+#include "graph/program/lowering.h"
 #include "hlo/ops/ops.h"
 #include "passes/passes.h"
 
@@ -84,6 +86,33 @@ Exported export_function(const std::vector<at::Tensor>& arguments,
   module.result_shardings.resize(outputs.size(), nullptr);
   passes::run(module, graph::target(), {});
   return {module.print(), used};
+}
+
+std::string pending_program(const std::vector<at::Tensor>& tensors) {
+  graph::Device& device =
+      graph::device(tensors.empty() ? current_device() : tensors[0].get_device());
+  graph::Step step;
+  {
+    const auto recording = device.lock();
+    std::vector<graph::Ref> refs;
+    std::vector<hlo::Type> types;
+    for (const at::Tensor& tensor : tensors) {
+      TORCH_CHECK(tensor.device() == tensors[0].device(), "expected tensors of one device");
+      if (tensor.numel() == 0) continue;
+      refs.push_back(read(recording.tape, tensor));
+      types.push_back({read_dtype(tensor), tensor.sizes().vec()});
+    }
+    if (!refs.empty()) {
+      const graph::OpPtr all = graph::intern(write_fragment(types, std::identity()), "view");
+      step = recording.tape.ancestors(recording.tape.append(all, refs));
+    }
+    for (size_t i = 1; i < types.size(); ++i) {
+      step.outputs.push_back(
+          {step.outputs.back().slot + 1, -1, std::make_shared<graph::Data>(types[i])});
+    }
+  }
+  step.group = device.group();
+  return graph::lower(step, graph::target()).module.print();
 }
 
 }  // namespace podling::aten

@@ -18,4 +18,7 @@ using Locate = std::function<void(std::string)>;
 Exported export_function(const std::vector<at::Tensor>& arguments,
                          const std::function<std::vector<at::Tensor>(const Locate&)>& body);
 
+// The text of the program that would compute these tensors from what is recorded. Nothing runs.
+std::string pending_program(const std::vector<at::Tensor>& tensors);
+
 }  // namespace podling::aten

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -44,6 +45,8 @@ def _are_alike(a: Any, b: Any, depth: int = 3) -> bool:
             return [id(it.__code__), *cells, *(it.__defaults__ or ())]
         return getattr(it, "__func__", None) or getattr(it, "__dict__", None)
 
+    if parts(a) is None:
+        return bool(np.all(a == b))
     return _are_alike(parts(a), parts(b), depth)
 
 
@@ -112,9 +115,10 @@ def _compare_modules(
                 raise ValueError(_cannot_stack(index, path, theirs, f"it {ours}"))
         own, their = vars(a), vars(b)
         for hooks in _HOOKS:
-            if len(own[hooks]) != len(their[hooks]):
-                counted = f"has {len(their[hooks])} {hooks.replace('_', ' ').strip()}"
-                raise ValueError(_cannot_stack(index, path, counted, f"it has {len(own[hooks])}"))
+            x, y = own[hooks], their[hooks]
+            if (x or y) and not _are_alike([*x.values()], [*y.values()]):
+                counted = f"has {len(y)} {hooks.replace('_', ' ').strip()}"
+                raise ValueError(_cannot_stack(index, path, counted, f"it has {len(x)} others"))
         for key in (own.keys() | their.keys()) - _OF_EVERY_MODULE:
             x, y = own.get(key, _MISSING), their.get(key, _MISSING)
             if x is not y and not _are_alike(x, y) and key not in differences.get(path, ()):

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from podling.compile.replay.arguments import is_same
+from podling.compile.replay.guards import PLAIN
 
 
 class Tree:
@@ -21,6 +22,10 @@ class Tree:
     def split(cls, nested: Any) -> tuple["Tree", list[Tensor]]:
         tree = cls(nested)
         return tree, tree.tensors_of(nested, "")
+
+    def is_plain(self) -> bool:
+        """Whether no tensor can hide among its other leaves."""
+        return all(isinstance(it, PLAIN) for it in self._others.values())
 
     def fill(self, tensors: Sequence[Tensor]) -> Any:
         given = iter(tensors)

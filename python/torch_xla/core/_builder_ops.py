@@ -1,0 +1,256 @@
+"""XLA's builder, as the functions of `jax.lax` that have its semantics."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+Ints = Sequence[int]
+Computation = Callable[..., Any]
+
+
+class Type:
+    F16, BF16, F32, F64, C64, C128, PRED = "f16", "bf16", "f32", "f64", "c64", "c128", "pred"
+    S8, S16, S32, S64, U8, U16, U32, U64 = "s8", "s16", "s32", "s64", "u8", "u16", "u32", "u64"
+
+
+_KINDS = {"f": "float", "bf": "bfloat", "c": "complex", "s": "int", "u": "uint", "pred": "bool"}
+# JAX and PyTorch have the same names.
+_DTYPES = {
+    it: _KINDS[kind := it.rstrip("0123456789")] + it.removeprefix(kind)
+    for it in [value for name, value in vars(Type).items() if name.isupper()]
+}
+_TYPES = {dtype: it for it, dtype in _DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Shape:
+    dtype: str = ""
+    sizes: tuple[int, ...] = ()
+    parts: tuple["Shape", ...] | None = None
+
+    @classmethod
+    def create(cls, dtype: str, sizes: Ints) -> "Shape":
+        return cls(dtype, tuple(sizes))
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    def as_scalar(self) -> "Shape":
+        return Shape(self.dtype)
+
+    def is_tuple(self) -> bool:
+        return self.parts is not None
+
+    def tuple_size(self) -> int:
+        return len(self.parts or ())
+
+    def tuple_shape(self, index: int) -> "Shape":
+        return (self.parts or ())[index]
+
+
+mkshape = Shape.create
+
+
+def _arrays(it: Any) -> Any:
+    if isinstance(it, Op):
+        return it.op
+    return tuple(map(_arrays, it)) if isinstance(it, list | tuple) else it
+
+
+def on_arrays(function: Computation, /, **options: Any) -> Computation:
+    return lambda *arrays: _arrays(function(*map(Op, arrays), **options))
+
+
+def _computation(function: Computation) -> Computation:
+    """A function gets the parts of a lone tuple, unless create_computation has made it."""
+
+    def run(*arrays: Any) -> Any:
+        spreads = len(arrays) == 1 and isinstance(arrays[0], tuple)
+        spreads &= not isinstance(function, _Whole)
+        return on_arrays(function)(*(arrays[0] if spreads else arrays))
+
+    return run
+
+
+class _Whole(functools.partial[Any]):
+    pass
+
+
+def create_computation(name: str, fn: Computation, shapes: Any, **kwargs: Any) -> Computation:
+    return _Whole(fn, **kwargs)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., "Op"]:
+    """`function` takes the array, then the method's arguments with arrays for their ops."""
+
+    def method(*args: Any, **kwargs: Any) -> "Op":
+        return Op(function(*_arrays(args), **{key: _arrays(it) for key, it in kwargs.items()}))
+
+    return method
+
+
+class Op:
+    """An array, or a tuple of those."""
+
+    def __init__(self, op: Any) -> None:
+        self.op = op
+
+    def shape(self) -> Shape:
+        if isinstance(self.op, tuple):
+            return Shape(parts=tuple(Op(it).shape() for it in self.op))
+        return Shape(_TYPES[self.op.dtype.name], self.op.shape)
+
+    def builder(self) -> None:
+        """There is only one, which needs no name."""
+
+    __add__, __sub__, __mul__, __truediv__, __mod__, __pow__ = map(
+        _method, (lax.add, lax.sub, lax.mul, lax.div, lax.rem, operator.pow)
+    )
+    __and__, __or__, __xor__, __not__, __neg__, __matmul__ = map(
+        _method, (operator.and_, operator.or_, operator.xor, operator.inv, lax.neg, lax.dot)
+    )
+    __lt__, __le__, __gt__, __ge__ = map(_method, (lax.lt, lax.le, lax.gt, lax.ge))
+    __eq__, __ne__ = map(_method, (lax.eq, lax.ne))  # type: ignore[assignment]
+    __lshift__, __rshift__ = map(_method, (lax.shift_left, operator.rshift))
+    sin, cos, tan, sinh, cosh, tanh, asin, acos, atan = map(
+        _method,
+        (lax.sin, lax.cos, lax.tan, lax.sinh, lax.cosh, lax.tanh, lax.asin, lax.acos, lax.atan),
+    )
+    exp, expm1, log, log1p, sqrt, rsqrt, ceil, floor = map(
+        _method, (lax.exp, lax.expm1, lax.log, lax.log1p, lax.sqrt, lax.rsqrt, lax.ceil, lax.floor)
+    )
+    erf, erfc, erfinf, real, imag, conj, clz = map(
+        _method, (lax.erf, lax.erfc, lax.erf_inv, jnp.real, jnp.imag, jnp.conj, lax.clz)
+    )
+    atan2 = _method(lambda x, other: lax.atan2(x, other))
+    max = _method(lambda x, other: lax.max(x, other))
+    min = _method(lambda x, other: lax.min(x, other))
+    clamp = _method(lambda x, min_value, max_value: lax.clamp(min_value, x, max_value))
+    select = _method(lambda x, true_value, false_value: lax.select(x, true_value, false_value))
+    cast = _method(lambda x, to_type: x.astype(_DTYPES[to_type]))
+    bitcast = _method(lambda x, to_type: lax.bitcast_convert_type(x, _DTYPES[to_type]))
+    scalar_like = _method(lambda x, value: jnp.full_like(x, value))
+    zeros_like, ones_like = map(_method, (jnp.zeros_like, jnp.ones_like))
+
+    reshape = _method(lambda x, sizes, dimensions=None: lax.reshape(x, sizes, dimensions))
+    broadcast, transpose, rev = map(_method, (lax.broadcast, lax.transpose, lax.rev))
+    broadcast_in_dim = _method(
+        lambda x, sizes, dimensions: lax.broadcast_in_dim(x, sizes, dimensions)
+    )
+    slice = _method(lax.slice)
+    slice_in_dim = _method(
+        lambda x, start_index, limit_index, dimno, stride=1: lax.slice_in_dim(
+            x, start_index, limit_index, stride, dimno
+        )
+    )
+    # XLA clamps a negative start, where JAX would count it from the end.
+    dynamic_slice, dynamic_update_slice = (
+        _method(functools.partial(it, allow_negative_indices=False))
+        for it in (lax.dynamic_slice, lax.dynamic_update_slice)
+    )
+    pad = _method(lambda x, value, config: lax.pad(x, value, config))
+    get_dimension_size = _method(lambda x, dimension: jnp.int32(x.shape[dimension]))
+    get_tuple_element = _method(lambda x, index: x[index])
+
+    def conv(
+        self,
+        kernel: "Op",
+        window_strides: Ints,
+        feature_group_count: int = 1,
+        batch_group_count: int = 1,
+        padding: str = "valid",
+    ) -> "Op":
+        convolve = functools.partial(lax.conv_general_dilated, self.op, kernel.op, window_strides)
+        return Op(
+            convolve(padding.upper(), None, None, None, feature_group_count, batch_group_count)
+        )
+
+    def reduce(self, init_value: "Op", computation: Computation, dimensions: Ints) -> "Op":
+        return Op(lax.reduce(self.op, init_value.op, _computation(computation), dimensions))
+
+    def reduce_all(self, init_value: "Op", computation: Computation) -> "Op":
+        return self.reduce(init_value, computation, range(self.op.ndim))
+
+    def reduce_window(
+        self,
+        init_value: "Op",
+        computation: Computation,
+        window_dimensions: Ints,
+        window_strides: Ints,
+        padding: str = "valid",
+    ) -> "Op":
+        window = window_dimensions, window_strides, padding.upper()
+        return Op(lax.reduce_window(self.op, init_value.op, _computation(computation), *window))
+
+    def conditional(
+        self,
+        true_operand: "Op",
+        false_operand: "Op",
+        true_computation: Computation,
+        false_computation: Computation,
+    ) -> "Op":
+        if_true = functools.partial(_computation(true_computation), true_operand.op)
+        if_false = functools.partial(_computation(false_computation), false_operand.op)
+        return Op(lax.cond(self.op, if_true, if_false))
+
+    def mkconditional(
+        self, ops: Sequence["Op"], true_fn: Computation, false_fn: Computation, **kwargs: Any
+    ) -> "Op":
+        return self.conditional(Op.tuple(ops), Op.tuple(ops), true_fn, false_fn)
+
+    def while_loop(self, condition_computation: Computation, body_computation: Computation) -> "Op":
+        test, step = map(_computation, (condition_computation, body_computation))
+        return Op(lax.while_loop(test, step, self.op))
+
+    @staticmethod
+    def mkwhile(
+        ops: Sequence["Op"], condition_fn: Computation, body_fn: Computation, **kwargs: Any
+    ) -> "Op":
+        return Op.tuple(ops).while_loop(condition_fn, body_fn)
+
+    @staticmethod
+    def tuple(ops: Sequence["Op"], builder: None = None) -> "Op":
+        return Op(_arrays(ops))
+
+    @staticmethod
+    def concat_in_dim(ops: Sequence["Op"], dimension: int, builder: None = None) -> "Op":
+        return Op(lax.concatenate(_arrays(ops), dimension))
+
+    @staticmethod
+    def call(computation: Computation, ops: Sequence["Op"], builder: None = None) -> "Op":
+        return Op(_computation(computation)(*_arrays(ops)))
+
+    @staticmethod
+    def constant(builder: None, value: torch.Tensor) -> "Op":
+        return Op.scalar(builder, value.tolist(), Op.from_torch_type(value.dtype))
+
+    @staticmethod
+    def scalar(builder: None, value: Any, dtype: str | None = None) -> "Op":
+        return Op(jnp.array(value, _DTYPES[dtype or Type.F32]))
+
+    @staticmethod
+    def zero(builder: None, dtype: str | None = None) -> "Op":
+        return Op.scalar(builder, 0, dtype)
+
+    @staticmethod
+    def one(builder: None, dtype: str | None = None) -> "Op":
+        return Op.scalar(builder, 1, dtype)
+
+    @staticmethod
+    def iota(builder: None, shape: Shape, iota_dimension: int) -> "Op":
+        return Op(lax.broadcasted_iota(_DTYPES[shape.dtype], shape.sizes, iota_dimension))
+
+    @staticmethod
+    def to_torch_type(dtype: str | None) -> Any:
+        return getattr(torch, _DTYPES[dtype or Type.F32])
+
+    @staticmethod
+    def from_torch_type(dtype: torch.dtype) -> str:
+        return _TYPES[str(dtype).removeprefix("torch.")]

@@ -1,0 +1,3 @@
+from podling.compile.control.pure import assume_pure
+
+__all__ = ["assume_pure"]
