@@ -1,7 +1,8 @@
 """Compare Llama's decoder layers under `scan_layers` with the same layers unrolled.
 
 It reports the CPU time that a forward and backward pass takes to compile, with the disk cache off,
-and the median time that the host takes to record a later one.
+and the median time that the host takes to record a later one. One plain layer shows what no
+loop can save. With XLA_USE_SPMD=1 CPU_NUM_DEVICES=4, the weights and the batch are split.
 """
 
 import argparse
@@ -15,9 +16,11 @@ import transformers as hf
 from torch import nn
 
 import torch_xla
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
 from torch_xla.experimental.scan_layers import scan_layers
 
-STEPS = 6
+STEPS = 4
 
 
 class Layer(nn.Module):
@@ -36,9 +39,13 @@ def measure(depth: int, scans: bool, autocast: bool, adam: bool) -> tuple[float,
     sizes = {"hidden_size": 256, "intermediate_size": 688, "vocab_size": 8}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
     model = hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=depth, **sizes, **heads))
-    hidden = torch.randn(2, 64, 256)
-    rotation = tuple(it.to("xla") for it in model.rotary_emb(hidden, torch.arange(64)[None]))
+    hidden = torch.randn(4, 32, 256)
+    rotation = tuple(it.to("xla") for it in model.rotary_emb(hidden, torch.arange(32)[None]))
     layers, hidden = nn.ModuleList(map(Layer, model.layers)).to("xla"), hidden.to("xla")
+    if xr.is_spmd():
+        mesh = xs.get_1d_mesh("fsdp")
+        for tensor in hidden, *layers.parameters():
+            xs.mark_sharding(tensor, mesh, ("fsdp", *[None] * (tensor.dim() - 1)))
     optimizer = torch.optim.AdamW(layers.parameters())
 
     def step() -> None:
@@ -71,12 +78,13 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["PODLING_CACHE_MB"] = "0"
     torch.ones(2, 2).to("xla").exp().sum().item()  # for what the compiler does only once
-    print("| Precision | Compile, unrolled | Scanned | Ratio | Host, unrolled | Scanned |")
-    print("|---|---|---|---|---|---|")
+    print("| | One layer | Unrolled | Scanned | Ratio | Host, unrolled | Host, scanned |")
+    print("|---|---|---|---|---|---|---|")
     for name, autocast in ("float32", False), ("autocast", True):
         ours, theirs = (measure(options.layers, it, autocast, options.adam) for it in (True, False))
+        one, _ = measure(1, False, autocast, options.adam)
         print(
-            f"| {name} | {theirs[0]:.1f} s | {ours[0]:.1f} s | {ours[0] / theirs[0]:.2f} "
+            f"| {name} | {one:.1f} s | {theirs[0]:.1f} s | {ours[0]:.1f} s | {ours[0] / theirs[0]:.2f} "
             f"| {theirs[1] * 1e3:.0f} ms | {ours[1] * 1e3:.0f} ms |"
         )
 

@@ -63,6 +63,7 @@ TORCH_LIBRARY_FRAGMENT(podling, library) {
   library.def("to_global(Tensor x, int[] shape, int[] partitions, int[][] axes) -> Tensor");
   library.def("pad_rows(Tensor x, int dim, Scalar count, int capacity, Scalar? fill) -> Tensor");
   library.def("checked_rows(Tensor index, Scalar count, bool wraps, bool index_error) -> Tensor");
+  library.def("stack_each(Tensor[] rows, int count) -> Tensor[]");
   library.def("unstack(Tensor[] stacks, Scalar[] rows) -> Tensor[]");
   library.def("sliding_window(Tensor mask, int size) -> Tensor");
 }

@@ -14,6 +14,19 @@ LOWER("cat")(Values tensors, int64_t dim) {
   return concatenate(tensors, dim < 0 ? dim + tensors[0].rank() : dim);
 };
 
+// A stack of each `count` rows. PyTorch's joins them along their first dimension, which may be
+// split.
+LOWER("stack_each", kWithoutMeta)(Values rows, int64_t count) {
+  require(count > 0 && std::ssize(rows) % count == 0, "expected whole stacks");
+  Values stacks;
+  for (auto first = rows.begin(); first != rows.end(); first += count) {
+    Values own(first, first + count);
+    for (Value& row : own) row = unsqueeze(convert(row, first->dtype()), 0);
+    stacks.push_back(concatenate(own, 0));
+  }
+  return stacks;
+};
+
 // These rows of each stack. With run-time numbers XLA compiles one kernel for all of a stack's.
 LOWER("unstack", kWithoutMeta)(Values stacks, std::vector<Scalar> rows) {
   Values starts;

@@ -161,14 +161,14 @@ def _shard_like_rows(stack: Tensor, rows: _engine.Sharding | None) -> Tensor:
 
 
 class _Stack(torch.autograd.Function):
-    """Stacks each `count` tensors. Unlike torch.stack it keeps their sharding, and its gradients
-    are no views."""
+    """Stacks each `count` tensors. It keeps their sharding, and its gradients are no views."""
 
     @staticmethod
     def forward(ctx: Any, count: int, *tensors: Tensor) -> Any:
         columns = [tensors[i : i + count] for i in range(0, len(tensors), count)]
         ctx.count, ctx.shardings = count, [_engine.sharding_of(it[0]) for it in columns]
-        stacks = tuple(map(_shard_like_rows, map(torch.stack, columns), ctx.shardings))
+        stacks = torch.ops.podling.stack_each(tensors, count) if tensors else ()
+        stacks = tuple(map(_shard_like_rows, stacks, ctx.shardings))
         pairs = zip(stacks, columns, strict=True)
         ctx.mark_non_differentiable(*(x for x, it in pairs if not any(t.requires_grad for t in it)))
         ctx.set_materialize_grads(False)
