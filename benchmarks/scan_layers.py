@@ -36,9 +36,15 @@ class Layer(nn.Module):
 
 def measure(depth: int, scans: bool, autocast: bool, adam: bool) -> tuple[float, float]:
     """Seconds to compile, and to record."""
-    sizes = {"hidden_size": 256, "intermediate_size": 688, "vocab_size": 8}
-    heads = {"num_attention_heads": 8, "num_key_value_heads": 2}
-    model = hf.LlamaModel(hf.LlamaConfig(num_hidden_layers=depth, **sizes, **heads))
+    config = hf.LlamaConfig(
+        vocab_size=8,
+        hidden_size=256,
+        intermediate_size=688,
+        num_hidden_layers=depth,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+    )
+    model = hf.LlamaModel(config)
     hidden = torch.randn(4, 32, 256)
     rotation = tuple(it.to("xla") for it in model.rotary_emb(hidden, torch.arange(32)[None]))
     layers, hidden = nn.ModuleList(map(Layer, model.layers)).to("xla"), hidden.to("xla")
@@ -84,8 +90,8 @@ def main() -> None:
         ours, theirs = (measure(options.layers, it, autocast, options.adam) for it in (True, False))
         one, _ = measure(1, False, autocast, options.adam)
         print(
-            f"| {name} | {one:.1f} s | {theirs[0]:.1f} s | {ours[0]:.1f} s | {ours[0] / theirs[0]:.2f} "
-            f"| {theirs[1] * 1e3:.0f} ms | {ours[1] * 1e3:.0f} ms |"
+            f"| {name} | {one:.1f} s | {theirs[0]:.1f} s | {ours[0]:.1f} s "
+            f"| {ours[0] / theirs[0]:.2f} | {theirs[1] * 1e3:.0f} ms | {ours[1] * 1e3:.0f} ms |"
         )
 
 

@@ -107,7 +107,8 @@ def test_each_round_draws_anew_and_its_gradient_the_same():
     with torch.autocast("xla"):
         _, y = fori_loop(0, rounds, F.dropout, x)
     y.sum().backward()
-    assert set(y.tolist()) == {0, 8} and 16 < y.count_nonzero().item() < 56
+    assert set(y.tolist()) == {0, 8}
+    assert 16 < y.count_nonzero().item() < 56
     assert x.grad.tolist() == y.tolist() != fori_loop(0, rounds, F.dropout, x)[1].tolist()
 
 

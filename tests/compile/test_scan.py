@@ -150,8 +150,8 @@ def test_dropout_draws_what_a_python_loop_would(how):
 def test_a_bad_index_in_any_round_raises_and_changes_nothing():
     table, total = torch.ones(3, 2).to("xla"), torch.zeros(2).to("xla")
     ids = torch.tensor([[0], [3], [1]]).to("xla")
+    total += scan(lambda c, i: (c + F.embedding(i, table)[0], None), total, ids)[0]
     with pytest.raises(IndexError):
-        total += scan(lambda c, i: (c + F.embedding(i, table)[0], None), total, ids)[0]
         torch_xla.sync(wait=True)
     assert total.tolist() == [0, 0]
 
@@ -203,7 +203,8 @@ def test_layers_get_their_own_gradients_and_statistics(recomputes):
     expected.square().mean().backward()
     torch.testing.assert_close(out.cpu(), expected)
     assert_same_state(ours, theirs)
-    assert type(ours[0]) is Block and isinstance(ours[0].unused, nn.Parameter)
+    assert type(ours[0]) is Block
+    assert isinstance(ours[0].unused, nn.Parameter)
 
 
 def with_function():
@@ -235,7 +236,8 @@ def test_layers_that_cannot_be_stacked(other, message):
     layers = nn.ModuleList([Block(), Block(), other()]).to("xla")
     with pytest.raises(ValueError, match=message):
         scan_layers(layers, (torch.ones(2, 4).to("xla"), 1))
-    assert type(layers[0].dropout) is nn.Dropout and layers[0].linear.weight.is_leaf
+    assert type(layers[0].dropout) is nn.Dropout
+    assert layers[0].linear.weight.is_leaf
 
 
 @long
@@ -266,11 +268,23 @@ def test_training_stops_compiling(wrap):
             step(torch.randn(5, 6).to("xla"))
             counts.append(compiles())
         torch_xla.sync(wait=True)
-        return layers, counts[4:] + [compiles()]
+        return layers, [*counts[4:], compiles()]
 
     ours, counts = train(scan_layers, wrap)
     assert counts[0] == counts[-1]
     assert_same_state(ours, train(lambda layers, x: layers(x), lambda step: step)[0])
+
+
+@long
+def test_a_large_loss_runs_in_chunks_within_the_loop():
+    head, x, y = nn.Linear(8, 50000).to("xla"), torch.randn(2, 2048, 8), torch.zeros(2, 2048).long()
+    batches = x.to("xla"), y.to("xla")
+    with compiled_modules() as modules:
+        loss = gradient_accumulation(lambda x, y: F.cross_entropy(head(x), y), batches, head).item()
+    assert modules[-1].count("stablehlo.while") == 2
+    with torch.no_grad():
+        expected = sum(map(F.cross_entropy, map(head.cpu(), x), y)) / 2
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
 
 
 @long
@@ -293,5 +307,5 @@ def test_gradient_accumulation_is_the_mean_of_the_microbatches():
             )
         assert (loss.item(), seen.item()) == (pytest.approx(expected.item()), 21)
         assert_same_state(ours, theirs)
-    with pytest.raises(ValueError, match="Element 1 .* inconsistent first dimension"):
+    with pytest.raises(ValueError, match=r"Element 1 .* inconsistent first dimension"):
         gradient_accumulation(print, (x, y[1:]), ours)

@@ -71,7 +71,8 @@ def test_weights_gradients_and_activations_stay_split():
         torch_xla.sync(wait=True)
     theirs(x).square().mean().backward()
     assert_same_gradients(ours, theirs)
-    assert tiles(out)[0] == 2 and tiles(ours[1].up.weight.grad) == [2, 2]
+    assert tiles(out)[0] == 2
+    assert tiles(ours[1].up.weight.grad) == [2, 2]
     assert "(tensor<1x32x16xf32>, tensor<1x32x16xf32>, " in modules[-1]  # not along a split
     forward = modules[-1].split("stablehlo.while")[1]
     assert re.search(r'constraint.*\[\{"a0"\}, \{\}, \{"a1"\}\].*4x8x32', forward)
@@ -88,7 +89,8 @@ def test_marks_on_rows_and_on_accumulated_gradients():
     torch_xla.sync()
     theirs(x.flatten(0, 1)).square().mean().backward()
     assert_same_gradients(ours, theirs)
-    assert tiles(ours[0].up.weight.grad) == [2, 2] and tiles(doubled) == [1, 2, 1, 1]
+    assert tiles(ours[0].up.weight.grad) == [2, 2]
+    assert tiles(doubled) == [1, 2, 1, 1]
 
 
 @replicas
@@ -98,7 +100,8 @@ def test_a_collective_runs_in_each_round_and_in_its_gradient():
     total, _ = scan(lambda c, x: (2 * c + xf.all_reduce("sum", x), None), before[0] * 0, x)
     total.sum().backward()
     torch_xla.sync()
-    assert total.tolist() == [21, 21] and x.grad[:, 0].tolist() == [8, 4, 2]
+    assert total.tolist() == [21, 21]
+    assert x.grad[:, 0].tolist() == [8, 4, 2]
     with pytest.warns(UserWarning, match="collective"):
         (y,) = while_loop(lambda y: y.sum() < 99, lambda y: (xm.all_reduce("sum", y),), (before,))
     assert y[0].tolist() == [24, 24]

@@ -75,9 +75,11 @@ def test_the_text_of_pending_work():
     torch_xla.sync()
     y, z = x.cos(), x.tanh()
     text = xm.get_stablehlo([y, x])
-    assert "stablehlo.cosine" in text and "tanh" not in text
+    assert "stablehlo.cosine" in text
+    assert "tanh" not in text
     assert "-> (tensor<3x7xf32>, tensor<3x7xf32>)" in text
-    assert "tanh" in xm.get_stablehlo() and _engine.is_pending(z)
+    assert "tanh" in xm.get_stablehlo()
+    assert _engine.is_pending(z)
     with pytest.raises(TypeError, match="xla tensor"):
         xm.get_stablehlo([torch.ones(1)])
 
@@ -105,4 +107,5 @@ def test_a_data_wrapper_is_moved_by_its_tensors():
     given = Pair(torch.ones(1), torch.ones(1))
     (loaded,) = MpDeviceLoader([given], torch_xla.device())
     for pair in loaded, xu.for_each_instance_rewrite(given, torch.is_tensor, lambda x: x.to("xla")):
-        assert pair.a.is_xla and pair.b is given.b
+        assert pair.a.is_xla
+        assert pair.b is given.b

@@ -87,7 +87,7 @@ def create_computation(name: str, fn: Computation, shapes: Any, **kwargs: Any) -
     return _Whole(fn, **kwargs)
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., "Op"]:
+def _method(function: Any) -> Callable[..., "Op"]:
     """`function` takes the array, then the method's arguments with arrays for their ops."""
 
     def method(*args: Any, **kwargs: Any) -> "Op":

@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from podling import _engine
 from podling.compile.control.errors import CarryChanged, is_untraceable
 from podling.compile.control.indexing import IndexOnDevice
+from podling.runtime.devices import is_xla
 
 Operand = Any  # a tensor, or an _engine.Number
 Function = Callable[..., Sequence[Tensor]]
@@ -38,7 +39,7 @@ def are_on_device(tensors: Iterable[Tensor]) -> bool:
     """False for those that Dynamo, AOTAutograd or vmap trace with."""
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return False
-    return all(x.is_xla and not torch._C._dispatch_keys(x).has("Python") for x in tensors)
+    return all(is_xla(x) and not torch._C._dispatch_keys(x).has("Python") for x in tensors)
 
 
 def begin_forward_pass() -> None:

@@ -8,11 +8,11 @@ from torch.overrides import TorchFunctionMode
 
 from podling import _engine
 from podling.compile.control.errors import untraceable
+from podling.runtime.devices import is_xla
 
 
 def _is_position(entry: Any) -> bool:
-    is_scalar = isinstance(entry, Tensor) and entry.is_xla and entry.dim() == 0
-    return is_scalar and entry.dtype in (torch.int32, torch.int64)
+    return is_xla(entry) and entry.dim() == 0 and entry.dtype in (torch.int32, torch.int64)
 
 
 class IndexOnDevice(TorchFunctionMode):

@@ -142,7 +142,7 @@ def _refusing(kind: type, errors: tuple[tuple[str, str], ...]) -> type:
 @contextlib.contextmanager
 def _as_template(first: _Layer, differences: dict[str, dict[str, str]]) -> Iterator[None]:
     """An attribute may differ, as a layer's index does, so long as nothing reads it."""
-    kinds = {path: type(first.modules[path]) for path in differences}
+    kinds: dict[str, type] = {path: type(first.modules[path]) for path in differences}
     try:
         for path, errors in differences.items():
             first.modules[path].__class__ = _refusing(kinds[path], tuple(errors.items()))

@@ -116,7 +116,7 @@ def scan_tensors(
     first = _unrolled(step, init, xs, 1)
     later = [x[1:] for x in xs]
     rest = scan_tensors(name, step, first[:carried], later, count - 1, recompute, False)
-    return rest[:carried] + [*map(torch.cat, zip(first[carried:], rest[carried:], strict=True))]
+    return [*rest[:carried], *map(torch.cat, zip(first[carried:], rest[carried:], strict=True))]
 
 
 def scan(

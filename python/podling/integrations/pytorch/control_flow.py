@@ -55,7 +55,7 @@ def _scan(
     return *carry, *ys
 
 
-def _register(name: str, kernel: Callable[..., Any], module: Any) -> None:
+def _register(name: str, kernel: Any, module: Any) -> None:
     op = getattr(module, name)
 
     def run(key: DispatchKey, *args: Any, **options: Any) -> Any:
