@@ -92,7 +92,7 @@ class Nester {
                        it.operands.end() - std::ssize(types));
     const auto body = [&](size_t scope, const Values& results) {
       return [&, scope](const Values& now) {
-        const Values made = write(it.operands[scope].id, now, results);
+        Values made = write(it.operands[scope].id, now, results);
         builder.set_location(it.location);
         return made;
       };

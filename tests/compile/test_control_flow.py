@@ -53,11 +53,11 @@ def accumulate(x, w):
 
 
 @long
-@pytest.mark.parametrize("backend", [None, "inductor", "openxla"])
+@pytest.mark.parametrize(("backend", "rows"), [(None, 4), ("inductor", 5), ("openxla", 6)])
 @pytest.mark.parametrize(
     ("function", "op"), [(branch, "if"), (repeat, "while"), (accumulate, "while")]
 )
-def test_values_and_gradients_without_a_read(function, op, backend):
+def test_values_and_gradients_without_a_read(function, op, backend, rows):
     if (function, backend) == (repeat, "openxla"):
         pytest.skip("AOTAutograd cannot trace the backward pass of a while_loop on xla")
     compiled = torch.compile(function, backend=backend, fullgraph=True) if backend else function
@@ -70,9 +70,9 @@ def test_values_and_gradients_without_a_read(function, op, backend):
 
     with compiled_modules() as modules:
         for sign in (1, -1):
-            x, w = sign * torch.rand(4, 3), torch.randn(3, 3) / 2
+            x, w = sign * torch.rand(rows, 3), torch.randn(3, 3) / 2
             assert_parity(run, x.requires_grad_(), w.requires_grad_())
-    assert f"stablehlo.{op}" in "".join(modules) or backend  # or it had been compiled before
+    assert f"stablehlo.{op}" in "".join(modules)
 
 
 def test_a_branch_that_is_not_taken_checks_writes_and_draws_nothing():

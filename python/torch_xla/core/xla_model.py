@@ -11,7 +11,6 @@ from podling import _engine
 from podling.checkpoint import torch_save
 from podling.compile import rematerialization
 from podling.distributed import batches, collectives, exchange, shards
-from podling.export import bytecode, pending
 from podling.runtime import devices, memory, plugins, ranks, rng, steps, tpu_info
 from podling.runtime.devices import index_of, real_devices
 
@@ -50,11 +49,15 @@ _maybe_convert_to_cpu = batches.to_cpu
 
 def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
     """The program that would compute these tensors, or all that are pending. Nothing runs."""
+    from podling.export import pending
+
     return pending.program(tensors)
 
 
 def get_stablehlo_bytecode(tensors: Sequence[torch.Tensor] | None = None) -> bytes:
-    return bytecode.serialize(pending.program(tensors), None)
+    from podling.export import bytecode
+
+    return bytecode.serialize(get_stablehlo(tensors), None)
 
 
 def get_ordinal(defval: int = 0) -> int:

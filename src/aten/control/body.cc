@@ -40,6 +40,11 @@ bool is_cheap(const hlo::Fragment& op) {
          std::ranges::none_of(op.instructions, is_heavy);
 }
 
+hlo::Value& first_with_elements(hlo::Values& values) {
+  const auto found = std::ranges::find_if(values, &hlo::Value::numel);
+  return found == values.end() ? values.at(0) : *found;
+}
+
 void require_local(const OpPtr& body) {
   if (body->fragment.communicates) {
     Tracer::refuse("it has a collective, which the other replicas might not reach. Use scan");
@@ -129,9 +134,12 @@ OpPtr Body::extract(const Refs& operands, const Refs& results, Pass pass) const 
       hlo::Values own;
       for (const Ref ref : refs) own.push_back(values.at(ref));
       // As in Step::replay, each collective waits for the one before.
-      if (op.communicates) own.at(0) = select(outputs[0], own[0], 0);
+      if (op.communicates) {
+        hlo::Value& sent = first_with_elements(own);
+        sent = select(outputs[0], sent, convert(outputs[0], sent.dtype()));
+      }
       own = builder.paste(op, own);
-      if (op.communicates) outputs[0] = token_of(own.at(0));
+      if (op.communicates) outputs[0] = token_of(first_with_elements(own));
       for (const hlo::Value& result : own) values.try_emplace(slot++, result);
       for (hlo::Check& check : builder.take_checks()) {
         if (i >= pass.begin) checks.push_back(std::move(check));

@@ -171,6 +171,7 @@ std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>> Tracer::cut_edges(
   std::unordered_set<const torch::autograd::Node*> seen;
   for (const at::Tensor& leaf : arguments) seen.insert(impl::try_get_grad_accumulator(leaf).get());
   std::vector<Edge> pending;
+  pending.reserve(results.size());
   for (const at::Tensor& result : results) pending.push_back(impl::gradient_edge(result));
 
   std::vector<at::Tensor> leaves;
