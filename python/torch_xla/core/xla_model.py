@@ -49,6 +49,19 @@ _fetch_gradients = collectives.gradients_of
 _maybe_convert_to_cpu = batches.to_cpu
 
 
+def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:
+    """The program that would compute these tensors, or all that are pending. Nothing runs."""
+    from podling.export import pending
+
+    return pending.program(tensors)
+
+
+def get_stablehlo_bytecode(tensors: Sequence[torch.Tensor] | None = None) -> bytes:
+    from podling.export import bytecode
+
+    return bytecode.serialize(get_stablehlo(tensors), None)
+
+
 def get_ordinal(defval: int = 0) -> int:
     return ranks.global_ordinal()
 

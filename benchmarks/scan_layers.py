@@ -1,0 +1,99 @@
+"""Compare Llama's decoder layers under `scan_layers` with the same layers unrolled.
+
+It reports the CPU time that a forward and backward pass takes to compile, with the disk cache off,
+and the median time that the host takes to record a later one. One plain layer shows what no
+loop can save. With XLA_USE_SPMD=1 CPU_NUM_DEVICES=4, the weights and the batch are split.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import nn
+
+import torch_xla
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from torch_xla.experimental.scan_layers import scan_layers
+
+STEPS = 4
+
+
+class Layer(nn.Module):
+    """Hands the rotary embeddings on, beside the hidden states."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, hidden: torch.Tensor, rotation: Any) -> tuple[torch.Tensor, Any]:
+        return self.layer(hidden, position_embeddings=rotation), rotation
+
+
+def measure(depth: int, scans: bool, autocast: bool, adam: bool) -> tuple[float, float]:
+    """Seconds to compile, and to record."""
+    config = hf.LlamaConfig(
+        vocab_size=8,
+        hidden_size=256,
+        intermediate_size=688,
+        num_hidden_layers=depth,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+    )
+    model = hf.LlamaModel(config)
+    hidden = torch.randn(4, 32, 256)
+    rotation = tuple(it.to("xla") for it in model.rotary_emb(hidden, torch.arange(32)[None]))
+    layers, hidden = nn.ModuleList(map(Layer, model.layers)).to("xla"), hidden.to("xla")
+    if xr.is_spmd():
+        mesh = xs.get_1d_mesh("fsdp")
+        for tensor in hidden, *layers.parameters():
+            xs.mark_sharding(tensor, mesh, ("fsdp", *[None] * (tensor.dim() - 1)))
+    optimizer = torch.optim.AdamW(layers.parameters())
+
+    def step() -> None:
+        optimizer.zero_grad()
+        carry = hidden.detach().requires_grad_(), rotation
+        with torch.autocast("xla", torch.bfloat16, enabled=autocast):
+            if scans:
+                carry = scan_layers(layers, carry)
+            for layer in () if scans else layers:
+                carry = layer(*carry)
+        carry[0].square().mean().backward()
+        if adam:
+            optimizer.step()
+
+    recording, running = [], []
+    for _ in range(STEPS):
+        start = time.thread_time()
+        step()
+        recording.append(time.thread_time() - start)
+        start = time.process_time()
+        torch_xla.sync(wait=True)
+        running.append(time.process_time() - start)
+    return running[0] - running[-1], statistics.median(recording)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--adam", action="store_true", help="with AdamW, which is in no loop")
+    options = parser.parse_args()
+    os.environ["PODLING_CACHE_MB"] = "0"
+    torch.ones(2, 2).to("xla").exp().sum().item()  # for what the compiler does only once
+    print("| | One layer | Unrolled | Scanned | Ratio | Host, unrolled | Host, scanned |")
+    print("|---|---|---|---|---|---|---|")
+    for name, autocast in ("float32", False), ("autocast", True):
+        ours, theirs = (measure(options.layers, it, autocast, options.adam) for it in (True, False))
+        one, _ = measure(1, False, autocast, options.adam)
+        print(
+            f"| {name} | {one:.1f} s | {theirs[0]:.1f} s | {ours[0]:.1f} s "
+            f"| {ours[0] / theirs[0]:.2f} | {theirs[1] * 1e3:.0f} ms | {ours[1] * 1e3:.0f} ms |"
+        )
+
+
+if __name__ == "__main__":
+    main()
