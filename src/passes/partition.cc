@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "hlo/ops/ops.h"
+#include "hlo/ops/uneven.h"
 #include "passes/gathered_weights.h"
 #include "passes/safeguards.h"
 #include "passes/site.h"
@@ -48,6 +49,17 @@ class Partitioner {
   }
 
   Fragment finish() { return rewriter_.finish(); }
+
+  // XLA would choose no uneven split for a result, and gather it.
+  void keep_uneven_results(Module& module) const {
+    for (size_t i = 0; i < module.main.results.size() && propagation_.mesh() != nullptr; ++i) {
+      const Value x{module.main.result_ids[i], module.main.results[i]};
+      const Sharding sharding{*propagation_.mesh(), propagation_.axes(x)};
+      if (!module.result_shardings[i] && !is_even(&sharding, x.shape())) {
+        module.result_shardings[i] = at_boundary(intern(sharding), x.shape());
+      }
+    }
+  }
 
   Report report;
 
@@ -203,7 +215,8 @@ class Partitioner {
     // On a GPU a gradient that is scattered by columns arrives transposed, and XLA would rather
     // transpose the weight and the optimizer's state to match than the gradient.
     if (target_.platform == Platform::kCuda && is_gradient_split_by_columns(it)) {
-      x = row_major(x, {*propagation_.mesh(), propagation_.pinned(result)});
+      const Sharding sharding{*propagation_.mesh(), propagation_.pinned(result)};
+      if (is_even(&sharding, x.shape())) x = row_major(x, sharding);
     }
   }
 
@@ -233,6 +246,7 @@ class Partitioner {
 
 Report partition(Module& module, const Target& target, const Options& options) {
   Partitioner partitioner(module, target, options);
+  partitioner.keep_uneven_results(module);
   module.main = partitioner.finish();
   return std::move(partitioner.report);
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "passes/chunking.h"
+#include "passes/offloading.h"
+#include "passes/padding.h"
 #include "passes/partition.h"
 #include "passes/rewriter.h"
 #include "passes/unflatten.h"
@@ -10,6 +12,7 @@
 namespace podling::passes {
 
 Report run(Module& module, const Target& target, const Options& options) {
+  offload(module.main, target);
   const bool may_chunk = std::ranges::any_of(module.main.instructions, [&](const Instruction& it) {
     return is_large_product(it, target);
   });
@@ -18,7 +21,9 @@ Report run(Module& module, const Target& target, const Options& options) {
   }
   const bool needs_partition =
       module.partitioned || module.main.has(Form::kComposite) || options.omits_users_functions;
-  return needs_partition ? partition(module, target, options) : Report();
+  Report report = needs_partition ? partition(module, target, options) : Report();
+  if (module.partitioned) pad_boundary(module);
+  return report;
 }
 
 }  // namespace podling::passes

@@ -5,6 +5,8 @@
 #include <ranges>
 #include <utility>
 
+#include "hlo/ops/uneven.h"
+
 namespace podling::passes {
 namespace {
 
@@ -73,11 +75,9 @@ Propagation::Propagation(const Module& module)
 }
 
 Ints Propagation::local_shape(const Value& x) const {
-  Ints shape = x.shape();
-  for (int64_t dim = 0; dim < x.rank() && mesh_ != nullptr; ++dim) {
-    shape[dim] /= product(pick(mesh_->shape, axes(x)[dim]));
-  }
-  return shape;
+  if (mesh_ == nullptr) return x.shape();
+  const Sharding sharding{*mesh_, axes(x)};
+  return shard_shape(&sharding, x.shape());
 }
 
 int Propagation::weight_operand(const Instruction& it) const {
@@ -179,7 +179,7 @@ void Propagation::pass_through(const Instruction& it, const Value& from,
     for (int64_t dim = 0; dim < std::ssize(factors) && to.id != from.id; ++dim) {
       const int64_t own = std::ranges::find(side[position], factors[dim]) - side[position].begin();
       if (factors[dim] != Rule::kWhole && own < from.rank()) {
-        offer(to, dim, axes(from)[own], changed);
+        offer(to, dim, axes(from)[own], to.size(dim) == from.size(own), changed);
       }
     }
   };
@@ -190,37 +190,47 @@ void Propagation::pass_through(const Instruction& it, const Value& from,
   }
 }
 
-void Propagation::offer(const Value& x, int64_t dim, const Ints& axes, Values& changed) {
+void Propagation::offer(const Value& x, int64_t dim, const Ints& axes, bool as_it_was,
+                        Values& changed) {
   Axes& own = axes_[x.id];
   if (is_marked_[x.id] || is_local_[x.id] || !own[dim].empty()) return;
   int64_t size = x.size(dim);
   for (const int64_t axis : axes) {
     if (uses(own, axis)) continue;
-    if (size == 0 || size % mesh_->shape[axis] != 0) break;
-    size /= mesh_->shape[axis];
+    const int64_t count = mesh_->shape[axis];
+    if (size == 0 || (size % count != 0 && !as_it_was)) break;
+    size = (size + count - 1) / count;
     own[dim].push_back(axis);
   }
   if (!own[dim].empty()) changed.push_back(x);
 }
 
 // An axis keeps its place in the flattened index: the product of the sizes that are outside it.
+// An uneven split has no such place, and lasts only if its dimension does.
 void Propagation::offer_reshaped(const Value& from, const Value& to, Values& changed) {
   std::map<int64_t, int64_t> axis_at;
+  std::map<Ints, Ints> uneven;  // by place and size
+  const Axes even = even_part({*mesh_, axes(from)}, from.shape()).axes;
   int64_t outside = 1;
   for (int64_t dim = 0; dim < from.rank(); outside *= from.size(dim++)) {
+    if (even[dim] != axes(from)[dim]) uneven[{outside, from.size(dim)}] = axes(from)[dim];
     int64_t place = outside;
-    for (const int64_t axis : axes(from)[dim]) {
+    for (const int64_t axis : even[dim]) {
       axis_at[place] = axis;
       place *= mesh_->shape[axis];
     }
   }
   outside = 1;
   for (int64_t dim = 0; dim < to.rank(); outside *= to.size(dim++)) {
+    if (const auto kept = uneven.find({outside, to.size(dim)}); kept != uneven.end()) {
+      offer(to, dim, kept->second, /*as_it_was=*/true, changed);
+      continue;
+    }
     Ints inside;
     for (int64_t place = outside; axis_at.contains(place); place *= mesh_->shape[inside.back()]) {
       inside.push_back(axis_at[place]);
     }
-    offer(to, dim, inside, changed);
+    offer(to, dim, inside, /*as_it_was=*/false, changed);
   }
 }
 

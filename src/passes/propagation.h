@@ -40,7 +40,8 @@ class Propagation {
   // From one of its operands, or else from its results. It adds what has changed to `changed`.
   void pass_through(const Instruction& it, const Value& from, std::optional<size_t> operand,
                     Values& changed);
-  void offer(const Value& x, int64_t dim, const Ints& axes, Values& changed);
+  // The axes need not divide a dimension that is `as_it_was` where they come from.
+  void offer(const Value& x, int64_t dim, const Ints& axes, bool as_it_was, Values& changed);
   void offer_reshaped(const Value& from, const Value& to, Values& changed);
 
   DefUse graph_;

@@ -5,6 +5,7 @@
 
 #include "hlo/ops/call.h"
 #include "hlo/ops/ops.h"
+#include "hlo/ops/uneven.h"
 
 namespace podling::passes {
 
@@ -12,7 +13,7 @@ Safeguards::Safeguards(const Module& module, const Propagation& propagation, con
     : propagation_(propagation),
       mesh_(propagation.mesh()),
       on_cpu_(target.platform == Platform::kCpu || target.interpreted) {
-  // Propagation follows no uneven split, but XLA does.
+  // Propagation follows no split of a single element, but XLA does.
   if (mesh_ == nullptr && !module.meshes.empty()) mesh_ = module.meshes.data();
 }
 
@@ -28,7 +29,7 @@ Values Safeguards::operands(const Instruction& it, Values given) const {
     case Form::kConvolution:
       return {with_whole_images(it, given[0]), with_whole_images(it, given[1])};
     case Form::kScatter:
-      for (size_t i = 0; i < given.size(); ++i) given[i] = evenly_split(given[i], it.operands[i]);
+      for (size_t i = 0; i < given.size(); ++i) given[i] = for_scatter(it, i, given[i]);
       return given;
     default:
       return given;
@@ -39,12 +40,16 @@ Value Safeguards::result(const Instruction& it, const Value& given) const {
   if (mesh_ == nullptr) return given;
   if (it.form() == Form::kFourier) return for_fourier(it, given);
   if (it.form() == Form::kConvolution) return with_whole_images(it, given);
+  if (it.form() == Form::kScatter) {
+    const Sharding sharding = sharding_of(it.results[0]);
+    if (!is_even(&sharding, given.shape())) return for_scatter(it, 0, given);
+  }
   return given;
 }
 
 // It aborts on a short transform along a split dimension.
 Value Safeguards::for_fourier(const Instruction& it, const Value& x) const {
-  Sharding sharding{*mesh_, propagation_.axes(it.operands[0])};
+  Sharding sharding = even_part(sharding_of(it.operands[0]), it.operands[0].shape());
   for (Ints& own : sharding.axes | std::views::reverse | std::views::take(*it.detail<int64_t>())) {
     own.clear();
   }
@@ -61,12 +66,22 @@ Value Safeguards::with_whole_images(const Instruction& it, const Value& x) const
 }
 
 // It may scatter at the indices that pad an uneven split, or pair the wrong rows of a batch.
-Value Safeguards::evenly_split(const Value& x, const Value& old) const {
+Value Safeguards::for_scatter(const Instruction& it, size_t operand, const Value& x) const {
   Ints open;
   for (int64_t dim = 0; dim < x.rank(); ++dim) {
     if (x.size(dim) == 1 || x.size(dim) % std::ssize(mesh_->partitions) == 0) open.push_back(dim);
   }
-  return std::ssize(open) == x.rank() ? x : constrain(x, {*mesh_, propagation_.axes(old)}, open);
+  if (std::ssize(open) == x.rank()) return x;
+  // What lands in the padding of a table's rows does no harm.
+  const Sharding table = sharding_of(it.results[0]);
+  const Axes even = even_part(table, it.results[0].shape()).axes;
+  const auto is_harmless = [&](int64_t dim) {
+    return even[dim] == table.axes[dim] || it.operation->rule.operands[0][dim] == Rule::kWhole;
+  };
+  if (operand == 0 && even != table.axes && std::ranges::all_of(all_dims(x), is_harmless)) {
+    return constrain(x, table, open);
+  }
+  return constrain(x, even_part(sharding_of(it.operands[operand]), x.shape()), open);
 }
 
 bool is_grouped_convolution(const Instruction& it) {

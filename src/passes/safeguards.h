@@ -17,7 +17,8 @@ class Safeguards {
  private:
   Value for_fourier(const Instruction& it, const Value& x) const;
   Value with_whole_images(const Instruction& it, const Value& x) const;
-  Value evenly_split(const Value& x, const Value& old) const;
+  Value for_scatter(const Instruction& it, size_t operand, const Value& x) const;
+  Sharding sharding_of(const Value& old) const { return {*mesh_, propagation_.axes(old)}; }
 
   const Propagation& propagation_;
   const Mesh* mesh_;  // null if nothing is split

@@ -5,6 +5,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "aten/tensor/device.h"
+#include "aten/tensor/marks.h"
 #include "aten/tensor/sharding.h"
 #include "aten/tensor/storage.h"
 #include "aten/tensor/transfer.h"
@@ -60,8 +61,11 @@ void bind_shardings(py::module_& module) {
 
   using torch::wrap_pybind_function_no_gil;
   module.def("mark_sharding", wrap_pybind_function_no_gil(aten::mark_sharding));
-  module.def(
-      "sharding_of", [](const at::Tensor& tensor) { return aten::sharding_of(tensor); }, kInterned);
+  module.def("sharding_of", aten::mark_of, kInterned);
+  module.def("can_be_marked", aten::can_be_marked);
+  module.def("take_mark", aten::take_mark, kInterned);
+  module.def("give_mark", wrap_pybind_function_no_gil(aten::give_mark));
+  module.def("marked_leaves", aten::marked_leaves);
   module.def("placement", wrap_pybind_function_no_gil(placement), kInterned);
   module.def("prefetch", wrap_pybind_function_no_gil(aten::prefetch));
   module.def("local_shard", wrap_pybind_function_no_gil(local_shard));

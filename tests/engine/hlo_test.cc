@@ -56,12 +56,13 @@ TEST(Module, PrintsAliasesAndShardingsButNoNames) {
   EXPECT_EQ(text.find("user"), std::string::npos);
 }
 
-TEST(Sharding, KeepsOnlyTheAxesThatDivide) {
+TEST(Sharding, PadsWhatItsAxesDoNotDivide) {
   const Mesh mesh{{2, 3, 1}, range(6), {}};
   const ShardingPtr all = intern({mesh, {{0, 1}, {2}}});
   EXPECT_EQ(at_boundary(all, {6, 5}), intern({mesh, {{0, 1}, {}}}));
-  EXPECT_EQ(at_boundary(all, {4, 5}), intern({mesh, {{0}, {}}}));
-  EXPECT_EQ(at_boundary(all, {3, 5}), nullptr);
+  EXPECT_EQ(at_boundary(all, {2, 5}), intern({mesh, {{0}, {}}}));
+  EXPECT_EQ(at_boundary(all, {1, 5}), nullptr);
+  EXPECT_EQ(shard_shape(all, {7, 5}), (Ints{2, 5}));
   EXPECT_EQ(shard_start(all, {12, 5}, 4), (Ints{8, 0}));
   EXPECT_THROW(intern({mesh, {{0}, {0}}}), Error);
 }

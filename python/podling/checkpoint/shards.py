@@ -14,7 +14,7 @@ from podling import _engine
 from podling.job import topology
 from podling.runtime import ranks
 from podling.runtime.devices import is_xla
-from podling.spmd.sharding import holders
+from podling.spmd.sharding import holders, indices_of, padded, shard_shape
 
 
 def is_plain(value: Any) -> bool:
@@ -30,10 +30,11 @@ class _Tile:
     local_devices: list[int]
     processes: list[int]
 
-    def chunk(self, shape: torch.Size, counts: list[int]) -> ChunkStorageMetadata:
-        sizes = [size // count for size, count in zip(shape, counts, strict=True)]
-        offsets = [i * size for i, size in zip(self.place, sizes, strict=True)]
-        return ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+    def chunk(self, sharding: _engine.Sharding, shape: torch.Size) -> ChunkStorageMetadata:
+        """Without the padding, so it may be empty."""
+        indices = indices_of(sharding, shape, self.place)
+        sizes = [it.stop - it.start for it in indices]
+        return ChunkStorageMetadata(torch.Size([it.start for it in indices]), torch.Size(sizes))
 
 
 @functools.cache
@@ -57,18 +58,23 @@ class Shard:
     processes: list[int] | None = None  # those that hold it; None if it is a whole tensor
 
 
+def _download(tensor: torch.Tensor, device: int, sizes: torch.Size) -> torch.Tensor:
+    shard = _engine.local_shard(tensor, device)
+    return shard if shard.shape == sizes else shard[tuple(map(slice, sizes))].clone()
+
+
 def _shards_of(tensor: torch.Tensor) -> list[Shard]:
     sharding = _engine.placement(tensor)[0] if is_xla(tensor) and ranks.is_spmd() else None
     if sharding is None:
         return [Shard(_whole(tensor), functools.partial(tensor.to, "cpu", copy=True))]
-    counts = sharding.tile_counts()
     return [
         Shard(
-            tile.chunk(tensor.shape, counts),
-            functools.partial(_engine.local_shard, tensor, tile.local_devices[0]),
+            chunk,
+            functools.partial(_download, tensor, tile.local_devices[0], chunk.sizes),
             tile.processes,
         )
         for tile in _local_tiles(sharding)
+        if (chunk := tile.chunk(sharding, tensor.shape)).sizes.numel()
     ]
 
 
@@ -92,6 +98,13 @@ def box(tensor: torch.Tensor, offsets: torch.Size, read: ReadItem) -> torch.Tens
     return tensor
 
 
+def _or_first_element(chunk: ChunkStorageMetadata) -> ChunkStorageMetadata:
+    """A host that holds only padding must load too, or its next program would differ."""
+    rank = len(chunk.sizes)
+    first = ChunkStorageMetadata(torch.Size([0] * rank), torch.Size([1] * rank))
+    return chunk if chunk.sizes.numel() else first
+
+
 class ShardLoader:
     """Gathers on the host what this process's devices hold of `tensor`, as it is marked."""
 
@@ -104,23 +117,26 @@ class ShardLoader:
         self._tensor = tensor.detach()
         mark = _engine.sharding_of(tensor) if is_xla(tensor) else None
         sharding = _engine.at_boundary(mark, tensor.shape)
-        self._tiles = _local_tiles(sharding) if sharding else []
-        counts = sharding.tile_counts() if sharding else []
-        chunks = [tile.chunk(tensor.shape, counts) for tile in self._tiles] or [_whole(tensor)]
-        self._sizes = chunks[0].sizes
-        self.reads = create_read_items_for_chunk_list(name, saved, chunks)
+        self._tiles: list[_Tile] = []
+        self._chunks = [_whole(tensor)]
+        if sharding:
+            self._tiles, self._shape = _local_tiles(sharding), shard_shape(sharding, saved.size)
+            self._chunks = [_or_first_element(it.chunk(sharding, saved.size)) for it in self._tiles]
+        self.reads = create_read_items_for_chunk_list(name, saved, self._chunks)
         self._buffers: dict[int, torch.Tensor] = {}
 
     def region(self, read: ReadItem) -> torch.Tensor:
         """Where the elements of one of its reads belong."""
-        assert read.dest_index.index is not None
-        fresh = torch.empty(self._sizes, dtype=self._tensor.dtype, device="cpu")
-        return box(self._buffers.setdefault(read.dest_index.index, fresh), read.dest_offsets, read)
+        index = read.dest_index.index
+        assert index is not None
+        fresh = torch.empty(self._chunks[index].sizes, dtype=self._tensor.dtype, device="cpu")
+        return box(self._buffers.setdefault(index, fresh), read.dest_offsets, read)
 
     def upload(self) -> None:
         buffers, self._buffers = self._buffers, {}
         if self._tiles and buffers:
-            held = {d: buffers[i] for i, tile in enumerate(self._tiles) for d in tile.local_devices}
+            parts = [padded(buffers.pop(i), self._shape) for i in range(len(self._tiles))]
+            held = {d: parts[i] for i, tile in enumerate(self._tiles) for d in tile.local_devices}
             _engine.load_local_shards(self._tensor, [held[device] for device in sorted(held)])
         elif buffers:
             self._tensor.copy_(buffers[0])

@@ -17,11 +17,12 @@ _AXIS = "fsdp"
 
 
 def _parameter_spec(shape: torch.Size, parts: int, is_table: bool) -> tuple[str | None, ...]:
-    """The largest dimension that divides; with none, the parameter is replicated."""
+    """The largest dimension that divides. With none, the largest, unless it is a mere vector."""
     if is_table and shape[-1] % parts == 0:  # only the rows that are looked up then move
         return None, _AXIS
     divisible = [dim for dim, size in enumerate(shape) if size % parts == 0]
-    chosen = max(divisible, key=lambda dim: shape[dim], default=None)
+    padded = range(len(shape) if len(shape) > 1 else 0)
+    chosen = max(divisible or padded, key=lambda dim: shape[dim], default=None)
     return tuple(_AXIS if dim == chosen else None for dim in range(len(shape)))
 
 
@@ -52,7 +53,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
         if mesh is None or not set(data_axes) <= set(mesh.axis_names or ()):
             raise ValueError(
                 f"SpmdFullyShardedDataParallel: expected a mesh with the axes {data_axes}, as an "
-                f"argument or from set_global_mesh, but got {mesh}."
+                f"argument or from set_global_mesh, but got {mesh!r}."
             )
         self._mesh, self._data_axes, self._shard_output = mesh, data_axes, shard_output
         module = module.to("xla")

@@ -1,5 +1,6 @@
 """Devices arranged in named axes, and partition specs over them."""
 
+import ast
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -42,6 +43,14 @@ class Mesh:
             raise ValueError(
                 f"Mesh: expected {len(self.mesh_shape)} different axis names, but got {names}."
             )
+        # What a compiled graph holds of it: torch.compile would take an array for a tensor.
+        self._text = str(
+            {
+                "device_ids": self.device_ids.tolist(),
+                "mesh_shape": self.mesh_shape,
+                "axis_names": names and tuple(map(str, names)),
+            }
+        )
         ranks.announce_host()  # every host makes the mesh, but perhaps only one a sharding report
 
     def size(self) -> int:
@@ -59,6 +68,18 @@ class Mesh:
 
     def __repr__(self) -> str:
         return f"Mesh({self.device_ids.tolist()}, {self.mesh_shape}, {self.axis_names})"
+
+    def __str__(self) -> str:
+        return self._text
+
+    @staticmethod
+    def from_str(mesh_str: str) -> "Mesh | None":
+        """The inverse of `str`; None for any other text."""
+        try:
+            arguments = ast.literal_eval(mesh_str)
+            return Mesh(**arguments)
+        except (SyntaxError, TypeError, ValueError):
+            return None
 
     def _index(self, op: str, axis: Any) -> int:
         if isinstance(axis, str) and axis in (self.axis_names or ()):

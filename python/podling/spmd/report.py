@@ -100,7 +100,7 @@ class ShardingReport:
             lines.append(
                 f"(!) Every device holds all of {len(flagged)} large tensor(s), "
                 f"{size_text(sum(it.shard_bytes for it in flagged))} in all. To split one, call "
-                "mark_sharding with a dimension that the mesh axis divides."
+                "mark_sharding."
             )
         if self.silent_hosts:
             lines.append(

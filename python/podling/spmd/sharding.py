@@ -1,16 +1,20 @@
 """Marking how tensors are split, and reaching their shards."""
 
+import ast
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from podling import _engine
 from podling.job import topology
 from podling.runtime import ranks
 from podling.runtime.devices import name_of, require_xla
+from podling.spmd import weights
 from podling.spmd.mesh import Mesh, PartitionSpec
 
 
@@ -26,14 +30,22 @@ class ShardingType(IntEnum):
 
 @dataclass
 class XLAShard:
-    data: torch.Tensor
+    data: torch.Tensor  # all have one shape, so the last of an uneven split end in padding
     indices: Any  # a slice for each dimension, or ... for a whole copy
     shard_device: str
     replica_id: int  # among the shards with the same indices
 
     @property
     def unpadded_data(self) -> torch.Tensor:
-        return self.data
+        return self.data if self.indices is ... else self.data[_corner(self.indices)]
+
+    @unpadded_data.setter
+    def unpadded_data(self, t: torch.Tensor) -> None:
+        self.unpadded_data[...] = t
+
+
+def _corner(indices: Sequence[slice]) -> tuple[slice, ...]:
+    return tuple(slice(it.stop - it.start) for it in indices)
 
 
 def holders(sharding: _engine.Sharding | None) -> dict[tuple[int, ...], list[int]]:
@@ -55,10 +67,25 @@ def hlo_text(sharding: _engine.Sharding | None) -> str:
     return f"{{devices=[{counts}]{devices}{' last_tile_dim_replicate' * len(copies)}}}"
 
 
-def _indices(sharding: _engine.Sharding, shape: Sequence[int], number: int) -> list[slice]:
-    sizes = [size // count for size, count in zip(shape, sharding.tile_counts(), strict=True)]
-    tile = sharding.tile_of(number)
-    return [slice(i * size, (i + 1) * size, 1) for i, size in zip(tile, sizes, strict=True)]
+def shard_shape(sharding: _engine.Sharding, shape: Sequence[int]) -> list[int]:
+    """With padding."""
+    return [-(-size // count) for size, count in zip(shape, sharding.tile_counts(), strict=True)]
+
+
+def indices_of(
+    sharding: _engine.Sharding, shape: Sequence[int], tile: Sequence[int]
+) -> list[slice]:
+    """The elements that a tile holds, which may be none."""
+    parts = zip(tile, shard_shape(sharding, shape), shape, strict=True)
+    return [slice(min(i * each, size), min((i + 1) * each, size), 1) for i, each, size in parts]
+
+
+def padded(part: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    if list(part.shape) == list(shape):
+        return part
+    shard = part.new_zeros(shape)
+    shard[tuple(map(slice, part.shape))] = part
+    return shard
 
 
 class XLAShardedTensor(torch.Tensor):
@@ -99,7 +126,7 @@ class XLAShardedTensor(torch.Tensor):
         return [
             XLAShard(
                 data,
-                _indices(sharding, self.shape, number) if sharding else ...,
+                indices_of(sharding, self.shape, sharding.tile_of(number)) if sharding else ...,
                 name_of(number),
                 copies[number],
             )
@@ -130,12 +157,6 @@ def unwrap(op: str, tensor: Any) -> torch.Tensor:
     return tensor.global_tensor if isinstance(tensor, XLAShardedTensor) else tensor
 
 
-def _shard_gradient(param: torch.Tensor) -> None:
-    sharding, grad = _engine.sharding_of(param), param.grad
-    if sharding and grad is not None and _engine.sharding_of(grad) is not sharding:
-        _engine.mark_sharding(grad, sharding)
-
-
 def sharding_for(op: str, t: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> _engine.Sharding:
     sharding = mesh.sharding(op, spec)
     if len(spec) != t.dim():
@@ -146,21 +167,51 @@ def sharding_for(op: str, t: torch.Tensor, mesh: Mesh, spec: PartitionSpec) -> _
     return sharding
 
 
+@functools.cache
+def _parse(mesh: str, spec: str) -> tuple[Any, PartitionSpec]:
+    return Mesh.from_str(mesh), ast.literal_eval(spec)
+
+
+def _mark_in_graph(t: torch.Tensor, op: str, mesh: str | None, spec: str) -> None:
+    if mesh is None:
+        clear_sharding(t)
+    elif _engine.sharding_of(t) is not sharding_for(op, t, *_parse(mesh, spec)):
+        _mark(op, t, *_parse(mesh, spec))
+
+
+# It changes no element, so to autograd it is no write. A graph's ops run in order on real tensors.
+_library = torch.library.Library("podling", "FRAGMENT")
+_library.define("mark_sharding(Tensor t, str op, str? mesh, str spec) -> ()")
+_library.impl("mark_sharding", _mark_in_graph, "CompositeExplicitAutograd")
+_library.impl("mark_sharding", lambda *_: None, "Meta")
+torch.fx.node.has_side_effect(torch.ops.podling.mark_sharding.default)
+
+
+def _is_traced(tensor: Any) -> bool:
+    return torch.compiler.is_dynamo_compiling() or (torch.is_tensor(tensor) and is_fake(tensor))
+
+
 def _mark(op: str, tensor: Any, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor:
-    plain = unwrap(op, tensor)
     if not isinstance(mesh, Mesh):
         raise TypeError(f"{op}: expected a Mesh, but got {type(mesh).__name__}.")
+    if _is_traced(tensor):
+        torch.ops.podling.mark_sharding.default(tensor, op, mesh._text, repr(spec))
+        return tensor
+    plain = unwrap(op, tensor)
     _engine.mark_sharding(plain, sharding_for(op, plain, mesh, spec))
-    if plain.is_leaf and plain.requires_grad:
-        if _shard_gradient not in (plain._post_accumulate_grad_hooks or {}).values():
-            plain.register_post_accumulate_grad_hook(_shard_gradient)
-        _shard_gradient(plain)
+    weights.shard_gradient_as_it_comes(plain)
+    weights.watch_replacements()
     return plain
 
 
 def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
     """Split `t` in place. Each entry of the spec is None, a mesh axis, or a tuple of axes."""
-    return XLAShardedTensor(_mark("mark_sharding", t, mesh, partition_spec))
+    plain: Any = _mark("mark_sharding", t, mesh, partition_spec)
+    if not _is_traced(plain):
+        return XLAShardedTensor(plain)
+    view = plain.view_as(plain)  # a graph holds no subclass
+    view.global_tensor = plain
+    return view
 
 
 class _MarkBothWays(torch.autograd.Function):
@@ -184,6 +235,9 @@ def mark_sharding_with_gradients(
 
 def clear_sharding(t: torch.Tensor) -> torch.Tensor:
     """Replicate `t` and forget its mark."""
+    if _is_traced(t):
+        torch.ops.podling.mark_sharding.default(t, "clear_sharding", None, "")
+        return t
     plain = unwrap("clear_sharding", t)
     _engine.mark_sharding(plain, None)
     return plain
@@ -255,11 +309,13 @@ class ShardingSpec:
             return whole
         stored = _engine.at_boundary(self.mesh.sharding("ShardingSpec", self.partition_spec), shape)
         parts = dict(zip(own, t.chunk(len(own)), strict=True))
-        shards = [
-            parts[stored.tile_of(n)[0]][(slice(None), *_indices(stored, shape, n)[1:])]
-            if stored
-            else t
-            for n in topology.local_numbers()
-        ]
-        _engine.load_local_shards(whole, shards)
+
+        def shard_of(number: int) -> torch.Tensor:
+            if stored is None:
+                return t
+            tile = stored.tile_of(number)
+            part = parts[tile[0]][(slice(None), *indices_of(stored, shape, tile)[1:])]
+            return padded(part, shard_shape(stored, shape))
+
+        _engine.load_local_shards(whole, list(map(shard_of, topology.local_numbers())))
         return whole

@@ -61,6 +61,7 @@ TORCH_LIBRARY_FRAGMENT(podling, library) {
   library.def("custom_call(Tensor[] operands, str target, str config, Tensor[] like) -> Tensor[]");
   library.def("to_local(Tensor x, int[] shape, int[] partitions, int[][] axes) -> Tensor");
   library.def("to_global(Tensor x, int[] shape, int[] partitions, int[][] axes) -> Tensor");
+  library.def("place(Tensor x, bool on_host) -> Tensor");
   library.def("pad_rows(Tensor x, int dim, Scalar count, int capacity, Scalar? fill) -> Tensor");
   library.def("checked_rows(Tensor index, Scalar count, bool wraps, bool index_error) -> Tensor");
   library.def("sliding_window(Tensor mask, int size) -> Tensor");

@@ -1,4 +1,4 @@
-// Ops that make tensors, or change which elements of a storage they mean. They record nothing.
+// Ops that make tensors, or change which elements of a storage they mean. They record only marks.
 #include <ATen/EmptyTensor.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/native/Resize.h>
@@ -15,6 +15,7 @@
 
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
+#include "aten/tensor/marks.h"
 #include "aten/tensor/storage.h"
 
 namespace podling::aten {
@@ -82,10 +83,12 @@ const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
 at::Tensor& set_storage(at::Tensor& self, c10::Storage storage, int64_t offset,
                         c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   const c10::DimVector dense = strides_of(sizes, std::nullopt);
+  const hlo::ShardingPtr mark = take_mark(self);
   at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides);
   self.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides.empty() ? dense : strides,
                                                     offset);
   grow_storage(self);
+  give_mark(self, self, mark);
   return self;
 }
 
@@ -108,8 +111,12 @@ bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& 
            tensor.layout() == c10::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
            !tensor.key_set().has(c10::DispatchKey::Python);
   };
-  return (is_plain(self) && is_plain(from)) ||
-         self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+  if (!is_plain(self) || !is_plain(from)) {
+    return self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
+  }
+  // This is all that a backend sees of `self.data = from`.
+  give_mark(self, from, take_mark(self));
+  return true;
 }
 
 // There is one stream, so no memory is reused too early.

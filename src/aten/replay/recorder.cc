@@ -15,6 +15,10 @@ void require(bool holds, const char* otherwise) {
   if (!holds) throw NotReplayable(otherwise);
 }
 
+int64_t version_of(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+}
+
 constexpr const char* kReads =
     "reads a tensor's value, syncs, or has an op that falls back to the CPU";
 constexpr const char* kUntraced = "uses a tensor that another thread or step has made";
@@ -32,6 +36,7 @@ Recorder::Recorder(TensorList inputs, bool with_gradients) : given_inputs_(input
   replay_.add_gradients(inputs);
   for (const at::Tensor* input : inputs) {
     inputs_.push_back(*input);
+    versions_.push_back(version_of(*input));
     Replay::Place& place = replay_.inputs_.emplace_back(Replay::Form::of(*input));
     if (!input->defined() || !input->is_xla() || !input->has_storage()) continue;
     note_use(input->storage(), cell_of(*input));
@@ -178,7 +183,10 @@ class Recorder::Finisher {
       if (cell.value == seen.value.lock() && seen.contents.describes(cell, storage.nbytes()))
         return;
       for (size_t i = 0; i < replay_.inputs_.size(); ++i) {
-        if (std::cmp_equal(replay_.inputs_[i].storage, position)) {
+        // A mark changes no element, so autograd may still use what it has saved.
+        const bool is_marked = cell.sharding != seen.contents.sharding &&
+                               version_of(call_.inputs_[i]) == call_.versions_[i];
+        if (std::cmp_equal(replay_.inputs_[i].storage, position) && !is_marked) {
           replay_.written_inputs_.push_back(i);
         }
       }

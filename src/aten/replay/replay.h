@@ -150,8 +150,9 @@ class Recorder {
 
   Replay replay_;
   std::vector<at::Tensor> inputs_;
-  size_t given_inputs_;    // without the gradients
-  size_t input_storages_;  // the first of `seen_`
+  std::vector<int64_t> versions_;  // of `inputs_`
+  size_t given_inputs_;            // without the gradients
+  size_t input_storages_;          // the first of `seen_`
   std::vector<Seen> seen_;
   std::unordered_map<const c10::StorageImpl*, size_t> positions_;
   std::vector<std::weak_ptr<graph::Value>> uploads_;

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <cstring>
 #include <set>
 
 #include "graph/cache.h"
 #include "graph/execution/uploads.h"
 #include "graph/metrics.h"
+#include "hlo/ops/uneven.h"
 #include "runtime/cache/disk_cache.h"
 #include "runtime/process.h"
 
@@ -25,6 +27,20 @@ std::unique_ptr<runtime::Executable> load_or_compile(runtime::Client& client,
   executable = client.compile(module, options);
   cache->store(key, *executable);
   return executable;
+}
+
+runtime::HostArray shard_of(const runtime::HostArray& array, hlo::ShardingPtr sharding,
+                            int64_t partition) {
+  if (sharding == nullptr) return array;
+  const hlo::Ints& shape = array.type.shape;
+  runtime::HostArray block = array.block(shard_start(sharding, shape, partition),
+                                         shard_extent(sharding, shape, partition));
+  const hlo::Type type{array.type.dtype, shard_shape(sharding, shape)};
+  if (block.type == type) return block;
+  runtime::HostArray padded = runtime::HostArray::allocate(type);
+  std::memset(padded.bytes.get(), 0, type.bytes());
+  padded.set_block(hlo::Ints(shape.size()), block);
+  return padded;
 }
 
 }  // namespace
@@ -123,15 +139,10 @@ std::shared_ptr<const runtime::Executable> DeviceGroup::compile(const std::strin
 
 runtime::Buffers DeviceGroup::upload(const runtime::HostArray& array,
                                      hlo::ShardingPtr sharding) const {
-  const hlo::Ints& shape = array.type.shape;
   runtime::Buffers buffers;
   for (size_t i = 0; i < devices_.size(); ++i) {
-    buffers.push_back(upload_shard(*this, i,
-                                   sharding == nullptr
-                                       ? array
-                                       : array.block(shard_start(sharding, shape, partitions_[i]),
-                                                     shard_shape(sharding, shape)),
-                                   array.type, sharding));
+    buffers.push_back(
+        upload_shard(*this, i, shard_of(array, sharding, partitions_[i]), array.type, sharding));
   }
   return buffers;
 }
@@ -151,7 +162,10 @@ runtime::HostArray DeviceGroup::download(const runtime::Buffers& buffers, const 
   std::set<hlo::Ints> done;
   for (size_t i = 0; i < buffers.size(); ++i) {
     const auto [start, is_new] = done.insert(shard_start(sharding, type.shape, partitions_[i]));
-    if (is_new) whole.set_block(*start, client_->download(*buffers[i], shard));
+    if (!is_new) continue;
+    const runtime::HostArray padded = client_->download(*buffers[i], shard);
+    whole.set_block(*start, padded.block(hlo::Ints(type.shape.size()),
+                                         shard_extent(sharding, type.shape, partitions_[i])));
   }
   return whole;
 }

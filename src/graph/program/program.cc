@@ -7,6 +7,7 @@
 #include "graph/program/lowering.h"
 #include "hlo/ir/print.h"
 #include "hlo/ops/ops.h"
+#include "hlo/ops/uneven.h"
 
 namespace podling::graph {
 namespace {
@@ -97,8 +98,7 @@ void read_shardings(const hlo::Module& module, Program& program) {
     if (!given[i] && chosen.empty()) chosen = program.executable->result_tilings();
     program.results[i].sharding =
         given[i] ? given[i].value_or(nullptr) : express(chosen.at(i), module.meshes);
-    const hlo::ShardingPtr sharding = program.results[i].sharding;
-    hlo::require(at_boundary(sharding, module.main.results[i].shape) == sharding,
+    hlo::require(is_even(program.results[i].sharding, module.main.results[i].shape),
                  "XLA split a result unevenly");
   }
 }

@@ -134,9 +134,8 @@ ShardingPtr at_boundary(ShardingPtr sharding, const Ints& shape) {
     int64_t size = shape[dim];
     for (const int64_t axis : sharding->axes.at(dim)) {
       const int64_t count = sharding->mesh.shape[axis];
-      if (size % count != 0) break;
-      if (count == 1) continue;
-      size /= count;
+      if (count == 1 || size == 1) continue;
+      size = (size + count - 1) / count;
       axes[dim].push_back(axis);
       splits = true;
     }
@@ -148,7 +147,9 @@ ShardingPtr at_boundary(ShardingPtr sharding, const Ints& shape) {
 Ints shard_shape(ShardingPtr sharding, const Ints& shape) {
   if (sharding == nullptr) return shape;
   Ints sizes = sharding->tile_counts();
-  for (size_t dim = 0; dim < sizes.size(); ++dim) sizes[dim] = shape.at(dim) / sizes[dim];
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    sizes[dim] = (shape.at(dim) + sizes[dim] - 1) / sizes[dim];
+  }
   return sizes;
 }
 

@@ -33,9 +33,9 @@ struct Sharding {
 using ShardingPtr = const Sharding*;
 ShardingPtr intern(Sharding sharding);
 
-// How a tensor of this shape is stored between programs: without the axes that do not divide it.
+// How a tensor of this shape is stored between programs: without the axes that shrink no shard.
 ShardingPtr at_boundary(ShardingPtr sharding, const Ints& shape);
-// Both take a sharding that divides `shape`.
+// Both count the padding of an uneven split; see uneven.h.
 Ints shard_shape(ShardingPtr sharding, const Ints& shape);
 Ints shard_start(ShardingPtr sharding, const Ints& shape, int64_t partition);
 

@@ -1,6 +1,7 @@
-// The ops behind the JAX bridge, export and manual sharding. aten/dispatch/registration.cc declares
-// them.
+// The ops behind the JAX bridge, export, manual sharding and offloading.
+// aten/dispatch/registration.cc declares them.
 #include "hlo/ops/call.h"
+#include "hlo/ops/placement.h"
 #include "hlo/ops/sharding.h"
 #include "ops/core/lowering.h"
 
@@ -13,6 +14,10 @@ LOWER("call", kWithoutMeta)(Values operands, int64_t function) {
 
 LOWER("custom_call", kWithoutMeta)(Values xs, std::string target, std::string config, Values like) {
   return custom_call({.target = target, .config = config}, xs, types_of(like));
+};
+
+LOWER("place", kWithoutMeta)(Value x, bool on_host) {
+  return request_placement(x, on_host ? Memory::kHost : Memory::kDevice);
 };
 
 bool is_one_device(const Ints& partitions) { return partitions.size() == 1; }

@@ -112,6 +112,40 @@ std::optional<Slicing> slicing_of(const Value& memory, const Geometry& moving,
   return find_slicing(memory.shape(), merged);
 }
 
+// A view that is no slice, such as overlapping windows, within a box of the storage. No dimension
+// of the view crosses from one axis of the box to another, so the others keep their sharding.
+struct Windows {
+  Slicing box;
+  std::vector<Geometry> along;  // for each axis
+};
+
+std::optional<Windows> find_windows(const Value& memory, const Geometry& view) {
+  Ints units = concat(Geometry::contiguous(memory.shape()).strides, view.strides);
+  std::ranges::sort(units, std::greater());
+  Windows windows;
+  int64_t span = memory.numel();  // of the axes not yet split off
+  size_t first = 0;               // of the view's dimensions that lie in those
+  for (const int64_t unit : units) {
+    Geometry outer;
+    Geometry inner{.offset = view.offset % unit};
+    for (size_t i = first; i < view.sizes.size(); ++i) {
+      const bool is_outer = view.strides[i] % unit == 0;
+      (is_outer ? outer : inner).sizes.push_back(view.sizes[i]);
+      (is_outer ? outer : inner).strides.push_back(view.strides[i] / (is_outer ? unit : 1));
+    }
+    if (unit >= span || span % unit != 0 || inner.end() > unit) continue;
+    windows.box.axes.push_back(span / unit);
+    windows.box.starts.push_back(view.offset % span / unit);
+    windows.box.sizes.push_back(outer.end());
+    windows.box.steps.push_back(1);
+    first += outer.sizes.size();
+    windows.along.push_back(merge_adjacent(outer));
+    span = unit;
+  }
+  if (windows.along.size() < 2) return std::nullopt;
+  return windows;
+}
+
 // Where a slicing that starts at 0 starts once it is shifted: the digits of the offset.
 Values shifted_starts(const Slicing& slicing, const Value& offset) {
   const Ints units = Geometry::contiguous(slicing.axes).strides;
@@ -133,6 +167,25 @@ Value positions(const Geometry& view, const std::optional<Shift>& shift) {
     index = index + iota(view.sizes, dim, dtype) * view.strides[dim];
   }
   return index;
+}
+
+Value read_slicing(const Value& memory, const Slicing& slicing, const std::optional<Shift>& shift) {
+  Value x = reshape(memory, slicing.axes);
+  if (shift) x = dynamic_slice(x, shifted_starts(slicing, shift->offset), slicing.limits());
+  return slice(x, slicing.starts, slicing.limits(), slicing.steps);
+}
+
+Value read_windows(Value box, const std::vector<Geometry>& along) {
+  for (const int64_t axis : all_dims(box)) {
+    const Geometry& view = along[axis];
+    if (view.sizes.size() == 1) {
+      box = slice_in_dim(box, axis, 0, box.size(axis), view.strides[0]);
+    } else if (!view.sizes.empty()) {
+      const Value index = reshape(positions(view, std::nullopt), {product(view.sizes)});
+      box = move_dim(gather(box, {axis}, {index}), 0, axis);
+    }
+  }
+  return box;
 }
 
 Value overwrite(const Value& target, const Slicing& slicing, const Value& elements) {
@@ -193,8 +246,12 @@ Stored extend(const Stored& stored, int64_t count) {
 
 std::function<bool(int64_t)> alignment_test(const Stored& stored, const Geometry& view) {
   const Ints dims = moving_dims(view);
-  const auto slicing = slicing_of(in_memory(stored),
-                                  {pick(view.sizes, dims), pick(view.strides, dims)}, std::nullopt);
+  const Geometry moving{pick(view.sizes, dims), pick(view.strides, dims)};
+  const Value memory = in_memory(stored);
+  std::optional<Slicing> slicing = slicing_of(memory, moving, std::nullopt);
+  if (const auto windows = slicing ? std::nullopt : find_windows(memory, moving)) {
+    slicing = windows->box;
+  }
   if (!slicing) return [](int64_t /*offset*/) { return false; };
   return [axes = slicing->axes, extents = slicing->limits()](int64_t offset) {
     for (size_t i = axes.size(); i-- > 0; offset /= axes[i]) {
@@ -210,12 +267,10 @@ Value read_view(const Stored& stored, const Geometry& view, const std::optional<
   const Value memory = in_memory(stored);
   Value elements;
   if (const auto slicing = slicing_of(memory, moving, shift)) {
-    elements = reshape(memory, slicing->axes);
-    if (shift) {
-      elements =
-          dynamic_slice(elements, shifted_starts(*slicing, shift->offset), slicing->limits());
-    }
-    elements = slice(elements, slicing->starts, slicing->limits(), slicing->steps);
+    elements = read_slicing(memory, *slicing, shift);
+  } else if (const auto windows =
+                 shift && !shift->aligned ? std::nullopt : find_windows(memory, moving)) {
+    elements = read_windows(read_slicing(memory, windows->box, shift), windows->along);
   } else {
     elements = gather(flat(stored), {0}, {positions(moving, shift)});
   }

@@ -18,11 +18,14 @@ from podling.integrations.pytorch import (  # noqa: F401
     profiler,
     rng,
     serialization,
+    sharding,
     sparse_gradients,
     storage,
     tensor,
 )
+from podling.runtime import ranks
 from podling.runtime.devices import is_xla
+from podling.spmd import weights
 
 
 def _reaches_xla(outputs: Sequence[torch.Tensor | GradientEdge]) -> bool:
@@ -43,7 +46,14 @@ def _run_backward(original: Callable[..., Any], outputs: Any, *args: Any, **kwar
     if not _reaches_xla(outputs):
         return original(outputs, *args, **kwargs)
     with torch.autograd.set_multithreading_enabled(False):
-        return original(outputs, *args, **kwargs)
+        gradients = original(outputs, *args, **kwargs)
+    if not ranks.is_spmd():
+        return gradients
+    if kwargs.get("accumulate_grad"):
+        weights.shard_accumulated_gradients(outputs)
+        return gradients
+    inputs = kwargs["inputs"] if "inputs" in kwargs else args[3]
+    return tuple(map(weights.sharded_like, gradients, inputs))
 
 
 @functools.cache
