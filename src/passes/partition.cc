@@ -82,6 +82,8 @@ class Partitioner {
       rewrite_look_up(it, std::move(operands));
     } else if (is_grouped_convolution(it)) {
       convolve_on_each_device(it, operands);
+    } else if (it.form() == Form::kFourier && is_split(propagation_.axes(it.operands[0]))) {
+      transform_on_each_device(it, operands);
     } else if (const auto axes = around_stationary_weight(it, propagation_)) {
       multiply_as(it, std::move(operands), *axes);
     } else if (!add_partial_sums(it)) {
@@ -111,6 +113,19 @@ class Partitioner {
       if (rule.results[0][0] == 0) part.shape[0] = parts[0].size(0);
       return Builder::current().copy(it, parts, {part});
     }));
+  }
+
+  // XLA would gather the batch.
+  void transform_on_each_device(const Instruction& it, const Values& operands) {
+    const Sharding sharding =
+        batch_of_fourier(it, {*propagation_.mesh(), propagation_.axes(it.operands[0])});
+    const auto part = [&](const Value& x) {
+      return Type{x.dtype(), shard_shape(&sharding, x.shape())};
+    };
+    const Fragment body = write_fragment({part(operands[0])}, [&](const Values& own) {
+      return Builder::current().copy(it, own, {part(it.results[0])});
+    });
+    rewriter_.replace(it, manual_computation(operands, {sharding}, {sharding}, body));
   }
 
   // A narrow product whose sum a weight's axis splits, as under tensor parallelism, or its

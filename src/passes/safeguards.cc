@@ -49,10 +49,7 @@ Value Safeguards::result(const Instruction& it, const Value& given) const {
 
 // It aborts on a short transform along a split dimension.
 Value Safeguards::for_fourier(const Instruction& it, const Value& x) const {
-  Sharding sharding = even_part(sharding_of(it.operands[0]), it.operands[0].shape());
-  for (Ints& own : sharding.axes | std::views::reverse | std::views::take(*it.detail<int64_t>())) {
-    own.clear();
-  }
+  const Sharding sharding = batch_of_fourier(it, sharding_of(it.operands[0]));
   // The CPU's transform needs that layout, but takes over the one of a gather beside it.
   return on_cpu_ ? row_major(x, sharding) : constrain(x, sharding);
 }
@@ -87,6 +84,13 @@ Value Safeguards::for_scatter(const Instruction& it, size_t operand, const Value
 bool is_grouped_convolution(const Instruction& it) {
   return it.form() == Form::kConvolution &&
          std::ranges::count(it.operation->rule.results[0], 1) == 0;
+}
+
+Sharding batch_of_fourier(const Instruction& it, Sharding operand) {
+  for (Ints& own : operand.axes | std::views::reverse | std::views::take(*it.detail<int64_t>())) {
+    own.clear();
+  }
+  return even_part(std::move(operand), it.operands[0].shape());
 }
 
 Value row_major(const Value& x, const Sharding& sharding) {

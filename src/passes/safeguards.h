@@ -28,6 +28,9 @@ class Safeguards {
 // XLA splits these wrongly, so each device must convolve its own part of the batch.
 bool is_grouped_convolution(const Instruction& it);
 
+// What a Fourier transform can keep of its operand's sharding.
+Sharding batch_of_fourier(const Instruction& it, Sharding operand);
+
 // With the last dimension minor on each device.
 Value row_major(const Value& x, const Sharding& sharding);
 

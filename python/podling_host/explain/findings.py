@@ -134,8 +134,8 @@ def _replicated(weights: list[dict[str, Any]]) -> Iterator[Finding]:
             largest["lines"],
             f"every device holds all of {largest['name']} {largest['shape']}, "
             f"{largest['bytes'] / _MIB:,.0f} MiB{others}",
-            "Its gradient and optimizer state are copied likewise. Split it with mark_sharding "
-            "along a dimension that the mesh divides, or use SpmdFullyShardedDataParallel.",
+            "Its gradient and optimizer state are copied likewise. Split it with mark_sharding, "
+            "or use SpmdFullyShardedDataParallel.",
             0,
             len(large),
         )

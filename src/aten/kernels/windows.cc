@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include <algorithm>
+#include <ranges>
 
 #include "graph/engine.h"
 
@@ -29,11 +30,13 @@ at::Tensor as_windows(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntAr
   const auto windows = std::span(order).subspan(batch);
   std::ranges::stable_sort(windows, std::greater(), [&](int64_t dim) { return strides[dim]; });
   int64_t extent = 1;
-  for (const int64_t dim : windows) {
+  bool may_overlap = false;
+  for (const int64_t dim : windows | std::views::reverse) {
     if (sizes[dim] < 1 || strides[dim] < 1) return {};
+    may_overlap |= sizes[dim] > 1 && strides[dim] < extent;
     extent += (sizes[dim] - 1) * strides[dim];
   }
-  if (batch == 0 || c10::multiply_integers(sizes.slice(batch)) <= extent || start < 0 ||
+  if (batch == 0 || !may_overlap || start < 0 ||
       start + extent > c10::multiply_integers(self.sizes().slice(batch))) {
     return {};
   }
