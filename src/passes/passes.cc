@@ -12,7 +12,7 @@
 namespace podling::passes {
 
 Report run(Module& module, const Target& target, const Options& options) {
-  offload(module.main, target);
+  const bool offloads = offload(module.main, target, options);
   const bool may_chunk = std::ranges::any_of(module.main.instructions, [&](const Instruction& it) {
     return is_large_product(it, target);
   });
@@ -23,6 +23,8 @@ Report run(Module& module, const Target& target, const Options& options) {
       module.partitioned || module.main.has(Form::kComposite) || options.omits_users_functions;
   Report report = needs_partition ? partition(module, target, options) : Report();
   if (module.partitioned) pad_boundary(module);
+  // As with a kernel, a program that fails to compile is tried without.
+  if (offloads) report.kernels.emplace_back("offloading");
   return report;
 }
 

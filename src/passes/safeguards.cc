@@ -40,6 +40,10 @@ Value Safeguards::result(const Instruction& it, const Value& given) const {
   if (mesh_ == nullptr) return given;
   if (it.form() == Form::kFourier) return for_fourier(it, given);
   if (it.form() == Form::kConvolution) return with_whole_images(it, given);
+  // It misplaces the elements along a split dimension that is padded both before and between them.
+  if (const auto* dims = it.detail<Ints>(); dims != nullptr && !dims->empty()) {
+    return constrain(given, {*mesh_, Axes(given.rank())}, other_dims(given.rank(), *dims));
+  }
   if (it.form() == Form::kScatter) {
     const Sharding sharding = sharding_of(it.results[0]);
     if (!is_even(&sharding, given.shape())) return for_scatter(it, 0, given);

@@ -158,6 +158,21 @@ def test_gradients_however_they_are_asked_for():
     torch.testing.assert_close(actual, gradients("cpu"), check_device=False)
 
 
+@four
+def test_the_small_names_around_marks():
+    layer, x = layer_on("xla"), wave(2, 8).to("xla")
+    assert xs.wrap_if_sharded(x) is x
+    wrapped = xs.wrap_if_sharded(layer.weight)
+    assert xs.xla_sharding.wrap_as_sharded_tensor(wrapped) is wrapped
+    assert xs.xla_sharding.unwrap_sharded_tensor(wrapped) is layer.weight
+    mesh = xs.Mesh.from_str(str(square((3, 1, 0, 2))))
+    again = xs.annotate_custom_sharding(wrapped, mesh, (None, SPEC))
+    assert (again.sharding_spec, xs.Mesh.from_str("exit()")) == ("{devices=[1,4]3,1,0,2}", None)
+    assert torch.equal(xs.xla_patched_nn_linear_forward(layer, x), layer(x))
+    with pytest.raises(NotImplementedError, match="does not search for shardings"):
+        xs.xla_distribute_module(layer, partition_fn=xs.auto_policy)
+
+
 def spectrogram(x, **options):
     window = torch.hann_window(16, dtype=x.dtype).to(x.device)
     return torch.stft(x, 16, window=window, return_complex=True, **options)

@@ -214,6 +214,14 @@ def test_a_scatter_into_a_batch_that_the_devices_do_not_divide():
 
 
 @four
+def test_the_gradient_of_a_slice_with_a_start_and_a_step():
+    xr.use_spmd()
+    x = xs.mark_sharding(torch.zeros(100, device="xla").requires_grad_(), xs.get_1d_mesh(), (0,))
+    x[2::11].backward(torch.arange(9.0).to("xla"))
+    assert x.global_tensor.grad.cpu()[2::11].tolist() == list(range(9))
+
+
+@four
 def test_a_short_fourier_transform():
     check_on_split_length("fourier", "fourier_2d", "real_fourier_2d")
 

@@ -135,6 +135,22 @@ def test_marks_are_inherited_and_survive_writes():
 
 
 @four
+def test_a_weight_with_new_data_and_uneven_rows_stays_split():
+    weight = torch.nn.Parameter(grid(5).to("xla"), requires_grad=False)
+    xs.mark_sharding(weight, square(), (("x", "y"), None))
+    weight.data = -grid(5).to("xla")
+    weight.requires_grad_().square().sum().backward()
+    shards = xs.XLAShardedTensor(weight.grad).local_shards
+    assert [(len(it.data), len(it.unpadded_data)) for it in shards] == [
+        (2, 2),
+        (2, 2),
+        (2, 1),
+        (2, 0),
+    ]
+    assert torch.equal(weight.grad.cpu(), -2 * grid(5))
+
+
+@four
 def test_views_can_be_marked():
     x = grid().to("xla") + 0
     xs.mark_sharding(x[:, :4], square(), ("x", "y"))
@@ -202,9 +218,9 @@ def test_the_report_reads_buffers_and_keeps_names_as_text():
     split, odd, large = report.tensors
     assert (split.spec, split.shard_shape) == (('<i>"%0', None), (2, 6))
     assert (split.holders, split.hosts) == (((0, 1), (2, 3)), (0,))
-    assert (odd.spec, odd.shard_shape, odd.large_and_replicated) == ((None, None), (3, 6), False)
+    assert (odd.spec, odd.shard_shape, odd.large_and_replicated) == (split.spec, (2, 6), False)
     assert large.large_and_replicated
-    assert report.bytes_per_device == dict.fromkeys(range(4), 48 + 72 + 2**20)
+    assert report.bytes_per_device == dict.fromkeys(range(4), 48 + 48 + 2**20)
     assert re.search(r"<b>\[red\] .* \[2, 6\] .* 48 B .* 0,1 \| 2,3", str(report)), str(report)
     assert "Every device holds all of 1 large tensor" in str(report)
     assert "<td>&lt;b&gt;[red]</td>" in report._repr_html_()

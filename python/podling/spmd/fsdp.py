@@ -53,7 +53,7 @@ class SpmdFullyShardedDataParallel(nn.Module):
         if mesh is None or not set(data_axes) <= set(mesh.axis_names or ()):
             raise ValueError(
                 f"SpmdFullyShardedDataParallel: expected a mesh with the axes {data_axes}, as an "
-                f"argument or from set_global_mesh, but got {mesh!r}."
+                f"argument or from set_global_mesh, but got {mesh}."
             )
         self._mesh, self._data_axes, self._shard_output = mesh, data_axes, shard_output
         module = module.to("xla")

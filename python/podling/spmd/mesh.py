@@ -44,13 +44,8 @@ class Mesh:
                 f"Mesh: expected {len(self.mesh_shape)} different axis names, but got {names}."
             )
         # What a compiled graph holds of it: torch.compile would take an array for a tensor.
-        self._text = str(
-            {
-                "device_ids": self.device_ids.tolist(),
-                "mesh_shape": self.mesh_shape,
-                "axis_names": names and tuple(map(str, names)),
-            }
-        )
+        plain_names = names and tuple(map(str, names))
+        self._text = f"Mesh({self.device_ids.tolist()}, {self.mesh_shape}, {plain_names})"
         ranks.announce_host()  # every host makes the mesh, but perhaps only one a sharding report
 
     def size(self) -> int:
@@ -67,17 +62,13 @@ class Mesh:
         return self._index("Mesh", name)
 
     def __repr__(self) -> str:
-        return f"Mesh({self.device_ids.tolist()}, {self.mesh_shape}, {self.axis_names})"
-
-    def __str__(self) -> str:
         return self._text
 
     @staticmethod
     def from_str(mesh_str: str) -> "Mesh | None":
         """The inverse of `str`; None for any other text."""
         try:
-            arguments = ast.literal_eval(mesh_str)
-            return Mesh(**arguments)
+            return Mesh(*ast.literal_eval(mesh_str.removeprefix("Mesh")))
         except (SyntaxError, TypeError, ValueError):
             return None
 

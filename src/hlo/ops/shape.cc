@@ -161,7 +161,9 @@ Value pad(const Value& x, const Operand& fill, const Ints& low, const Ints& high
   require_rank(x, {low.size(), high.size(), interior.size()});
   if (low == none && high == none && interior == none) return x;
   Ints shape;
+  Ints spread_and_shifted;  // its detail, for passes/safeguards.h
   for (const int64_t i : all_dims(x)) {
+    if (interior[i] != 0 && low[i] != 0) spread_and_shifted.push_back(i);
     const int64_t gaps = std::max<int64_t>(x.size(i) - 1, 0);
     shape.push_back(low[i] + x.size(i) + gaps * interior[i] + high[i]);
     require(shape.back() >= 0, "the padding crops more than the tensor holds");
@@ -169,7 +171,11 @@ Value pad(const Value& x, const Operand& fill, const Ints& low, const Ints& high
   const std::string attributes =
       format("edge_padding_low = {}, edge_padding_high = {}, interior_padding = {}",
              array_attribute(low), array_attribute(high), array_attribute(interior));
-  return emit({"stablehlo.pad", attributes, fill.is_zero() ? Form::kOther : Form::kPadded},
+  return emit({"stablehlo.pad",
+               attributes,
+               fill.is_zero() ? Form::kOther : Form::kPadded,
+               {},
+               spread_and_shifted},
               {x, fill.as(x.dtype())}, {x.dtype(), shape});
 }
 

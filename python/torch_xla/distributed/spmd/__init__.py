@@ -13,10 +13,14 @@ from podling.spmd.sharding import (
     mark_sharding_with_gradients,
 )
 from torch_xla._submodules import on_demand
+from torch_xla.distributed.spmd.api import auto_policy
 from torch_xla.distributed.spmd.xla_sharding import (
     MarkShardingFunction,
     XLAPatchedLinear,
+    annotate_custom_sharding,
     apply_backward_optimization_barrier,
+    wrap_if_sharded,
+    xla_patched_nn_linear_forward,
 )
 
 __getattr__ = on_demand(__name__)
@@ -30,7 +34,9 @@ __all__ = [
     "XLAPatchedLinear",
     "XLAShard",
     "XLAShardedTensor",
+    "annotate_custom_sharding",
     "apply_backward_optimization_barrier",
+    "auto_policy",
     "clear_sharding",
     "disable_manual_sharding",
     "enable_manual_sharding",
@@ -40,6 +46,8 @@ __all__ = [
     "mark_sharding_with_gradients",
     "set_global_mesh",
     "shard_as",
+    "wrap_if_sharded",
     "xla_distribute_module",
     "xla_distribute_tensor",
+    "xla_patched_nn_linear_forward",
 ]

@@ -3,14 +3,36 @@
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 
+from podling import _engine
 from podling.compile.rematerialization import optimization_barrier_
 from podling.runtime.devices import is_xla
-from podling.spmd.sharding import mark_sharding_with_gradients
+from podling.spmd.mesh import PartitionSpec as PartitionSpec
+from podling.spmd.sharding import XLAShardedTensor, mark_sharding, mark_sharding_with_gradients
 from torch_xla.distributed.fsdp.utils import (
     apply_xla_patch_to_nn_linear as apply_xla_patch_to_nn_linear,
 )
+
+# A mark may replace another.
+annotate_custom_sharding = mark_sharding
+
+
+def wrap_as_sharded_tensor(t: torch.Tensor) -> XLAShardedTensor:
+    return t if isinstance(t, XLAShardedTensor) else XLAShardedTensor(t)
+
+
+def unwrap_sharded_tensor(t: torch.Tensor) -> torch.Tensor:
+    return t.global_tensor if isinstance(t, XLAShardedTensor) else t
+
+
+def wrap_if_sharded(x: Any) -> Any:
+    return wrap_as_sharded_tensor(x) if is_xla(x) and _engine.sharding_of(x) else x
+
+
+def xla_patched_nn_linear_forward(m: nn.Linear, input: torch.Tensor) -> torch.Tensor:
+    return nn.functional.linear(input, m.weight, m.bias)
 
 
 class MarkShardingFunction:
