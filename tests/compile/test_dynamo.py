@@ -242,3 +242,18 @@ def test_a_captured_function_follows_what_only_compiled_code_reads():
     assert [step(x).item() for _ in range(5)] == [-0.5] * 5
     model.negative_slope = 0.25
     assert step(x).item() == -0.25
+
+
+@both_backends
+def test_ops_with_an_autograd_kernel_of_the_device(backend):
+    def function(x):
+        y = x * 2
+        y[1].zero_()
+        y[2].copy_(x[0])
+        y[3].fill_(3)
+        return y, x.as_strided((4, 2, 2), (4, 1, 1)) * 2
+
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    assert_parity(
+        lambda x: (compiled if x.is_xla else function)(x), torch.randn(4, 4).requires_grad_()
+    )

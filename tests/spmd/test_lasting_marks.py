@@ -1,6 +1,7 @@
 """Weights, their gradients and batches stay split through whatever a script does with them."""
 
 import copy
+import random
 import warnings
 
 import pytest
@@ -224,6 +225,27 @@ def test_moving_windows_keep_a_split_batch():
     assert len(modules) == 2
 
 
+@four
+def test_random_strided_views():
+    draw, results = random.Random(0), []
+    while len(results) < 80:
+        shape = [draw.choice([2, 4, 5, 6]) for _ in range(3)]
+        x, kept = wave(*shape).double(), draw.randrange(3)
+        sizes = [*shape[:kept], *(draw.randint(1, 4) for _ in range(draw.randint(1, 3)))]
+        steps = [0, 1, 1, 2, 3, shape[2], shape[2] + 1]
+        strides = [*x.stride()[:kept], *(draw.choice(steps) for _ in sizes[kept:])]
+        view = sizes, strides, draw.randrange(4)
+        if view[2] + sum((n - 1) * it for n, it in zip(sizes, strides, strict=True)) >= x.numel():
+            continue
+        both = []
+        for it in (x, xs.mark_sharding(x.to("xla"), square(), ("x", None, "y")).global_tensor):
+            y = it.requires_grad_().as_strided(*view)
+            both.append((y + 1, *torch.autograd.grad(y.square().sum(), it)))
+        results.append((both, (shape, view)))
+    for (expected, actual), label in results:
+        torch.testing.assert_close(actual, expected, check_device=False, msg=str(label))
+
+
 def compiled(function, backend="openxla"):
     return torch.compile(function, backend=backend, fullgraph=True)
 
@@ -271,7 +293,7 @@ def test_a_compiled_graph_follows_its_mesh_and_checks_its_spec():
     def doubled(x, mesh, spec):
         return xs.mark_sharding(xs.clear_sharding(x) * 2, mesh, spec)
 
-    x = xs.mark_sharding(wave(4, 8).to("xla"), square(), SPEC).global_tensor
+    x = xs.mark_sharding(wave(4, 8).to("xla"), square(), SPEC)
     for mesh, spec, shape in [
         (square(), ("x", None), (2, 8)),
         (xs.get_1d_mesh("x"), ("x", None), (1, 8)),

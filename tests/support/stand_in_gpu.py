@@ -60,11 +60,10 @@ def _with_formulas(text):
     module, known = parse(text), set()
     dtypes = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32}
     with module.context, ir.Location.unknown():
+        for op in custom_calls(module, "annotate_device_placement"):
+            op.results[0].replace_all_uses_with(op.operands[0])
+            op.erase()
         for op in custom_calls(module):
-            if op.attributes["call_target_name"].value == "annotate_device_placement":
-                op.results[0].replace_all_uses_with(op.operands[0])
-                op.erase()
-                continue
             config = json.loads(op.attributes["backend_config"].value)["cudnn_fmha_backend_config"]
             formula = functools.partial(_cudnn, op.attributes["call_target_name"].value, config)
             types = [(it.type.shape, dtypes[str(it.type.element_type)]) for it in op.operands]

@@ -24,7 +24,7 @@ def shard_gradient_as_it_comes(tensor: torch.Tensor) -> None:
 
 
 def shard_accumulated_gradients(outputs: Sequence[Any]) -> None:
-    """After a backward pass, for the weights with no hook: copies, and those marked while frozen."""
+    """After a backward pass, for weights with no hook: copies, and those marked while frozen."""
     # The other leaves of a reentrant checkpoint's pass are activations.
     is_nested = torch._C._current_graph_task_id() != -1
     for leaf in _engine.marked_leaves(list(filter(torch.is_tensor, outputs))):

@@ -99,10 +99,10 @@ at::Tensor& differentiate(DispatchKeySet keys, at::Tensor& self, const at::Tenso
     return box && (!source.defined() || takes_source()) && box->has_changed();
   };
   if (!may_be_box(self, source.defined() && source.requires_grad()) || !has_changed()) {
-    // PyTorch's own kernel serves all of autograd's keys.
-    return Op::redispatch(
-        keys.remove(DispatchKey::AutogradFunctionality).add(DispatchKey::AutogradOther), self,
-        arguments...);
+    // PyTorch's own kernel serves all of autograd's keys. Under torch.compile `keys` also has those
+    // above them, which would lead back here.
+    return Op::redispatch((keys & c10::after_autograd_keyset).add(DispatchKey::AutogradOther), self,
+                          arguments...);
   }
   torch::autograd::check_inplace(self, /*requires_grad=*/true);
   const std::function<at::Tensor()> write = [&] {

@@ -63,10 +63,11 @@ at::Tensor as_strided(DispatchKeySet keys, const at::Tensor& self, c10::SymIntAr
                    offset ? offset->expect_int() - self.storage_offset() : 0);
     if (view.defined()) return view;
   }
-  // PyTorch's own kernel serves all of autograd's keys.
+  // PyTorch's own kernel serves all of autograd's keys. Under torch.compile `keys` also has those
+  // above them, which would lead back here.
   return at::_ops::as_strided::redispatch(
-      keys.remove(DispatchKey::AutogradFunctionality).add(DispatchKey::AutogradOther), self, sizes,
-      strides, std::move(offset));
+      (keys & c10::after_autograd_keyset).add(DispatchKey::AutogradOther), self, sizes, strides,
+      std::move(offset));
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradXLA, library) { library.impl("as_strided", TORCH_FN(as_strided)); }

@@ -49,9 +49,9 @@ def _run_backward(original: Callable[..., Any], outputs: Any, *args: Any, **kwar
         gradients = original(outputs, *args, **kwargs)
     if not ranks.is_spmd():
         return gradients
-    if kwargs.get("accumulate_grad"):
+    if gradients is None:
         weights.shard_accumulated_gradients(outputs)
-        return gradients
+        return None
     inputs = kwargs["inputs"] if "inputs" in kwargs else args[3]
     return tuple(map(weights.sharded_like, gradients, inputs))
 
