@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "hlo/ops/ops.h"
+#include "hlo/ops/uneven.h"
 #include "passes/gathered_weights.h"
 #include "passes/safeguards.h"
 #include "passes/site.h"
@@ -49,6 +50,17 @@ class Partitioner {
 
   Fragment finish() { return rewriter_.finish(); }
 
+  // XLA would choose no uneven split for a result, and gather it.
+  void keep_uneven_results(Module& module) const {
+    for (size_t i = 0; i < module.main.results.size() && propagation_.mesh() != nullptr; ++i) {
+      const Value x{module.main.result_ids[i], module.main.results[i]};
+      const Sharding sharding{*propagation_.mesh(), propagation_.axes(x)};
+      if (!module.result_shardings[i] && !is_even(&sharding, x.shape())) {
+        module.result_shardings[i] = at_boundary(intern(sharding), x.shape());
+      }
+    }
+  }
+
   Report report;
 
  private:
@@ -70,6 +82,8 @@ class Partitioner {
       rewrite_look_up(it, std::move(operands));
     } else if (is_grouped_convolution(it)) {
       convolve_on_each_device(it, operands);
+    } else if (it.form() == Form::kFourier && is_split(propagation_.axes(it.operands[0]))) {
+      transform_on_each_device(it, operands);
     } else if (const auto axes = around_stationary_weight(it, propagation_)) {
       multiply_as(it, std::move(operands), *axes);
     } else if (!add_partial_sums(it)) {
@@ -99,6 +113,19 @@ class Partitioner {
       if (rule.results[0][0] == 0) part.shape[0] = parts[0].size(0);
       return Builder::current().copy(it, parts, {part});
     }));
+  }
+
+  // XLA would gather the batch.
+  void transform_on_each_device(const Instruction& it, const Values& operands) {
+    const Sharding sharding =
+        batch_of_fourier(it, {*propagation_.mesh(), propagation_.axes(it.operands[0])});
+    const auto part = [&](const Value& x) {
+      return Type{x.dtype(), shard_shape(&sharding, x.shape())};
+    };
+    const Fragment body = write_fragment({part(operands[0])}, [&](const Values& own) {
+      return Builder::current().copy(it, own, {part(it.results[0])});
+    });
+    rewriter_.replace(it, manual_computation(operands, {sharding}, {sharding}, body));
   }
 
   // A narrow product whose sum a weight's axis splits, as under tensor parallelism, or its
@@ -203,7 +230,8 @@ class Partitioner {
     // On a GPU a gradient that is scattered by columns arrives transposed, and XLA would rather
     // transpose the weight and the optimizer's state to match than the gradient.
     if (target_.platform == Platform::kCuda && is_gradient_split_by_columns(it)) {
-      x = row_major(x, {*propagation_.mesh(), propagation_.pinned(result)});
+      const Sharding sharding{*propagation_.mesh(), propagation_.pinned(result)};
+      if (is_even(&sharding, x.shape())) x = row_major(x, sharding);
     }
   }
 
@@ -233,6 +261,7 @@ class Partitioner {
 
 Report partition(Module& module, const Target& target, const Options& options) {
   Partitioner partitioner(module, target, options);
+  partitioner.keep_uneven_results(module);
   module.main = partitioner.finish();
   return std::move(partitioner.report);
 }

@@ -4,6 +4,8 @@
 
 #include "passes/chunking.h"
 #include "passes/nesting.h"
+#include "passes/offloading.h"
+#include "passes/padding.h"
 #include "passes/partition.h"
 #include "passes/rewriter.h"
 #include "passes/unflatten.h"
@@ -11,6 +13,7 @@
 namespace podling::passes {
 
 Report run(Module& module, const Target& target, const Options& options) {
+  const bool offloads = offload(module.main, target, options);
   const bool may_chunk = std::ranges::any_of(module.main.instructions, [&](const Instruction& it) {
     return is_large_product(it, target);
   });
@@ -21,6 +24,9 @@ Report run(Module& module, const Target& target, const Options& options) {
       module.partitioned || module.main.has(Form::kComposite) || options.omits_users_functions;
   Report report = needs_partition ? partition(module, target, options) : Report();
   if (has_markers(module.main)) module.main = nest(module.main);
+  if (module.partitioned) pad_boundary(module);
+  // As with a kernel, a program that fails to compile is tried without.
+  if (offloads) report.kernels.emplace_back("offloading");
   return report;
 }
 

@@ -17,7 +17,8 @@ class Safeguards {
  private:
   Value for_fourier(const Instruction& it, const Value& x) const;
   Value with_whole_images(const Instruction& it, const Value& x) const;
-  Value evenly_split(const Value& x, const Value& old) const;
+  Value for_scatter(const Instruction& it, size_t operand, const Value& x) const;
+  Sharding sharding_of(const Value& old) const { return {*mesh_, propagation_.axes(old)}; }
 
   const Propagation& propagation_;
   const Mesh* mesh_;  // null if nothing is split
@@ -26,6 +27,9 @@ class Safeguards {
 
 // XLA splits these wrongly, so each device must convolve its own part of the batch.
 bool is_grouped_convolution(const Instruction& it);
+
+// What a Fourier transform can keep of its operand's sharding.
+Sharding batch_of_fourier(const Instruction& it, Sharding operand);
 
 // With the last dimension minor on each device.
 Value row_major(const Value& x, const Sharding& sharding);

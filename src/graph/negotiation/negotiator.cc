@@ -18,12 +18,17 @@ constexpr std::chrono::milliseconds kInterruptInterval{50};
 
 bool communicates(const OpPtr& op) { return op->fragment.communicates; }
 
-// Null if it needs all replicas.
+// Null if it needs all replicas, as does a loop whose collectives have several kinds of group.
 const hlo::Groups* independent_groups(const Op& op) {
-  const auto first = std::ranges::find_if(
-      op.fragment.instructions, [](const auto& it) { return it.operation->communicates; });
-  const auto* groups = first->detail<hlo::Groups>();
-  return groups != nullptr && groups->are_independent ? groups : nullptr;
+  const hlo::Groups* found = nullptr;
+  for (const hlo::Instruction& it : op.fragment.instructions) {
+    if (!it.operation->communicates) continue;
+    const auto* groups = it.detail<hlo::Groups>();
+    if (groups == nullptr || !groups->are_independent) return nullptr;
+    if (found != nullptr && *found != *groups) return nullptr;
+    found = groups;
+  }
+  return found;
 }
 
 hlo::Ints own_group(const hlo::Groups* groups, int64_t replica) {

@@ -113,12 +113,11 @@ Fingerprint Step::fingerprint() const {
   return {HashWords()(collectives), HashWords()(ancestry())};
 }
 
-std::vector<uint64_t> Step::ancestry(size_t first) const {
+std::vector<uint64_t> Step::ancestry() const {
   std::vector<uint64_t> slots;
   std::vector<uint64_t> digests;
   std::vector<uint64_t> words;
-  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref slot) {
-    if (index < first) return slots.resize(slot + op.results.size());
+  for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref /*first*/) {
     // Its code holds the types of the inputs.
     words = {ops[index]->hash};
     for (const Ref ref : refs) words.push_back(ref < 0 ? 0 : slots[ref]);
