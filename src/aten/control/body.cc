@@ -40,11 +40,6 @@ bool is_cheap(const hlo::Fragment& op) {
          std::ranges::none_of(op.instructions, is_heavy);
 }
 
-hlo::Value& first_with_elements(hlo::Values& values) {
-  const auto found = std::ranges::find_if(values, &hlo::Value::numel);
-  return found == values.end() ? values.at(0) : *found;
-}
-
 void require_local(const OpPtr& body) {
   if (body->fragment.communicates) {
     Tracer::refuse("it has a collective, which the other replicas might not reach. Use scan");
@@ -134,12 +129,9 @@ OpPtr Body::extract(const Refs& operands, const Refs& results, Pass pass) const 
       hlo::Values own;
       for (const Ref ref : refs) own.push_back(values.at(ref));
       // As in Step::replay, each collective waits for the one before.
-      if (op.communicates) {
-        hlo::Value& sent = first_with_elements(own);
-        sent = select(outputs[0], sent, convert(outputs[0], sent.dtype()));
-      }
+      if (op.communicates) wait_for_token(outputs[0], own);
       own = builder.paste(op, own);
-      if (op.communicates) outputs[0] = token_of(first_with_elements(own));
+      if (op.communicates) outputs[0] = token_of(own);
       for (const hlo::Value& result : own) values.try_emplace(slot++, result);
       for (hlo::Check& check : builder.take_checks()) {
         if (i >= pass.begin) checks.push_back(std::move(check));

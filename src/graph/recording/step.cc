@@ -7,14 +7,6 @@
 #include "hlo/ops/collective.h"
 
 namespace podling::graph {
-namespace {
-
-hlo::Value& first_with_elements(std::span<hlo::Value> values) {
-  const auto found = std::ranges::find_if(values, &hlo::Value::numel);
-  return found == values.end() ? values[0] : *found;
-}
-
-}  // namespace
 
 const std::shared_ptr<const void>& this_thread() {
   thread_local const std::shared_ptr<const void> token = std::make_shared<char>();
@@ -47,11 +39,7 @@ Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<b
     for (const Ref ref : refs) operands.push_back(ref < 0 ? input_values[~ref] : slots[ref]);
     // Each collective waits for the one before, so that replicas whose programs differ in other
     // ways still run all of them, and in one order.
-    if (op.communicates && token) {
-      // XLA would drop a choice between two zeros, and with it the order.
-      hlo::Value& sent = first_with_elements(operands);
-      sent = select(*token, sent, convert(*token, sent.dtype()));
-    }
+    if (op.communicates && token) wait_for_token(*token, operands);
     hlo::Builder& builder = hlo::Builder::current();
     if (const auto [stack, scope] = origin(index); stack != 0 || scope != 0) {
       const std::string name = scope != 0 ? scope_name(scope) + "/" + ops[index]->name : "";
@@ -59,7 +47,7 @@ Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<b
     }
     for (hlo::Value& result : builder.paste(op, operands)) slots.push_back(std::move(result));
     builder.set_location(nullptr);
-    if (op.communicates) token = token_of(first_with_elements(std::span(slots).subspan(first)));
+    if (op.communicates) token = token_of(std::span(slots).subspan(first));
     if (after_op) after_op(index, replayed);
   });
   return replayed;

@@ -73,6 +73,11 @@ Value joined(const Value& vector, Ints shape, int64_t dim, int64_t count) {
   return reshape(transpose(shaped(vector, {count, before, rest}), {1, 0, 2}), shape);
 }
 
+Value& first_with_elements(std::span<Value> values) {
+  const auto found = std::ranges::find_if(values, &Value::numel);
+  return found == values.end() ? values[0] : *found;
+}
+
 }  // namespace
 
 Values all_reduce(const Values& xs, const Groups& groups, const Combine& combine) {
@@ -146,7 +151,14 @@ std::optional<Values> copy_among(const Instruction& instruction, const Values& o
   return Builder::current().copy(renumbered, operands, types_of(instruction.results));
 }
 
-Value token_of(const Value& x) {
+// XLA would drop a choice between two zeros, and with it the order.
+void wait_for_token(const Value& token, std::span<Value> operands) {
+  Value& x = first_with_elements(operands);
+  x = select(token, x, convert(token, x.dtype()));
+}
+
+Value token_of(std::span<Value> results) {
+  const Value& x = first_with_elements(results);
   const Value first = slice(x, Ints(x.shape().size(), 0), Ints(x.shape().size(), 1));
   const Value number = convert(reshape(first, {}), kF32);
   return is_nan(number) | (number >= lowest(kF32));

@@ -1,6 +1,8 @@
 // Communication between the replicas of a program.
 #pragma once
 
+#include <span>
+
 #include "hlo/ops/ops.h"
 
 namespace podling::hlo {
@@ -29,7 +31,9 @@ Value replica_id();
 std::optional<Values> copy_among(const Instruction& instruction, const Values& operands,
                                  const Ints& replicas);
 
-// A boolean scalar that is true, but that the compiler cannot have before `x`.
-Value token_of(const Value& x);
+// A boolean scalar that is true, but that the compiler cannot have before these results of an op.
+Value token_of(std::span<Value> results);
+// Makes an op with these operands come after that one.
+void wait_for_token(const Value& token, std::span<Value> operands);
 
 }  // namespace podling::hlo
