@@ -8,12 +8,15 @@
 #include "passes/padding.h"
 #include "passes/partition.h"
 #include "passes/rewriter.h"
+#include "passes/shifted_writes.h"
 #include "passes/unflatten.h"
 
 namespace podling::passes {
 
 Report run(Module& module, const Target& target, const Options& options) {
   const bool offloads = offload(module.main, target, options);
+  if (target.platform == Platform::kCpu || target.interpreted)
+    copy_before_shifted_writes(module.main);
   const bool may_chunk = std::ranges::any_of(module.main.instructions, [&](const Instruction& it) {
     return is_large_product(it, target);
   });

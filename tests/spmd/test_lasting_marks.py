@@ -170,8 +170,6 @@ def test_the_small_names_around_marks():
     again = xs.annotate_custom_sharding(wrapped, mesh, (None, SPEC))
     assert (again.sharding_spec, xs.Mesh.from_str("exit()")) == ("{devices=[1,4]3,1,0,2}", None)
     assert torch.equal(xs.xla_patched_nn_linear_forward(layer, x), layer(x))
-    with pytest.raises(NotImplementedError, match="does not search for shardings"):
-        xs.xla_distribute_module(layer, partition_fn=xs.auto_policy)
 
 
 def spectrogram(x, **options):

@@ -187,7 +187,7 @@ def test_a_model_on_meta_is_filled_from_a_hub_folder_and_saved_back():
 
 @eight
 def test_auto_splits_a_script_without_marks():
-    xr.use_spmd(auto=True)
+    xs.auto_policy("", None, None)
     model = workload.model(depth=2)
     expected = train(copy.deepcopy(model), image_loss, "cpu")
     assert train(model.to("xla"), image_loss, "xla") == pytest.approx(expected, abs=1e-4)

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "hlo/ops/ops.h"
+#include "hlo/ops/slice_starts.h"
 
 namespace podling::hlo {
 namespace {
@@ -106,9 +107,12 @@ Value slice(const Value& x, const Ints& starts, const Ints& limits, Ints steps) 
     shape.push_back((limits[i] - starts[i] + steps[i] - 1) / steps[i]);
   }
   if (shape == x.shape()) return x;
-  return emit("stablehlo.slice", {x}, {x.dtype(), shape},
-              format("start_indices = {}, limit_indices = {}, strides = {}",
-                     array_attribute(starts), array_attribute(limits), array_attribute(steps)));
+  Operation operation{
+      "stablehlo.slice",
+      format("start_indices = {}, limit_indices = {}, strides = {}", array_attribute(starts),
+             array_attribute(limits), array_attribute(steps))};
+  if (product(steps) == 1) operation.detail = SliceStarts{starts};
+  return emit(std::move(operation), {x}, {x.dtype(), shape});
 }
 
 Value slice_in_dim(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step) {
@@ -126,8 +130,10 @@ Value dynamic_slice(const Value& x, const Values& starts, const Ints& sizes) {
   require_window_fits(x, starts, sizes);
   Values operands = {x};
   operands.insert(operands.end(), starts.begin(), starts.end());
-  return emit("stablehlo.dynamic_slice", operands, {x.dtype(), sizes},
-              "slice_sizes = " + array_attribute(sizes));
+  return emit({.name = "stablehlo.dynamic_slice",
+               .attributes = "slice_sizes = " + array_attribute(sizes),
+               .detail = SliceStarts()},
+              operands, {x.dtype(), sizes});
 }
 
 Value update_slice(const Value& x, const Value& update, const Values& starts) {

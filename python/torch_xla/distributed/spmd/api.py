@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from podling.runtime import ranks
+from podling.parallel import automatic
 from podling.spmd.dtensor import xla_distribute_module, xla_distribute_tensor
 
 __all__ = ["auto_policy", "xla_distribute_module", "xla_distribute_tensor"]
 
 
 def auto_policy(mod_name: str, mod: Any, mesh: Any) -> None:
-    """A `partition_fn` that stands for `use_spmd(auto=True)`, and raises as that does."""
-    ranks.use_spmd(auto=True)
+    """A `partition_fn` that stands for `use_spmd(auto=True)`."""
+    automatic.use_spmd(auto=True)
