@@ -3,11 +3,13 @@
 It reports the CPU time that a forward and backward pass takes to compile, with the disk cache off,
 and the median time that the host takes to record a later one. One plain layer shows what no
 loop can save. With XLA_USE_SPMD=1 CPU_NUM_DEVICES=4, the weights and the batch are split.
+With --target, it is that target's compiler in a dry run, and the times are those of the clock.
 """
 
 import argparse
 import os
 import statistics
+import sys
 import time
 from typing import Any
 
@@ -18,9 +20,14 @@ from torch import nn
 import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
+from podling.dry_run.journal import Settings
+from podling_cli.fit import command
 from torch_xla.experimental.scan_layers import scan_layers
 
 STEPS = 4
+IS_DRY_RUN = "PODLING_DRY_RUN" in os.environ
+# A dry run's compiler has a process of its own.
+clock = time.perf_counter if IS_DRY_RUN else time.process_time
 
 
 class Layer(nn.Module):
@@ -71,9 +78,9 @@ def measure(depth: int, scans: bool, autocast: bool, adam: bool) -> tuple[float,
         start = time.thread_time()
         step()
         recording.append(time.thread_time() - start)
-        start = time.process_time()
+        start = clock()
         torch_xla.sync(wait=True)
-        running.append(time.process_time() - start)
+        running.append(clock() - start)
     return running[0] - running[-1], statistics.median(recording)
 
 
@@ -81,7 +88,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--adam", action="store_true", help="with AdamW, which is in no loop")
+    parser.add_argument("--target", help="such as h100-1, which needs the extra `cuda`")
     options = parser.parse_args()
+    if options.target:
+        again = [sys.executable, __file__, f"--layers={options.layers}"]
+        with command.dry_run(again, Settings(options.target, False, 0), None, False) as (
+            journal,
+            _,
+        ):
+            return print(command.last_output(journal))
+    if IS_DRY_RUN:  # it compiles no large program before the second step
+        optimizer = torch.optim.SGD([torch.ones(1, device="xla", requires_grad=True)])
+        for _ in range(2):
+            optimizer.step()
     os.environ["PODLING_CACHE_MB"] = "0"
     torch.ones(2, 2).to("xla").exp().sum().item()  # for what the compiler does only once
     print("| | One layer | Unrolled | Scanned | Ratio | Host, unrolled | Host, scanned |")

@@ -77,7 +77,8 @@ class Steps : public testing::Test {
     device.wait();
   }
   static hlo::Value reduced(const hlo::Value& x) {
-    return hlo::all_reduce({x}, {{0}}, [](const auto& a, const auto& b) { return a + b; })[0];
+    return hlo::all_reduce({x}, {.members = {{0}}},
+                           [](const auto& a, const auto& b) { return a + b; })[0];
   }
 
   FakeClient client;

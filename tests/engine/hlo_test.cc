@@ -42,7 +42,7 @@ TEST(Ops, BroadcastAndRefuseWhatDoesNotFit) {
   EXPECT_THROW(row + builder.parameter({kF32, {2}}), Error);
   EXPECT_THROW(row + builder.parameter({kI32, {3}}), Error);
   EXPECT_THROW(reshape(row, {2}), Error);
-  EXPECT_THROW(reduce_scatter(row, 0, {{0, 1}}, std::plus()), Error);
+  EXPECT_THROW(reduce_scatter(row, 0, {.members = {{0, 1}}}, std::plus()), Error);
 }
 
 TEST(Module, PrintsAliasesAndShardingsButNoNames) {
