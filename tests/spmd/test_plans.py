@@ -113,6 +113,15 @@ def test_a_model_without_blocks_keeps_its_marks():
 
 
 @eight
+def test_an_earlier_optimizer_keeps_its_parameters():
+    model, x = nn.LSTM(8, 8, batch_first=True), torch.ones(8, 3, 8)
+    optimizer, expected = torch.optim.SGD(model.parameters()), model(x)[0].detach()
+    actual, _ = podling.parallelize(model)(x.to("xla"))
+    torch.testing.assert_close(actual.cpu(), expected)
+    assert optimizer.param_groups[0]["params"][0] is model.weight_ih_l0
+
+
+@eight
 def test_recomputation_repeats_only_what_it_should():
     def products(how):
         model = podling.parallelize(workload.model(depth=2), Plan(recompute=how))

@@ -1,16 +1,13 @@
 """Gives a model that was built on `meta` tensors on the device, and refuses to run it empty."""
 
-import itertools
-
 import torch
 from torch import nn
 
 _FLAG = "_podling_unfilled"
 
 
-def _tensors(module: nn.Module, recurse: bool = True) -> dict[str, torch.Tensor]:
-    both = module.named_parameters(recurse=recurse), module.named_buffers(recurse=recurse)
-    return dict(itertools.chain(*both))
+def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
 
 
 def _require_filled(model: nn.Module, _args: object) -> None:
@@ -30,20 +27,16 @@ def note_filled(tensor: torch.Tensor) -> None:
 
 def move_to_device(model: nn.Module) -> None:
     """In place, so that tied weights stay tied and an optimizer keeps its parameters."""
-    has_meta = False
-    for tensor in _tensors(model).values():
-        if tensor.device.type == "xla":
-            continue
-        is_meta = tensor.is_meta
-        moved = torch.empty_like(tensor, device="xla") if is_meta else tensor.detach().to("xla")
+    on_meta = [it for it in _tensors(model).values() if it.is_meta]
+    for tensor in on_meta:
+        empty = torch.empty_like(tensor, device="xla")
         if isinstance(tensor, nn.Parameter):
-            moved = nn.Parameter(moved, tensor.requires_grad)
-            vars(moved).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, moved)
-        if is_meta:
-            setattr(tensor, _FLAG, tensor._version)
-        has_meta |= is_meta
-    if not has_meta:
+            empty = nn.Parameter(empty, tensor.requires_grad)
+            vars(empty).update(vars(tensor))
+        torch.utils.swap_tensors(tensor, empty)
+        setattr(tensor, _FLAG, tensor._version)
+    model.to("xla")
+    if not on_meta:
         return
     model.register_forward_pre_hook(_require_filled)
     # No file holds such buffers as a rotary embedding's frequencies. Transformers computes them.

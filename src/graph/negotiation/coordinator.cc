@@ -77,7 +77,7 @@ hlo::Ints Coordinator::decide(int64_t root) {
   hlo::Ints members;
   int64_t count = 0;
   for (size_t i = 0; i < own.needs.size() && count == own.needs[i].position; ++i) {
-    const hlo::Ints needed = closure(root, count);
+    hlo::Ints needed = closure(root, count);
     int64_t end =
         i + 1 < own.needs.size() ? own.needs[i + 1].position : std::ssize(own.collectives);
     // One that is idle may yet record more.
