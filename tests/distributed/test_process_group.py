@@ -12,8 +12,6 @@ from support.jobs import Job
 from support.parity import compiled_modules, compiles, no_fallback
 from support.ranks import groups, start
 
-pytestmark = pytest.mark.long
-
 job = Job(__file__, "fork", 4, GLOO_SOCKET_IFNAME="lo")
 
 
