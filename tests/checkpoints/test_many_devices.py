@@ -277,7 +277,7 @@ def test_hosts_that_share_a_disk_leave_one_save():
                 [marked(GRID + i, ("x", "y")), marked(-GRID, ("x", None))], folder / "a"
             )
             assert_same(serialization.load(folder / "a"), [GRID + i, -GRID])
-        xm.rendezvous("saved")
+            xm.rendezvous("loaded")  # or a faster host's next save could be what this one loads
         assert len(list(folder.glob("a.tensors/tensor_*"))) == 2
 
 

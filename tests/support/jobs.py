@@ -56,7 +56,7 @@ class Job:
             found = [
                 text for name, text in outcomes.items() if name.startswith(f"{case.__name__}.")
             ]
-            assert not any(found), max(found)
+            assert not any(found), "\n".join(found)
             assert len(found) == {"spmd": 1, "hosts": 2}.get(self.how, self.devices), log
 
         return test
