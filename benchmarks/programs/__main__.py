@@ -39,7 +39,7 @@ def compile_side(side: str, row: str, chip: str, args: argparse.Namespace) -> re
 def compare(chip: str, args: argparse.Namespace) -> list[str]:
     """Prints the chip's tables, and returns its problems."""
     results: dict[str, report.Sides] = {row: {} for row in args.rows}
-    problems, known = [], []
+    problems, known, rates = [], [], sides.rates_of(chip)
     for row, found in results.items():
         for side in args.sides:
             print(f"compiling {row} for {chip} with {side}", file=sys.stderr, flush=True)
@@ -50,8 +50,10 @@ def compare(chip: str, args: argparse.Namespace) -> list[str]:
                 problems.append(f"{row} on {chip}: {side}'s side did not compile")
         if len(found) < len(SIDES):
             continue
-        misses = [f"{row} on {chip}: {miss}" for miss in report.misses(found, CHIPS[chip])]
-        if CHIPS[chip].platform == "cuda" and (reason := rows.ROWS[row].known_miss):
+        # A search is free to spend memory or network on time.
+        limited = ["Time"] if rows.ROWS[row].is_searched else report.LIMITS
+        misses = [f"{row} on {chip}: {miss}" for miss in report.misses(found, rates, limited)]
+        if CHIPS[chip] == "cuda" and (reason := rows.ROWS[row].known_miss):
             known += [f"{miss}. {reason}." for miss in misses]
         else:
             problems += misses
@@ -59,8 +61,8 @@ def compare(chip: str, args: argparse.Namespace) -> list[str]:
     print(f"## {chip}\n")
     if len(set(args.sides)) == len(SIDES):
         print("Podling over JAX, on each device. The time is modelled; a ratio in bold misses.\n")
-        print(report.ratio_table(results, CHIPS[chip]), end="\n\n")
-    print(report.figure_table(results, CHIPS[chip]), end="\n\n")
+        print(report.ratio_table(results, rates), end="\n\n")
+    print(report.figure_table(results, rates), end="\n\n")
     for row, found in results.items():
         for side, compiled in found.items():
             if loops := compiled.cost.open_loops:
@@ -73,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     problems = []
     for chip in args.chips or CHIPS:
-        if CHIPS[chip].platform != "tpu" or sides.libtpu():
+        if CHIPS[chip] != "tpu" or sides.libtpu():
             problems += compare(chip, args)
             continue
         print(f"NOT compiled for {chip}, which needs: pip install 'podling[tpu]'")

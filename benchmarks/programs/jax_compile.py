@@ -37,7 +37,7 @@ def _h100s() -> Any:
 
 
 def compile_once(row: rows.Row, chip: str, cache: Path) -> Path:
-    platform = CHIPS[chip].platform
+    platform = CHIPS[chip]
     is_gpu = platform == "cuda"
     topology = _h100s() if is_gpu else topologies.get_topology_desc(f"{chip}:2x4", "tpu")
     lowered = step_of(row, Layout(row, topology.devices, platform)).lower(platform)

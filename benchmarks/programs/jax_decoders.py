@@ -1,6 +1,8 @@
 """Llama and Mixtral in JAX."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +31,13 @@ def weights(row: Row, layout: Layout) -> Tree:
         layer |= {"gate": widening(row.inner), "up": widening(row.inner)}
         layer["down"] = narrowing(row.inner)
     ends = {"words": narrowing(row.words), "head": widening(row.words), "gain": gain}
-    return ends | {"layers": [layer] * row.layers}
+    if not row.is_searched:
+        return ends | {"layers": [layer] * row.layers}
+
+    def stacked(it: Tree) -> Tree:
+        return layout.array((row.layers, *it.shape), None, *it.sharding.spec)
+
+    return ends | {"layers": jax.tree.map(stacked, layer)}
 
 
 def _rotate(x: Array) -> Array:
@@ -86,17 +94,29 @@ def _experts(row: Row, layout: Layout, layer: Tree, x: Array) -> Array:
     return (results * shares[..., None]).sum(1).reshape(x.shape)
 
 
+def _layer(row: Row, layout: Layout, lengths: Array | None, x: Array, layer: Tree) -> Array:
+    normed = layout.pin(rms_norm(x, layer["attention_gain"]))
+    x = layout.pin(x + _attention(row, layout, layer, normed, lengths))
+    normed = layout.pin(rms_norm(x, layer["inner_gain"]))
+    if row.model == "mixtral":
+        return layout.pin(x + _experts(row, layout, layer, normed))
+    return layout.pin(x + _feed_forward(layout, layer, normed))
+
+
+def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
+    return any(it in primitive.name for it in ("dot_general", "attention", "pallas_call"))
+
+
 def loss(row: Row, layout: Layout, model: Tree, batch: Tree, _seed: Array) -> Array:
     tokens, lengths = batch["tokens"], batch.get("lengths")
     x = layout.pin(model["words"][tokens])
-    for layer in model["layers"]:
-        normed = layout.pin(rms_norm(x, layer["attention_gain"]))
-        x = layout.pin(x + _attention(row, layout, layer, normed, lengths))
-        normed = layout.pin(rms_norm(x, layer["inner_gain"]))
-        if row.model == "mixtral":
-            x = layout.pin(x + _experts(row, layout, layer, normed))
-        else:
-            x = layout.pin(x + _feed_forward(layout, layer, normed))
+    step = functools.partial(_layer, row, layout, lengths)
+    if row.is_searched:
+        # Products and attention are kept, which is the least recomputation that fits.
+        step = jax.checkpoint(step, prevent_cse=False, policy=_is_costly)
+        x, _ = lax.scan(lambda x, layer: (step(x, layer), None), x, model["layers"])
+    else:
+        x = functools.reduce(step, model["layers"], x)
     logits = project(layout.pin(rms_norm(x, model["gain"])), model["head"])
     losses = cross_entropy(layout.pin(logits, layout.features), jnp.roll(tokens, -1, 1))
     if lengths is None:

@@ -5,6 +5,7 @@ import argparse
 import torch
 from torch import nn
 
+import podling
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
@@ -35,13 +36,15 @@ def shard(row: Row, model: nn.Module, mesh: xs.Mesh) -> nn.Module:
 
 def train(_ordinal: int, row: Row, steps: int) -> None:
     mesh = None
-    if row.layout not in ("one", "replicas"):
+    if row.layout not in ("one", "replicas") and not row.is_searched:
         xr.use_spmd()
         mesh = xs.Mesh(list(range(row.devices)), row.mesh, ("fsdp", "second"))
     with torch.device("xla"):
         model = torch_models.model_of(row)
     if mesh is not None:
         model = shard(row, model, mesh)
+    elif row.is_searched:
+        podling.parallelize(model)
     is_replica = row.layout == "replicas"
     if is_replica:
         xm.broadcast_master_param(model)

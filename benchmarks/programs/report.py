@@ -1,10 +1,10 @@
 """The tables that compare Podling's compiled steps with JAX's."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
-from programs.chips import Chip
-from programs.cost import Cost
+from podling.dry_run.cost import Cost
+from podling.dry_run.targets import Rates
 
 # The most that Podling's figure may be, in multiples of JAX's.
 LIMITS = {"Time": 1.05, "FLOPs": 1.05, "Memory traffic": 1.15, "Network": 1.15, "Temporaries": 1.15}
@@ -19,7 +19,7 @@ class Compiled:
     temporary_bytes: int
     programs: int
 
-    def figures(self, chip: Chip) -> list[float]:
+    def figures(self, chip: Rates) -> list[float]:
         cost = self.cost
         return [cost.seconds(chip), cost.flops, cost.traffic, cost.network, self.temporary_bytes]
 
@@ -27,7 +27,7 @@ class Compiled:
 Sides = dict[str, Compiled]
 
 
-def ratios(sides: Sides, chip: Chip) -> dict[str, float]:
+def ratios(sides: Sides, chip: Rates) -> dict[str, float]:
     """Without the measures that are zero on both sides."""
     pairs = zip(LIMITS, sides["podling"].figures(chip), sides["jax"].figures(chip), strict=True)
     return {
@@ -37,12 +37,12 @@ def ratios(sides: Sides, chip: Chip) -> dict[str, float]:
     }
 
 
-def misses(sides: Sides, chip: Chip) -> list[str]:
+def misses(sides: Sides, chip: Rates, limited: Container[str]) -> list[str]:
     found = ratios(sides, chip)
     problems = [
         f"{name} is {ratio:.3f} times JAX's, and may be {LIMITS[name]}"
         for name, ratio in found.items()
-        if ratio > LIMITS[name]
+        if name in limited and ratio > LIMITS[name]
     ]
     # Else a step that had lost its products or its collectives would win.
     for name in ("FLOPs", "Network"):
@@ -57,7 +57,7 @@ def markdown(header: Iterable[str], lines: Iterable[Iterable[str]]) -> str:
     return "\n".join([first, "|" + "---|" * len(header), *rest])
 
 
-def ratio_table(results: dict[str, Sides], chip: Chip) -> str:
+def ratio_table(results: dict[str, Sides], chip: Rates) -> str:
     def line(row: str, sides: Sides) -> list[str]:
         cells = dict.fromkeys(LIMITS, "")
         for name, ratio in ratios(sides, chip).items():
@@ -68,7 +68,7 @@ def ratio_table(results: dict[str, Sides], chip: Chip) -> str:
     return markdown(["Row", *LIMITS, "Programs"], lines)
 
 
-def figure_table(results: dict[str, Sides], chip: Chip) -> str:
+def figure_table(results: dict[str, Sides], chip: Rates) -> str:
     def cells(compiled: Compiled) -> list[str]:
         pairs = zip(compiled.figures(chip), _UNITS.values(), strict=True)
         return [f"{figure / unit:.4g}" for figure, unit in pairs]

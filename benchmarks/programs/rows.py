@@ -30,6 +30,8 @@ class Row:
     is_padded: bool = False
     has_grouped_kernels: bool = False  # whether JAX's experts get its Hopper kernels
     has_seeded_dropout: bool = False  # whether JAX's attention must draw from the step's key
+    # Podling's side runs under the plan that `fit --search` finds. JAX's is scanned and recomputed.
+    is_searched: bool = False
     known_miss: str = ""  # why it misses on a GPU; such a miss is shown, and is no failure
 
     @property
@@ -77,6 +79,9 @@ ROWS = {
     "llama-tensor": _llama("tensor", 2048),
     "llama-sequence": _llama("sequence", 8192),
     "llama-padded": replace(_llama("one", 2048), is_padded=True),
+    "llama-3-8b": Row(
+        "llama", "fsdp", 32, 8192, 8192, 4096, 14336, 32, 8, 128256, is_searched=True
+    ),
     "experts": replace(
         _MIXTRAL, has_grouped_kernels=True, known_miss="JAX has Hopper kernels for the experts"
     ),

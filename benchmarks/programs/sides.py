@@ -8,8 +8,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from podling.dry_run import targets
+from podling.dry_run.cost import Cost, cost_of
 from programs.chips import CHIPS
-from programs.cost import Cost, cost_of
 from programs.report import Compiled
 from programs.rows import ROWS
 
@@ -19,6 +20,10 @@ _WITHOUT_NETWORK = ["unshare", "--map-root-user", "--net"]
 
 class CompileError(RuntimeError):
     pass
+
+
+def rates_of(chip: str) -> targets.Rates:
+    return targets.parse(f"{chip}-8").rates
 
 
 def libtpu() -> str | None:
@@ -37,7 +42,7 @@ def _run(command: list[str], variables: dict[str, str]) -> subprocess.CompletedP
 
 
 def _compiler_variables(chip: str) -> dict[str, str]:
-    if CHIPS[chip].platform == "tpu":
+    if CHIPS[chip] == "tpu":
         # libtpu asks the cloud for whichever of these is missing.
         described = {"TPU_ACCELERATOR_TYPE": f"{chip.replace('v5e', 'v5litepod')}-8"}
         described |= {"TPU_WORKER_HOSTNAMES": "localhost", "TPU_WORKER_ID": "0"}
@@ -63,7 +68,7 @@ def jax_side(
     for suffix in ("mlir", "hlo"):
         shutil.copyfile(results / f"step.{suffix}", folder / f"jax.{suffix}")
     memory = json.loads((results / "memory.json").read_text())
-    cost = cost_of((results / "step.hlo").read_text(), CHIPS[chip])
+    cost = cost_of((results / "step.hlo").read_text(), rates_of(chip))
     return Compiled(cost, memory["temporary_bytes"], 1)
 
 
@@ -71,16 +76,22 @@ def podling_side(row: str, chip: str, sizes: list[str], folder: Path) -> Compile
     stablehlo = folder / "podling.mlir"
     for stale in (stablehlo, *folder.glob("step-*.hlo")):
         stale.unlink(missing_ok=True)
-    fit = [sys.executable, "-m", "podling_cli", "fit", "--json", "--hlo", str(folder)]
+    fit = [sys.executable, "-m", "podling_cli", "fit", "--json"]
     fit += ["--target", f"{chip}-{ROWS[row].devices}"]
-    fit += ["--whole"] if CHIPS[chip].platform == "tpu" else []
+    job = ["--", sys.executable, str(HERE / "job.py"), row, *sizes]
+    if ROWS[row].is_searched:
+        fit += ["--plan", str(folder / "plan.json")]
+        if (done := _run([*fit, "--search", *job], {})).returncode:
+            raise CompileError((done.stdout + done.stderr)[-3000:])
+        (folder / "search.json").write_text(done.stdout)
+    fit += ["--whole"] if CHIPS[chip] == "tpu" else []
     saving = {"XLA_SAVE_TENSORS_FILE": str(stablehlo), "XLA_SAVE_TENSORS_FMT": "stablehlo"}
-    done = _run([*fit, "--", sys.executable, str(HERE / "job.py"), row, *sizes], saving)
+    done = _run([*fit, "--hlo", str(folder), *job], saving)
     texts = [path.read_text() for path in sorted(folder.glob("step-*.hlo"))]
     # A step that does not fit, status 1, still has a cost.
     if done.returncode not in (0, 1) or not texts:
         raise CompileError((done.stdout + done.stderr)[-3000:])
     (folder / "fit.json").write_text(done.stdout)
     memory = json.loads(done.stdout)["step"]["memory"]
-    cost = sum((cost_of(text, CHIPS[chip]) for text in texts), Cost())
+    cost = sum((cost_of(text, rates_of(chip)) for text in texts), Cost())
     return Compiled(cost, memory["temporary_bytes"], len(texts))

@@ -19,9 +19,7 @@ bool offload(Fragment& main, const Target& target, const Options& options) {
   const auto is_request = [](const Instruction& it) { return it.detail<Memory>() != nullptr; };
   if (std::ranges::none_of(main.instructions, is_request)) return false;
   const DefUse graph(main);
-  const bool has_host_memory =
-      options.allows_kernels && !target.interpreted &&
-      (target.platform == Platform::kTpu || target.platform == Platform::kCuda);
+  const bool has_host_memory = options.allows_kernels && target.has_host_memory();
   const auto is_on_host = [&](const Value& x) {
     const auto fetches = [](const Instruction* user) { return asks_for(user, Memory::kDevice); };
     return has_host_memory && asks_for(graph.definition[x.id], Memory::kHost) &&
@@ -41,6 +39,25 @@ bool offload(Fragment& main, const Target& target, const Options& options) {
   }
   main = rewriter.finish();
   return has_moved;
+}
+
+void offload_boundary(Module& module) {
+  if (module.results_on_host.empty() &&
+      std::ranges::none_of(module.parameters, &Module::Parameter::on_host)) {
+    return;
+  }
+  Fragment& main = module.main;
+  Rewriter rewriter(main);
+  for (const Value& x : parameters_of(main)) {
+    if (module.parameters[x.id].on_host) rewriter[x] = place(rewriter[x], Memory::kDevice);
+  }
+  for (const Instruction& it : main.instructions) rewriter.keep(it, rewriter.begin(it));
+  Values results;
+  for (size_t i = 0; i < main.results.size(); ++i) {
+    const Value& x = rewriter[{main.result_ids[i], main.results[i]}];
+    results.push_back(module.results_on_host.contains(i) ? place(x, Memory::kHost) : x);
+  }
+  main = Builder::current().finish(results);
 }
 
 }  // namespace podling::passes

@@ -28,6 +28,7 @@ Report run(Module& module, const Target& target, const Options& options) {
   Report report = needs_partition ? partition(module, target, options) : Report();
   if (has_markers(module.main)) module.main = nest(module.main);
   if (module.partitioned) pad_boundary(module);
+  offload_boundary(module);
   // As with a kernel, a program that fails to compile is tried without.
   if (offloads) report.kernels.emplace_back("offloading");
   return report;

@@ -61,6 +61,7 @@ void bind_shardings(py::module_& module) {
 
   using torch::wrap_pybind_function_no_gil;
   module.def("mark_sharding", wrap_pybind_function_no_gil(aten::mark_sharding));
+  module.def("offload", wrap_pybind_function_no_gil(aten::offload));
   module.def("sharding_of", aten::mark_of, kInterned);
   module.def("can_be_marked", aten::can_be_marked);
   module.def("take_mark", aten::take_mark, kInterned);

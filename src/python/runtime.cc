@@ -99,7 +99,8 @@ void bind_compiling(py::module_& module) {
       .def_property_readonly("dtype",
                              [](const Signature::Array& it) { return name(it.type.dtype); })
       .def_property_readonly("shape", [](const Signature::Array& it) { return it.type.shape; })
-      .def_readonly("shard_shape", &Signature::Array::shard_shape);
+      .def_readonly("shard_shape", &Signature::Array::shard_shape)
+      .def_readonly("on_host", &Signature::Array::on_host);
   py::class_<Signature>(module, "Signature")
       .def_readonly("arguments", &Signature::arguments)
       .def_readonly("results", &Signature::results)

@@ -8,9 +8,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from programs import torch_models
-from programs.chips import CHIPS
-from programs.cost import cost_of
+from podling.dry_run.cost import cost_of
+from programs import sides, torch_models
 from programs.rows import ROWS
 
 jax = pytest.importorskip("jax")
@@ -39,7 +38,7 @@ def test_both_sides_have_the_same_weights_and_arithmetic(name):
     counter = FlopCounterMode(display=False, custom_mapping=formulas)
     with sdpa_kernel(SDPBackend.MATH), counter:
         torch_models.loss_of(row, model, torch_models.random_batch(row, row.batch)).backward()
-    flops = cost_of(step.lower("tpu").as_text("hlo"), CHIPS["v5e"]).flops
+    flops = cost_of(step.lower("tpu").as_text("hlo"), sides.rates_of("v5e")).flops
     assert flops == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
+from podling.dry_run.cost import Cost
 from programs import __main__ as command
 from programs import sides
-from programs.cost import Cost
 from programs.report import Compiled
 from programs.rows import ROWS
 

@@ -1,6 +1,5 @@
 """The parts of `podling fit` that need no second PyTorch."""
 
-import json
 import math
 import sys
 from contextlib import nullcontext
@@ -12,7 +11,7 @@ from jaxlib import xla_client
 
 import torch_xla
 from podling import _engine
-from podling.dry_run import arrays, attention, client, programs, targets
+from podling.dry_run import arrays, client, programs, targets
 from podling.dry_run.journal import Journal, Settings
 from podling.job import compiles
 from podling.runtime import plugins
@@ -72,26 +71,6 @@ def test_an_integer_result_does_not_pass_for_the_status(recipes):
     torch_xla.sync(wait=True)
     found = recipes[-1].signature
     assert ([it.dtype for it in found.results], found.has_status) == (["i32"], False)
-
-
-@pytest.mark.parametrize(
-    ("call", "mask", "window", "products"),
-    [
-        ("Softmax", "NO_MASK", 0, 2),
-        ("Softmax", "CAUSAL", 0, 1),
-        ("SoftmaxBackward", "PADDING_CAUSAL", 0, 2.5),
-        ("Softmax", "CAUSAL", 128, 0.75),
-    ],
-)
-def test_counts_the_arithmetic_of_cudnn_attention(call, mask, window, products):
-    scores = {"element_type": "BF16", "dimensions": ["2", "4", "256", "256"]}
-    config = {"intermediate_tensor_shape": scores, "mask_type": mask}
-    line = (
-        "  %call = (bf16[2,4,256,64]{3,1,2,0}, f32[2,4,256]{2,1,0}, u8[0]{0}) custom-call(%q, %k), "
-        f'custom_call_target="__cudnn$fmha{call}", '
-        f"backend_config={json.dumps(config | {'sliding_window_length': window})}\n"
-    )
-    assert attention.cudnn_flops(line * 3) == 3 * products * 2 * 64 * (2 * 4 * 256 * 256)
 
 
 def module_of_product():

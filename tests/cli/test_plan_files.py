@@ -52,6 +52,9 @@ def test_a_plan_opens_as_editors_save_it(tmp_path, encoding):
         ('{"format": 1, "FSDP": 2}', "has 'FSDP', but a plan's keys are"),
         ('{"format": 1, "tensor": 2.5}', "tensor must be a whole number"),
         ('{"format": 1, "recompute": true}', "recompute must be one of"),
+        ('{"format": 1, "loop": "yes"}', "loop must be true or false"),
+        ('{"format": 1, "offload": ["weights"]}', "offload may have any of"),
+        ('{"format": 1, "loop": true, "offload": "activations"}', "a loop cannot offload"),
         pytest.param(" " * 10**5, "at most 65536 bytes", id="large"),
     ],
 )
@@ -71,11 +74,11 @@ def test_data_spans_the_slices_and_fsdp_takes_the_rest():
 def test_arithmetic_recomputes_nothing_where_that_fits():
     target = targets.parse("h100-8")
     costs = {it: plan_costs.cost(LLAMA_8B, it) for it in plan_costs.plans(LLAMA_8B, 8)}
-    fitting = [it for it in costs if costs[it].memory_bytes < target.memory_bytes]
-    best = min(fitting, key=lambda it: costs[it].seconds(target))
+    fitting = [it for it in costs if plan_costs.memory_bytes(LLAMA_8B, it) < target.memory_bytes]
+    best = min(fitting, key=lambda it: costs[it].seconds(target.rates))
     assert best.recompute == "none"
     # Two gathers and a scatter, of seven eighths of the weights in bfloat16.
-    assert costs[Plan(1, 8, recompute="none", parameters=8 * 10**9)].network_bytes == 42e9
+    assert costs[Plan(1, 8, recompute="none", parameters=8 * 10**9)].network == 42e9
     assert all(it.data < 8 for it in fitting)
 
 

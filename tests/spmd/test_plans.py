@@ -85,6 +85,14 @@ def test_tensor_and_context_parallelism_follow_transformers_plan():
     assert (shard_of(mlp.up_proj.weight), shard_of(mlp.down_proj.weight)) == ((32, 8), (8, 32))
 
 
+def loops_in(model, loss_of):
+    with compiled_modules() as modules:
+        loss_of(model, 0, "xla").backward()
+        torch_xla.sync(wait=True)
+    model.zero_grad()
+    return modules[-1].count("stablehlo.while")
+
+
 @eight
 def test_experts():
     model = language_model("Mixtral", num_local_experts=4, num_key_value_heads=2)

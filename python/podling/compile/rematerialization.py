@@ -55,8 +55,11 @@ class _StraightThrough(torch.autograd.Function):
 class _Recomputed:
     """Calls a function, and the second time behind a barrier that awaits the backward pass."""
 
-    def __init__(self, function: Callable[..., Any], is_packed: bool = False) -> None:
-        self._function, self._is_packed = function, is_packed
+    def __init__(
+        self, function: Callable[..., Any], is_packed: bool = False, offloads: bool = False
+    ) -> None:
+        self._function, self._is_packed, self._offloads = function, is_packed, offloads
+        self._on_host: torch.Tensor | None = None  # the first tensor among the arguments
         self._calls = 0
         self._gradients: list[torch.Tensor] = []
 
@@ -66,6 +69,9 @@ class _Recomputed:
             # Selective checkpointing expects just the ops of the first call.
             with _disable_current_modes():
                 args, kwargs = self._fence((args, kwargs))
+        elif self._offloads:
+            first = next(filter(is_xla, tree_leaves((args, kwargs))))
+            self._on_host = torch.ops.podling.place(first.detach(), True)
         if self._is_packed:
             args, kwargs = args
         return self._function(*args, **kwargs)
@@ -85,7 +91,10 @@ class _Recomputed:
         owner = getattr(owner, "__self__", owner)
         weights = owner.parameters() if isinstance(owner, nn.Module) else ()
         sharded = [weight for weight in weights if _engine.sharding_of(weight)]
-        fenced = _barrier([*(leaves[i] for i in places), *sharded, *gradients])
+        given = [leaves[i] for i in places]
+        if self._on_host is not None:
+            given[0] = torch.ops.podling.place(self._on_host, False)
+        fenced = _barrier([*given, *sharded, *gradients])
         for i, value in zip(places, fenced, strict=False):
             leaves[i] = _StraightThrough.apply(leaves[i], [value])
         _overwrite(sharded, fenced[len(places) :])
@@ -110,9 +119,11 @@ def checkpoint(
     return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=use_reentrant, **kwargs)
 
 
-def recomputed(forward: Callable[..., Any], args: Any, kwargs: Any, **options: Any) -> Any:
+def recomputed(
+    forward: Callable[..., Any], args: Any, kwargs: Any, offloads: bool = False, **options: Any
+) -> Any:
     """The arguments are packed, so that no keyword is taken for an option of `checkpoint`."""
-    packed = _Recomputed(forward, is_packed=True)
+    packed = _Recomputed(forward, is_packed=True, offloads=offloads)
     return checkpoint(packed, args, kwargs, use_reentrant=False, **options)
 
 

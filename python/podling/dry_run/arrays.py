@@ -19,10 +19,11 @@ class Array:
     dtype: str
     shape: tuple[int, ...]
     shard_shape: tuple[int, ...]
+    on_host: bool = False
 
     @property
     def shard_bytes(self) -> int:
-        return math.prod(self.shard_shape) * element_bytes(self.dtype)
+        return 0 if self.on_host else math.prod(self.shard_shape) * element_bytes(self.dtype)
 
     def split(self, tiles: Sequence[int]) -> "Array":
         parts = zip(self.shape, tiles or [1] * len(self.shape), strict=True)
@@ -30,4 +31,4 @@ class Array:
 
 
 def arrays_of(arrays: Iterable[_engine.ProgramArray]) -> list[Array]:
-    return [Array(it.dtype, tuple(it.shape), tuple(it.shard_shape)) for it in arrays]
+    return [Array(it.dtype, tuple(it.shape), tuple(it.shard_shape), it.on_host) for it in arrays]

@@ -61,7 +61,8 @@ def _open(library: str, target: Target) -> _engine.OfflineCompiler:
     if target.tpu is None:
         cuda_toolkit.prepare(library)
         # Slices, hosts in a slice, and devices on a host.
-        options = {"topology": f"1x1x{target.devices}", "target_config": targets.gpu_config(target)}
+        topology = f"1x{target.devices // target.devices_per_host}x{target.devices_per_host}"
+        options = {"topology": topology, "target_config": targets.gpu_config(target)}
         return _engine.OfflineCompiler(library, target.name, options)
     options = {"chips_per_host_bounds": list(target.tpu.host_chip_grid)}
     if target.tpu.generation in ("v4", "v5p"):  # the two cores of a chip are one device

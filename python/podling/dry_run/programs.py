@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from podling import _engine
-from podling.dry_run import attention
 from podling.dry_run.arrays import Array, arrays_of
 from podling.dry_run.compiler import Compiler, CompilerError
+from podling.dry_run.cost import cost_of
 from podling.dry_run.journal import Journal
 from podling.dry_run.targets import Target
 
@@ -167,5 +167,7 @@ class Programs:
         # XLA counts a loop's body once, and on a TPU it turns products into loops over shards.
         sharers = self._target.devices if _engine.mode() == _engine.Mode.SPMD else 1
         products = program.signature.product_flops / sharers
-        flops = max(found["flops"], products) + attention.cudnn_flops(hlo)
+        flops = max(found["flops"], products)
+        if self._compiler.name == "cuda":  # where XLA counts nothing
+            flops = cost_of(hlo, self._target.rates).flops
         return found | {"flops": flops, "compiled": True, "too_large": False}

@@ -30,6 +30,7 @@ _H100 = {
 # A second, of a chip's memory and of its links, from the makers' data sheets.
 _GIGABYTES = {
     "h100": (3350, 450),
+    "h100 hosts": (3350, 400),  # a ring enters each through its eight links of 400 Gb/s
     "v2": (700, 248),
     "v3": (900, 328),
     "v4": (1200, 300),
@@ -38,6 +39,15 @@ _GIGABYTES = {
     "v6e": (1640, 400),
     "7x": (7380, 600),
 }
+
+
+@dataclass(frozen=True)
+class Rates:
+    """The most that one device does in a second."""
+
+    flops: float  # in bfloat16
+    traffic: float  # bytes to and from its memory
+    network: float  # bytes one way, over all its links
 
 
 @dataclass(frozen=True)
@@ -52,10 +62,11 @@ class Target:
     tpu: tpu_types.TpuType | None = None
 
     @property
-    def bandwidths(self) -> tuple[float, float]:
-        """Bytes a second of one device: to and from its memory, and one way over its links."""
-        memory, network = _GIGABYTES[self.tpu.generation if self.tpu else "h100"]
-        return memory * 1e9 * self.chips / self.devices, network * 1e9 * self.chips / self.devices
+    def rates(self) -> Rates:
+        gpus = "h100" if self.devices == self.devices_per_host else "h100 hosts"
+        memory, network = _GIGABYTES[self.tpu.generation if self.tpu else gpus]
+        unit = 1e9 * self.chips / self.devices
+        return Rates(self.bf16_flops, memory * unit, network * unit)
 
     @property
     def platform(self) -> str:
@@ -78,11 +89,11 @@ class Target:
 def _h100s(count: int) -> Target:
     memory_bytes = int(_H100["device_memory_size"])
     return Target(
-        f"h100-{count}", count, count, count, memory_bytes, 989e12, "NVIDIA H100 80GB HBM3"
+        f"h100-{count}", count, count, min(count, 8), memory_bytes, 989e12, "NVIDIA H100 80GB HBM3"
     )
 
 
-_GPUS = {it.name: it for it in map(_h100s, (1, 2, 4, 8))}
+_GPUS = {it.name: it for it in map(_h100s, (1, 2, 4, 8, 16, 32, 64, 128, 256))}
 
 
 def gpu_config(target: Target) -> str:

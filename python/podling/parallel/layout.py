@@ -87,12 +87,6 @@ class Layout:
 
         return tuple(map(pin, args)), {name: pin(it) for name, it in kwargs.items()}
 
-    def pin_hidden(self, _block: nn.Module, args: Any) -> Any:
-        """A block's forward pre-hook."""
-        if not args or not is_xla(args[0]):
-            return None
-        return self.pin(args[0], has_tokens=args[0].dim() == 3), *args[1:]
-
 
 def is_marked(tensor: torch.Tensor) -> bool:
     return _engine.sharding_of(tensor) is not None

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from torch import nn
 
-from podling.parallel import recomputation, structure, unfilled
+from podling.parallel import offloading, recomputation, structure, unfilled
+from podling.parallel.blocks import install_blocks
 from podling.parallel.layout import Layout, is_marked
 from podling.runtime import memory, ranks
 from podling.spmd import sharding
@@ -21,8 +22,6 @@ Module = TypeVar("Module", bound=nn.Module)
 
 # The rest is for gathered weights, logits and the compiler's own temporaries.
 _USABLE_MEMORY = 0.7
-# A trained weight also has a gradient, and Adam's two moments.
-_COPIES = 4
 
 applied: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 # Each sees a model and its blocks, before it is split.
@@ -61,7 +60,9 @@ def _check(model: nn.Module, plan: Plan, blocks: dict[str, nn.Module]) -> None:
         )
 
 
-def _split_weights(model: nn.Module, layout: Layout, blocks: dict[str, nn.Module]) -> float:
+def _split_weights(
+    model: nn.Module, layout: Layout, blocks: dict[str, nn.Module], copies: int
+) -> float:
     """Returns the bytes that a device then needs to train them."""
     by_tensor, experts = structure.tensor_dimensions(model, blocks), structure.expert_weights(model)
     tables = {it.weight for it in model.modules() if isinstance(it, nn.Embedding)}
@@ -73,7 +74,7 @@ def _split_weights(model: nn.Module, layout: Layout, blocks: dict[str, nn.Module
         if not is_marked(param):
             sharding.mark_sharding(param, layout.mesh, spec)
         parts = layout.parts([axis for entry in spec for axis in entry])
-        needed += param.nbytes * (_COPIES if param.requires_grad else 1) / parts
+        needed += param.nbytes * (copies if param.requires_grad else 1) / parts
     return needed
 
 
@@ -84,22 +85,21 @@ def apply(model: nn.Module, plan: Plan) -> Layout:
     for observer in observers:
         observer(model, list(blocks.values()))
     unfilled.move_to_device(model)
-    needed = _split_weights(model, layout, blocks)
+    # A trained weight also has a gradient, and Adam's two moments. A loop stacks the first two.
+    copies = 2 + 2 * ("optimizer" not in plan.offload) + 2 * plan.loop
+    needed = _split_weights(model, layout, blocks, copies)
     if get_global_mesh() is None:
         set_global_mesh(layout.mesh)
 
     free = _USABLE_MEMORY * memory.get_memory_info()["bytes_limit"] - needed
     room = free * layout.mesh.size() / max(len(blocks), 1)
     each = plan.recompute if isinstance(plan.recompute, tuple) else [plan.recompute] * len(blocks)
-    refused = []
-    for (name, block), how in zip(blocks.items(), each, strict=True):
-        if block in applied:
-            continue
-        block.register_forward_pre_hook(layout.pin_hidden)
-        if not recomputation.has_side_effects(block):
-            recomputation.install(block, how, room)
-        elif how in ("cheap", "all"):
-            refused.append(name)
+    hows = {name: it for name, it in zip(blocks, each, strict=True) if blocks[name] not in applied}
+    stateful = [name for name in hows if recomputation.has_side_effects(blocks[name])]
+    refused = [name for name in stateful if hows[name] in ("cheap", "all")]
+    install_blocks(model, hows | dict.fromkeys(stateful, "none"), plan, layout, room)
+    if "optimizer" in plan.offload:
+        offloading.offload_state(model.parameters())
     if refused:
         warnings.warn(
             f"parallelize: {', '.join(refused)} would update running statistics twice, and so "

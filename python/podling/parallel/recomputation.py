@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from podling.compile import rematerialization
-from podling.runtime.devices import is_xla
 
 _aten = torch.ops.aten
 _COSTLY = [
@@ -23,17 +22,18 @@ _COSTLY = [
     _aten._scaled_dot_product_efficient_attention.default,
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
 ]
-# Transformers' blocks would add to these a second time.
-_CACHES = {"past_key_values": None, "past_key_value": None, "layer_past": None, "use_cache": False}
 
 
 class _Products(TorchDispatchMode):
     """Keeps the results of costly ops, or gives them again. Unlike PyTorch's selective checkpoint,
     it lets the other ops differ between the passes, as those that make a mask may."""
 
-    def __init__(self, kept: dict[Any, list[Any]], is_replay: bool) -> None:
+    def __init__(self, kept: dict[Any, list[Any]], is_replay: bool, offloads: bool) -> None:
         super().__init__()
         self._kept, self._is_replay = kept, is_replay
+        self._copy = (
+            (lambda x: torch.ops.podling.place(x, not is_replay)) if offloads else torch.clone
+        )
 
     def __enter__(self) -> Any:
         self._next = {op: iter(results) for op, results in self._kept.items()}
@@ -45,14 +45,14 @@ class _Products(TorchDispatchMode):
         if op not in self._kept:
             return result
         if self._is_replay:
-            return tree_map_only(torch.Tensor, torch.clone, next(self._next[op]))
-        self._kept[op].append(tree_map_only(torch.Tensor, torch.clone, result))
+            return tree_map_only(torch.Tensor, self._copy, next(self._next[op]))
+        self._kept[op].append(tree_map_only(torch.Tensor, self._copy, result))
         return result
 
 
-def _keeping_products() -> tuple[_Products, _Products]:
+def _keeping_products(offloads: bool) -> tuple[_Products, _Products]:
     kept: dict[Any, list[Any]] = {op: [] for op in _COSTLY}
-    return _Products(kept, is_replay=False), _Products(kept, is_replay=True)
+    return _Products(kept, False, offloads), _Products(kept, True, offloads)
 
 
 def has_side_effects(block: nn.Module) -> bool:
@@ -75,30 +75,9 @@ def choose(block: nn.Module, hidden: torch.Tensor, room: float) -> str:
     return "none" if 2 * products <= room else "cheap" if products <= room else "all"
 
 
-def _forward(
-    block: nn.Module,
-    forward: Callable[..., Any],
-    how: str,
-    room: float,
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    hidden = next(filter(is_xla, tree_leaves((args, kwargs))), None)
-    is_training = block.training and torch.is_grad_enabled() and hidden is not None
-    if not is_training or getattr(block, "gradient_checkpointing", False):
-        return forward(*args, **kwargs)
-    assert hidden is not None
-    how = choose(block, hidden, room) if how == "auto" else how
-    if how == "none":
-        return forward(*args, **kwargs)
-    kwargs |= {name: value for name, value in _CACHES.items() if name in kwargs}
-    options = {}
-    if how == "cheap":
-        options["context_fn"] = _keeping_products
-    return rematerialization.recomputed(forward, args, kwargs, **options)
-
-
-def install(block: nn.Module, how: str, room: float) -> None:
-    forward = functools.partial(_forward, block, block.forward, how, room)
-    block.forward = functools.update_wrapper(forward, block.forward)
+def call(forward: Callable[..., Any], args: Any, kwargs: Any, how: str, offloads: bool) -> Any:
+    """With `offloads`, what it keeps for the backward pass waits in the host's memory."""
+    options = {"context_fn": functools.partial(_keeping_products, offloads)}
+    return rematerialization.recomputed(
+        forward, args, kwargs, offloads, **options if how == "cheap" else {}
+    )

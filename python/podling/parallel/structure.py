@@ -38,6 +38,13 @@ def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return found
 
 
+def caller(model: nn.Module, name: str) -> nn.Module:
+    """The innermost module with a forward pass that is or holds the one of this name."""
+    module = model.get_submodule(name)
+    is_container = type(module).forward is nn.Module.forward
+    return caller(model, name.rpartition(".")[0]) if name and is_container else module
+
+
 def head_counts(model: nn.Module) -> dict[str, int]:
     """By the name of the attribute that gives each."""
     owners = [it for module in model.modules() for it in (module, vars(module).get("config"))]

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from podling.dry_run.targets import Target
+from podling.dry_run.cost import Cost
 from podling_host.base.plan import AXES, Plan
 
 # For each kind of recomputation: the share of the products' bytes that is kept for the backward
@@ -28,22 +28,6 @@ class Workload:
     length: int
     hidden_bytes: int  # between two blocks
     product_bytes: int  # of all blocks
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Of one device, in one step."""
-
-    memory_bytes: float
-    flops: float
-    traffic_bytes: float
-    network_bytes: float
-
-    def seconds(self, target: Target) -> float:
-        """All three at their peak rates, one after another: a model, and no timing."""
-        memory, network = target.bandwidths
-        moving = self.traffic_bytes / memory + self.network_bytes / network
-        return self.flops / target.bf16_flops + moving
 
 
 def batch_parts(plan: Plan) -> int:
@@ -73,19 +57,30 @@ def _sent(parts: int) -> float:
     return (parts - 1) / parts
 
 
-def cost(work: Workload, plan: Plan) -> Cost:
+def _shares(work: Workload, plan: Plan) -> tuple[int, float, float, float, float]:
+    """The devices; and the bytes on each of all state, of the weights once they are gathered, of
+    what lies between two blocks, and of the products."""
     devices = math.prod(getattr(plan, it) for it in AXES)
-    data, blocks = plan.data or 1, max(work.blocks, 1)
-    kept, arithmetic, touched = _RECOMPUTING[str(plan.recompute)]
-    state = (work.weight_bytes + 3 * work.trained_bytes) * data / devices
-    weights = work.parameters * work.element_bytes / plan.tensor  # once they are gathered
-    hidden, products = work.hidden_bytes * plan.tensor / devices, work.product_bytes / devices
-    memory = state + kept * products + blocks * hidden + 2 * (products + weights) / blocks
+    state = (work.weight_bytes + 3 * work.trained_bytes) * (plan.data or 1) / devices
+    weights = work.parameters * work.element_bytes / plan.tensor
+    hidden = work.hidden_bytes * plan.tensor / devices
+    return devices, state, weights, hidden, work.product_bytes / devices
 
-    forward_passes = 2 if plan.recompute == "all" else 1
+
+def memory_bytes(work: Workload, plan: Plan) -> float:
+    _, state, weights, hidden, products = _shares(work, plan)
+    blocks, kept = max(work.blocks, 1), _RECOMPUTING[str(plan.recompute)][0]
+    return state + kept * products + blocks * hidden + 2 * (products + weights) / blocks
+
+
+def cost(work: Workload, plan: Plan) -> Cost:
+    devices, state, weights, hidden, products = _shares(work, plan)
+    data, blocks = plan.data or 1, max(work.blocks, 1)
+    _, arithmetic, touched = _RECOMPUTING[str(plan.recompute)]
+    passes = 3 if plan.recompute == "all" else 2
     network = 3 * weights * _sent(devices // data // plan.tensor)
     network += 2 * work.trained_bytes * data / devices * _sent(data)
-    network += blocks * hidden * (1 + forward_passes) * 4 * _sent(plan.tensor)
-    network += blocks * hidden / plan.tensor * (1 + forward_passes) * 2 * (plan.context - 1)
+    network += blocks * hidden * passes * 4 * _sent(plan.tensor)
+    network += blocks * hidden / plan.tensor * passes * 2 * (plan.context - 1)
     flops = 6 * work.parameters * work.rows * work.length * arithmetic / devices
-    return Cost(memory, flops, 2 * state + 3 * weights + touched * products, network)
+    return Cost(flops, 2 * state + 3 * weights + touched * products, network)

@@ -1,13 +1,16 @@
 """`podling fit --search`: finds the fastest plan that fits, and writes it to a file."""
 
 import dataclasses
+import functools
 import json
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from podling.dry_run import targets
+from podling.dry_run.cost import Cost, cost_of
 from podling.dry_run.journal import Settings
 from podling.dry_run.targets import Target
 from podling_cli.fit import command as dry_run
@@ -48,9 +51,9 @@ def _probe(command: Sequence[str], settings: Settings, network: bool) -> Workloa
 
 def _by_arithmetic(work: Workload, target: Target) -> list[Plan]:
     """Those that may fit, the fastest first."""
-    costs = {it: plan_costs.cost(work, it) for it in plan_costs.plans(work, target.devices)}
-    fitting = [it for it in costs if costs[it].memory_bytes <= _USABLE * target.memory_bytes]
-    return sorted(fitting, key=lambda it: costs[it].seconds(target))
+    plans, room = plan_costs.plans(work, target.devices), _USABLE * target.memory_bytes
+    fitting = [it for it in plans if plan_costs.memory_bytes(work, it) <= room]
+    return sorted(fitting, key=lambda it: plan_costs.cost(work, it).seconds(target.rates))
 
 
 def _name(plan: Plan) -> str:
@@ -58,18 +61,24 @@ def _name(plan: Plan) -> str:
     return f"{' x '.join(axes) or 'one device'}, recompute {plan.recompute}"
 
 
-def _row(plan: Plan, found: Findings, work: Workload, target: Target) -> dict[str, Any]:
-    memory, step = found["memory"], found["step"]
+def _step_cost(found: Findings, hlo: Path, by_arithmetic: Cost, target: Target) -> Cost:
+    texts = [it.read_text(encoding="utf-8") for it in hlo.glob("*.hlo")]
+    if texts and not found["estimate"]:
+        return sum((cost_of(it, target.rates) for it in texts), Cost())
+    # The CPU's program says little of the target's memory traffic.
+    collectives = sum(found["step"]["collective_bytes_per_device"].values())
+    network = max(by_arithmetic.network, collectives)
+    return Cost(found["step"]["flops_per_device"], by_arithmetic.traffic, network)
+
+
+def _row(plan: Plan, found: Findings, hlo: Path, work: Workload, target: Target) -> dict[str, Any]:
+    memory = found["memory"]
     fits = found["fits"] and memory["peak_bytes"] <= _USABLE * target.memory_bytes
     row = {"name": _name(plan), "plan": json.loads(plan.to_json()), "fits": fits}
     row |= {"peak_bytes": memory["peak_bytes"], "estimate": found["estimate"]}
     if not fits:
         return row
-    cost = plan_costs.cost(work, plan)
-    collectives = sum(step["collective_bytes_per_device"].values())
-    seconds = dataclasses.replace(
-        cost, flops=step["flops_per_device"], network_bytes=max(cost.network_bytes, collectives)
-    ).seconds(target)
+    seconds = _step_cost(found, hlo, plan_costs.cost(work, plan), target).seconds(target.rates)
     # As if all temporaries grew with the batch.
     temporaries, parts = max(memory["temporary_bytes"], 1), plan_costs.batch_parts(plan)
     growth = 1 + (_USABLE * target.memory_bytes - memory["peak_bytes"]) / temporaries
@@ -82,17 +91,18 @@ def _row(plan: Plan, found: Findings, work: Workload, target: Target) -> dict[st
 
 
 def _compile_best(
-    work: Workload, target: Target, fit: Callable[[Plan], Findings]
+    work: Workload, target: Target, fit: Callable[..., Findings]
 ) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     left = _by_arithmetic(work, target)
     while left and len(rows) < _MOST_COMPILED and sum(it["fits"] for it in rows) < _ENOUGH:
         plan = left.pop(0)
         print(f"podling fit: trying {_name(plan)}", file=sys.stderr, flush=True)
-        rows.append(_row(plan, fit(plan), work, target))
+        with tempfile.TemporaryDirectory(prefix="podling-fit-") as hlo:
+            rows.append(_row(plan, fit(plan=plan, hlo=Path(hlo)), Path(hlo), work, target))
         if not rows[-1]["fits"]:
             # The others would exceed their arithmetic by as much. The leanest gets a last chance.
-            needs = {it: plan_costs.cost(work, it).memory_bytes for it in (plan, *left)}
+            needs = {it: plan_costs.memory_bytes(work, it) for it in (plan, *left)}
             most = _USABLE * target.memory_bytes - (rows[-1]["peak_bytes"] - needs[plan])
             leaner = sorted((it for it in left if needs[it] < needs[plan]), key=needs.__getitem__)
             left = [it for it in left if needs[it] < min(most, needs[plan])] or leaner[:1]
@@ -116,11 +126,8 @@ def search(
             "the script's batch is that of all devices, so make it a multiple of them."
         )
     options = {name: getattr(settings, name) for name in ("estimate", "placeholder", "whole")}
-    rows = _compile_best(
-        work,
-        target,
-        lambda it: dry_run.fit(command, target.name, network=network, plan=it, **options),
-    )
+    fit = functools.partial(dry_run.fit, command, target.name, network=network, **options)
+    rows = _compile_best(work, target, fit)
     for row in rows:
         if row["fits"] and price is not None and steps is not None:
             row["cost"] = row["modelled_seconds"] * steps / 3600 * target.chips * price

@@ -11,15 +11,17 @@ FORMAT = 1
 # From the outermost, whose devices are the farthest apart.
 AXES = ("data", "fsdp", "expert", "context", "tensor")
 RECOMPUTE = ("auto", "none", "cheap", "all")
+OFFLOAD = ("activations", "optimizer")
 _MOST_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The size of each axis of the mesh, and what the repeated blocks recompute.
+    """The size of each axis of the mesh, and how the repeated blocks run.
 
     `data` defaults to the number of slices, and `fsdp` to all devices that are left. `recompute` is
-    one of RECOMPUTE, or one for each block. With `parameters`, it suits only a model with so many.
+    one of RECOMPUTE, or one for each block. `offload` has any of OFFLOAD. With `parameters`, it suits
+    only a model with so many.
     """
 
     data: int | None = None
@@ -29,6 +31,8 @@ class Plan:
     tensor: int = 1
     recompute: str | tuple[str, ...] = "auto"
     parameters: int | None = None
+    loop: bool = False
+    offload: str | tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in (*AXES, "parameters"):
@@ -40,6 +44,14 @@ class Plan:
         each = self.recompute if isinstance(self.recompute, tuple) else [self.recompute]
         if wrong := [it for it in each if it not in RECOMPUTE]:
             raise ValueError(f"Plan: recompute must be one of {RECOMPUTE}, but has {wrong[0]!r}.")
+        listed = self.offload if isinstance(self.offload, list | tuple) else [self.offload]
+        object.__setattr__(self, "offload", tuple(listed))
+        if wrong := [it for it in listed if it not in OFFLOAD]:
+            raise ValueError(f"Plan: offload may have any of {OFFLOAD}, but has {wrong[0]!r}.")
+        if type(self.loop) is not bool:
+            raise ValueError(f"Plan: loop must be true or false, but is {self.loop!r}.")
+        if self.loop and "activations" in listed:
+            raise ValueError("Plan: a loop cannot offload activations. Leave out one of the two.")
 
     def sizes(self, devices: int, slices: int = 1) -> dict[str, int]:
         """Of all axes, on so many devices."""
@@ -61,7 +73,7 @@ class Plan:
         return sizes
 
     def to_json(self) -> str:
-        given = {name: it for name, it in dataclasses.asdict(self).items() if it is not None}
+        given = {name: it for name, it in dataclasses.asdict(self).items() if it}
         return json.dumps({"format": FORMAT, **given})
 
     def save(self, path: str | os.PathLike[str]) -> None:

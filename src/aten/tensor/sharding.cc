@@ -76,6 +76,14 @@ void prefetch(const at::Tensor& tensor) {
   if (const graph::DataPtr data = on_host(tensor)) resident(*data, *device_of(tensor).group());
 }
 
+void offload(const at::Tensor& tensor) {
+  graph::Device& device = device_of(tensor);
+  if (!device.group()->target().has_host_memory() || !graph::client().compiles_kernels()) return;
+  const auto recording = device.lock();
+  const graph::ValuePtr& value = cell_of(tensor).value;
+  if (value && !value->data) value->offloads = true;
+}
+
 std::vector<at::Tensor> local_shards(const at::Tensor& tensor) {
   const graph::DataPtr data = make_resident(tensor);
   if (!data) return {};

@@ -15,6 +15,10 @@ graph::DataPtr make_resident(const at::Tensor& tensor);
 // The same, only for a tensor that waits on the host. It touches no tape.
 void prefetch(const at::Tensor& tensor);
 
+// From the end of this step on, the tensor lies in the host's memory between programs, if the step
+// has written it and the target can do so.
+void offload(const at::Tensor& tensor);
+
 // CPU copies of what each device of this process holds.
 std::vector<at::Tensor> local_shards(const at::Tensor& tensor);
 // The reverse. The tensor must be dense and marked.

@@ -81,6 +81,7 @@ bool restore(Data& output, const Step::Input& input, const DeviceGroup& group) {
         group.client().upload(group.client().download(*buffers[i], shard), group.devices()[i]);
   }
   output.place(input.sharding().value_or(nullptr));
+  output.offloaded = input.is_offloaded() && input.donatable;
   output.fill(std::move(buffers));
   return true;
 }

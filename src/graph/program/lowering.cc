@@ -38,15 +38,21 @@ hlo::Module write(const Step& step, const std::vector<bool>& only, Program& prog
   const auto sharding_of = [&](size_t i) {
     return i < step.inputs.size() ? step.inputs[i].sharding().value_or(nullptr) : nullptr;
   };
+  const auto is_offloaded = [&](size_t i) {
+    return i < step.inputs.size() && step.inputs[i].is_offloaded();
+  };
   hlo::Values results;
   std::vector<int32_t> alias_of_input(inputs.size(), -1);
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const auto& [slot, alias, data, undo] = step.outputs[i];
     if (slots[slot].id < 0) continue;
-    if (alias >= 0 && shardings[i].value_or(nullptr) == sharding_of(alias)) {
+    const bool offloaded = data->offloaded;
+    if (alias >= 0 && shardings[i].value_or(nullptr) == sharding_of(alias) &&
+        offloaded == is_offloaded(alias)) {
       alias_of_input[alias] = static_cast<int32_t>(results.size());
     }
-    program.results.push_back({slot, alias, undo, data->type.bytes()});
+    program.results.push_back({slot, alias, undo, data->type.bytes(), offloaded});
+    if (offloaded) module.results_on_host.insert(results.size());
     results.push_back(slots[slot]);
     module.result_shardings.push_back(shardings[i]);
   }
@@ -62,7 +68,8 @@ hlo::Module write(const Step& step, const std::vector<bool>& only, Program& prog
     if (const auto* sharding = it.detail<hlo::ShardingPtr>()) module.use(*sharding);
   }
   for (const size_t input : program.inputs) {
-    module.parameters.push_back({alias_of_input[input], module.use(sharding_of(input))});
+    module.parameters.push_back(
+        {alias_of_input[input], module.use(sharding_of(input)), is_offloaded(input)});
     program.aliased.push_back(alias_of_input[input] >= 0);
   }
   return module;

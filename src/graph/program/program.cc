@@ -110,7 +110,10 @@ bool Program::serves(const Step& step) const {
   int64_t spare = kSpareBytes;
   for (const Result& result : results) {
     if (wanted != step.outputs.end() && wanted->slot == result.slot) {
-      if (wanted->alias != result.alias || wanted->undo != result.undo) return false;
+      if (wanted->alias != result.alias || wanted->undo != result.undo ||
+          wanted->data->offloaded != result.offloaded) {
+        return false;
+      }
       ++wanted;
     } else {
       spare -= result.bytes;

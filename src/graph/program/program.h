@@ -13,6 +13,7 @@ struct Program {
     int32_t alias;
     Step::Undo undo;
     int64_t bytes;
+    bool offloaded;
     hlo::ShardingPtr sharding = nullptr;
   };
 

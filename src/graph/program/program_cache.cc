@@ -77,6 +77,9 @@ std::vector<int32_t> key_of(const Step& step) {
   std::vector<int32_t> key = step.code;
   // A part of a step may have inputs that no op reads, and the status comes after them.
   key.push_back(static_cast<int32_t>(step.inputs.size()));
+  for (int32_t i = 0; i < std::ssize(step.inputs); ++i) {
+    if (step.inputs[i].is_offloaded()) key.insert(key.end(), {INT32_MAX - 1, i});
+  }
   if (step.communicates) {
     for (const int64_t replica : step.group->subgroup()) {
       key.insert(key.end(), {INT32_MAX, static_cast<int32_t>(replica)});

@@ -33,6 +33,7 @@ struct Step {
 
     hlo::Type type() const { return data ? data->type : hlo::Type{scalar.dtype, {}}; }
     std::optional<hlo::ShardingPtr> sharding() const { return data ? data->sharding() : nullptr; }
+    bool is_offloaded() const { return data && data->offloaded; }
   };
 
   // What a tensor gets in place of its last write, if a check before that write has failed.

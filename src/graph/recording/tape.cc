@@ -238,6 +238,7 @@ Step Tape::take_all(bool keep_pins) {
     if (!value || !(is_held(value) || (keep_pins && value->pinned && !value->overwritten)))
       continue;
     value->data = std::make_shared<Data>(*slot_types_[value->ref]);
+    value->data->offloaded = std::exchange(value->offloads, false);
     value->overwritten = false;
     step.outputs.push_back({value->ref, -1, value->data});
   }
@@ -247,6 +248,7 @@ Step Tape::take_all(bool keep_pins) {
     if (input < 0 || taken[input] || step.inputs[input].data->type != output->data->type) continue;
     taken[input] = true;
     output->alias = input;
+    if (step.inputs[input].is_offloaded()) output->data->offloaded = true;
     step.inputs[input].donatable = !is_held(input_values_[input]);
   }
   for (Step::Output& output : step.outputs) output.undo = undo_of(output);

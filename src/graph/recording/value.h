@@ -47,6 +47,8 @@ class Data {
   const hlo::Type type;
   // The step that fills it, or 0.
   uint64_t step = 0;
+  // Its buffers lie in the host's memory, as do those of whatever replaces it.
+  std::atomic<bool> offloaded = false;
 
  private:
   mutable std::mutex mutex_;
@@ -79,6 +81,8 @@ struct Value {
   // See deferral.h. What the host has asked for is never deferred.
   bool deferred = false;
   bool wanted = false;
+  // Of a slot: its data is to be offloaded.
+  bool offloads = false;
   // Once set, it is shared with the value's casts, and with no other.
   uint64_t identity = 0;
 

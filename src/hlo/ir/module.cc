@@ -1,13 +1,14 @@
 #include "hlo/ir/module.h"
 
 #include <algorithm>
-#include <set>
 
 #include "hlo/ir/print.h"
 #include "hlo/ir/text.h"
 
 namespace podling::hlo {
 namespace {
+
+constexpr const char* kOnHost = R"(mhlo.memory_kind = "pinned_host")";
 
 std::string with_attributes(const Type& type, const std::vector<std::string>& attributes) {
   if (attributes.empty()) return to_string(type);
@@ -31,13 +32,15 @@ Signature Module::signature() const {
   Signature signature{.has_status = has_status};
   for (int64_t i = 0; i < std::ssize(parameters); ++i) {
     const Type& type = main.parameters.at(i);
-    signature.arguments.push_back({type, shard_shape(parameters[i].sharding, type.shape)});
-    if (parameters[i].alias >= 0) signature.aliased.push_back(i);
+    const auto [alias, sharding, on_host] = parameters[i];
+    signature.arguments.push_back({type, shard_shape(sharding, type.shape), on_host});
+    if (alias >= 0) signature.aliased.push_back(i);
   }
   for (int64_t i = 0; i < std::ssize(main.results); ++i) {
     const Type& type = main.results[i];
     const std::optional<ShardingPtr> sharding = partitioned ? result_shardings.at(i) : nullptr;
-    signature.results.push_back({type, shard_shape(sharding.value_or(nullptr), type.shape)});
+    signature.results.push_back(
+        {type, shard_shape(sharding.value_or(nullptr), type.shape), results_on_host.contains(i)});
     if (!sharding && !type.shape.empty()) signature.undecided.push_back(i);
   }
   for (const Instruction& it : main.instructions) signature.product_flops += it.operation->flops;
@@ -46,16 +49,19 @@ Signature Module::signature() const {
 
 std::string Module::print() const {
   const std::string inputs = join(range(std::ssize(parameters)), [&](int64_t i) {
-    const auto [alias, sharding] = parameters[i];
+    const auto [alias, sharding, on_host] = parameters[i];
     std::vector<std::string> attributes;
     if (partitioned) attributes.push_back(placed(sharding, main.parameters.at(i)));
+    if (on_host) attributes.emplace_back(kOnHost);
     if (alias >= 0) attributes.push_back(format("tf.aliasing_output = {} : i32", alias));
     return format("%{}: {}", i, with_attributes(main.parameters.at(i), attributes));
   });
   const std::string outputs = join(range(std::ssize(main.results)), [&](int64_t i) {
     const auto sharding = partitioned ? result_shardings.at(i) : std::nullopt;
-    if (!sharding) return to_string(main.results[i]);
-    return with_attributes(main.results[i], {placed(*sharding, main.results[i])});
+    std::vector<std::string> attributes;
+    if (sharding) attributes.push_back(placed(*sharding, main.results[i]));
+    if (results_on_host.contains(i)) attributes.emplace_back(kOnHost);
+    return with_attributes(main.results[i], attributes);
   });
 
   std::set<std::string> declarations;  // meshes that differ only in their names share one

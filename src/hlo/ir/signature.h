@@ -9,6 +9,7 @@ struct Signature {
   struct Array {
     Type type;
     Ints shard_shape;
+    bool on_host = false;
   };
 
   std::vector<Array> arguments;

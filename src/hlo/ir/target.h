@@ -19,6 +19,10 @@ struct Target {
   // Programs may call functions of this process.
   bool calls_host = false;
 
+  // Whether its programs can keep values in the host's memory.
+  bool has_host_memory() const {
+    return !interpreted && (platform == Platform::kTpu || platform == Platform::kCuda);
+  }
   // A product whose float32 result takes this much of a device is not held whole, if only a loss
   // needs it. Chunks of smaller ones would cost more memory traffic than they save.
   int64_t large_logits_bytes() const { return memory_bytes / 64; }

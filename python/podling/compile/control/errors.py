@@ -2,6 +2,11 @@
 
 # The engine's errors begin so too. The dispatcher passes on only their words.
 _UNTRACEABLE = "the body of a loop or branch cannot be traced"
+SCAN_EACH_RUN = "Scan each run of equal layers on its own."
+
+
+class CannotStack(ValueError):
+    pass
 
 
 class CarryChanged(ValueError):

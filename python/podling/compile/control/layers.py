@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from podling import _engine
 from podling.compile.control.body import are_on_device, begin_forward_pass
-from podling.compile.control.errors import CarryChanged
+from podling.compile.control.errors import SCAN_EACH_RUN, CannotStack, CarryChanged
 from podling.compile.control.scan import scan
 from podling.compile.control.trees import Tree
 from podling.compile.replay.guards import PLAIN
@@ -75,11 +75,11 @@ def _check_tensors(first: _Layer, other: _Layer, index: int) -> None:
     if first.tensors.keys() != other.tensors.keys():
         missing = first.tensors.keys() - other.tensors.keys()
         extra = other.tensors.keys() - first.tensors.keys()
-        raise ValueError(
+        raise CannotStack(
             f"Layer {index} has mismatched keys."
             + f" Missing keys: {sorted(missing)}." * bool(missing)
             + f" Extra keys: {sorted(extra)}." * bool(extra)
-            + " Scan each run of equal layers on its own."
+            + f" {SCAN_EACH_RUN}"
         )
     for name, a in first.tensors.items():
         b = other.tensors[name]
@@ -89,7 +89,7 @@ def _check_tensors(first: _Layer, other: _Layer, index: int) -> None:
             ("Device", a.device, b.device),
         ):
             if ours != theirs:
-                raise ValueError(
+                raise CannotStack(
                     f"{what} mismatch for '{name}' in layer {index}: expected {ours}, got {theirs}."
                 )
 
@@ -97,7 +97,7 @@ def _check_tensors(first: _Layer, other: _Layer, index: int) -> None:
 def _cannot_stack(index: int, path: str, theirs: str, ours: str) -> str:
     return (
         f"Layer {index} cannot be stacked with layer 0: {repr(path) if path else 'it'} {theirs}, "
-        f"but there {ours}. Scan each run of equal layers on its own."
+        f"but there {ours}. {SCAN_EACH_RUN}"
     )
 
 
@@ -112,13 +112,13 @@ def _compare_modules(
             theirs, ours = kinds
             # Each parametrized module has a class of its own.
             if theirs != ours or not hasattr(a, "parametrizations"):
-                raise ValueError(_cannot_stack(index, path, theirs, f"it {ours}"))
+                raise CannotStack(_cannot_stack(index, path, theirs, f"it {ours}"))
         own, their = vars(a), vars(b)
         for hooks in _HOOKS:
             x, y = own[hooks], their[hooks]
             if (x or y) and not _are_alike([*x.values()], [*y.values()]):
                 counted = f"has {len(y)} {hooks.replace('_', ' ').strip()}"
-                raise ValueError(_cannot_stack(index, path, counted, f"it has {len(x)} others"))
+                raise CannotStack(_cannot_stack(index, path, counted, f"it has {len(x)} others"))
         for key in (own.keys() | their.keys()) - _OF_EVERY_MODULE:
             x, y = own.get(key, _MISSING), their.get(key, _MISSING)
             if x is not y and not _are_alike(x, y) and key not in differences.get(path, ()):
@@ -133,7 +133,7 @@ def _compare_modules(
 @functools.lru_cache(maxsize=256)
 def _refusing(kind: type, errors: tuple[tuple[str, str], ...]) -> type:
     def refuse(message: str, *_: Any) -> None:
-        raise ValueError(message)
+        raise CannotStack(message)
 
     guards = {key: property(functools.partial(refuse, message)) for key, message in errors}
     return type(kind.__name__, (kind,), guards | {"__module__": kind.__module__})

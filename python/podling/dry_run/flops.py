@@ -2,7 +2,7 @@
 
 import math
 
-from programs.hlo_text import Array, Instruction, integers
+from podling.dry_run.hlo_text import Array, Instruction, integers
 
 
 def _product(instruction: Instruction) -> float:
@@ -42,7 +42,11 @@ def _attention(instruction: Instruction, target: str) -> float:
     scores = integers(instruction.find(r'"intermediate_tensor_shape".*?"dimensions": ?\[(.*?)\]'))
     # The backward pass computes the scores again, and four gradients.
     products = 5 if "Backward" in target else 2
-    share = 0.5 if "CAUSAL" in instruction.find(r'"mask_type": ?"(\w+)') else 1
+    # The share that a window and a causal mask leave. Padding is known only at run time.
+    window = int(instruction.find(r'"sliding_window_length": ?(\d+)') or 0)
+    share = min(window / scores[-1], 1) or 1
+    if "CAUSAL" in instruction.find(r'"mask_type": ?"(\w+)'):
+        share -= share * share / 2
     head_size = instruction.operands[0].arrays[0].shape[-1]
     return 2 * products * share * math.prod(scores) * head_size
 

@@ -1,11 +1,13 @@
 """What one device does in a program, read from its optimized HLO."""
 
+import math
+import re
 from dataclasses import dataclass, fields
 
-from programs import hlo_text
-from programs.chips import Chip
-from programs.flops import flops_of
-from programs.hlo_text import Computation, Instruction
+from podling.dry_run import hlo_text
+from podling.dry_run.flops import flops_of
+from podling.dry_run.hlo_text import Computation, Instruction
+from podling.dry_run.targets import Rates
 
 _KERNELS = {"convolution", "copy", "custom-call", "dot", "fusion", "ragged-dot", "scatter", "sort"}
 _SLICING = {"dynamic-slice", "dynamic-update-slice"}
@@ -34,9 +36,11 @@ class Cost:
     def times(self, count: int) -> "Cost":
         return Cost(self.flops * count, self.traffic * count, self.network * count, self.open_loops)
 
-    def seconds(self, chip: Chip) -> float:
+    def seconds(self, rates: Rates) -> float:
         """All three at their peak rates, one after another: a model, and no timing."""
-        return self.flops / chip.flops + self.traffic / chip.traffic + self.network / chip.network
+        return (
+            self.flops / rates.flops + self.traffic / rates.traffic + self.network / rates.network
+        )
 
 
 def _source(instruction: Instruction) -> Instruction:
@@ -64,17 +68,30 @@ def _sliced_traffic(fused: Computation) -> int:
     return total
 
 
-def _network(instruction: Instruction) -> int:
+def _group_size(it: Instruction) -> float:
+    """Of a collective's devices, which XLA writes in three ways."""
+    if listed := it.find(r"replica_groups=\{\{([\d,]+)"):
+        return len(hlo_text.integers(listed))
+    if mesh := it.find(r"replica_groups=mesh(\[.*?\].*?\})"):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh))
+        axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh.rpartition("{")[2])
+        return math.prod(int(part or sizes[name]) for name, part in axes)
+    return float(it.find(r"replica_groups=\[\d+,(\d+)\]") or "inf")
+
+
+def _network(instruction: Instruction) -> float:
     name = instruction.opcode.removesuffix("-done")
-    if name == "reduce-scatter":
-        start = instruction if name == instruction.opcode else instruction.operands[0]
-        return sum(operand.bytes for operand in start.operands)
-    return _COLLECTIVES.get(name, 0) * instruction.bytes
+    if name not in _COLLECTIVES:
+        return 0
+    start = instruction if name == instruction.opcode else instruction.operands[0]
+    whole = start.operands if name == "reduce-scatter" else [instruction]
+    # A device does not send its own share.
+    return _COLLECTIVES[name] * sum(it.bytes for it in whole) * (1 - 1 / _group_size(start))
 
 
 class _Program:
-    def __init__(self, text: str, chip: Chip) -> None:
-        self._chip = chip
+    def __init__(self, text: str, rates: Rates) -> None:
+        self._rates = rates
         self._computations, self.entry = hlo_text.parse(text)
 
     def cost(self, name: str, in_loop: bool) -> Cost:
@@ -90,7 +107,7 @@ class _Program:
             names = it.callees("branch_computations")
             names += it.callees("true_computation") + it.callees("false_computation")
             branches = (self.cost(name, in_loop) for name in names)
-            return max(branches, key=lambda branch: branch.seconds(self._chip))
+            return max(branches, key=lambda branch: branch.seconds(self._rates))
         if it.opcode in ("call", "async-start"):
             [callee] = it.callees("(?:calls|to_apply)")
             return self.cost(callee, in_loop)
@@ -109,7 +126,7 @@ class _Program:
         return Cost(flops_of(it), traffic if it.opcode in _KERNELS else 0, _network(it))
 
 
-def cost_of(text: str, chip: Chip) -> Cost:
-    """A conditional costs what its slowest branch does on that chip."""
-    program = _Program(text, chip)
+def cost_of(text: str, rates: Rates) -> Cost:
+    """A conditional costs what its slowest branch does at these rates."""
+    program = _Program(text, rates)
     return program.cost(program.entry, in_loop=False)

@@ -1,9 +1,9 @@
 import pytest
 
-from programs.chips import Chip
-from programs.cost import Cost, cost_of
+from podling.dry_run.cost import Cost, cost_of
+from podling.dry_run.targets import Rates
 
-CHIP = Chip("cuda", flops=100, traffic=10, network=1)
+CHIP = Rates(flops=100, traffic=10, network=1)
 PRODUCT = """
 %product (a: f32[4,8], b: f32[8,2]) -> f32[4,2] {
   %a = f32[4,8]{1,0} parameter(0)
@@ -65,6 +65,9 @@ def test_attention(target, mask, products):
         f'"dimensions":["2","4","32","32"]}},"mask_type":"{mask}"}}'
     )
     assert cost("bf16[2,32,4,16]", line).flops == products * 2 * (2 * 4 * 32 * 32) * 16
+    windowed = line[:-1] + ',"sliding_window_length":16}'
+    share = 0.75 if "CAUSAL" in mask else 0.5
+    assert cost("bf16[2,32,4,16]", windowed).flops == share * cost("bf16[2,32,4,16]", line).flops
 
 
 IMAGE, KERNEL, OUTPUT = "bf16[2,16,16,8]", "bf16[32,3,3,4]", "bf16[2,8,8,32]"
@@ -140,6 +143,20 @@ def test_a_collective_counts_once_in_each_of_its_forms(name, result, network):
     inner = f"%w () -> () {{\n  %x = f32[16] parameter(0)\n  ROOT %c = {result} {name}(%x)\n}}"
     halves = f"%s = {both} async-start(%p0), calls=%w", f"%d = {result} async-done(%s)"
     assert cost("f32[16]", *halves, before=inner) == expected
+
+
+@pytest.mark.parametrize(
+    "groups",
+    [
+        "{{0,2,4,6},{1,3,5,7}}",
+        "[2,4]<=[4,2]T(1,0)",
+        "mesh['axis_0'=4,'axis_1'=2], device_ids=([4,2]T(1,0)) {'axis_0'}",
+        "mesh['axis_0'=4,'axis_1'=2] {'axis_0':(1)2,'axis_1'}",
+    ],
+)
+def test_a_device_does_not_send_its_own_share(groups):
+    line = f"%c = f32[64] all-gather(%p0), replica_groups={groups}, dimensions={{0}}"
+    assert cost("f32[16]", line).network == 192
 
 
 def test_a_loop_counts_each_trip_or_says_that_it_cannot():
