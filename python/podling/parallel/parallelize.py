@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from podling import _engine
 from podling.parallel import offloading, recomputation, structure, unfilled
 from podling.parallel.blocks import install_blocks
 from podling.parallel.layout import Layout, is_marked
@@ -127,4 +128,5 @@ def parallelize(model: Module, plan: Plan | str | os.PathLike[str] | None = None
     chosen = given_plan() if plan is None else plan if isinstance(plan, Plan) else Plan.load(plan)
     ranks.use_spmd()
     apply(model, chosen)
+    _engine.flush()  # weights that the device draws would lengthen the first step's program
     return model

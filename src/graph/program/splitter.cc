@@ -9,6 +9,9 @@ namespace podling::graph {
 namespace {
 
 constexpr size_t kMostSteps = 1024;
+// A shorter program compiles in seconds.
+constexpr size_t kManyInstructions = 20'000;
+constexpr size_t kFewestUses = 4;  // of each part's program, on average
 
 // The ops at which a stretch begins or has ended, as far as they lie between `first` and `last`.
 void add_cuts(const Stretches& stretches, std::span<const size_t> ops, size_t first, size_t last,
@@ -44,12 +47,29 @@ bool has_room(const Step& step, std::vector<Step>& parts) {
   return inputs + 2 * handed_on <= devices * group.target().memory_bytes;
 }
 
+// Drawing a large model's weights takes a long program, or a few short ones many times.
+std::vector<Step> repeated_parts(const Step& step, std::span<const size_t> live) {
+  size_t instructions = 0;
+  for (const size_t op : live) instructions += step.ops[op]->fragment.instructions.size();
+  const auto overwrites = [](const Step::Output& it) { return it.alias >= 0; };
+  if (instructions < kManyInstructions || step.trains || step.is_peek || step.communicates ||
+      !step.differentiated.empty() || !step.check_sites.empty() ||
+      std::ranges::any_of(step.outputs, overwrites)) {
+    return {};
+  }
+  std::vector<Step> parts = independent_parts(step);
+  std::set<uint64_t> programs;
+  for (const Step& part : parts) programs.insert(HashWords()(part.code));
+  return parts.size() >= kFewestUses * programs.size() ? std::move(parts) : std::vector<Step>();
+}
+
 }  // namespace
 
 Splitter::Splitter() : forms_(kMostSteps) {}
 
 std::vector<Step> Splitter::split(const Step& step) {
   const std::vector<size_t> live = live_ops(step);
+  if (std::vector<Step> parts = repeated_parts(step, live); !parts.empty()) return parts;
   Outline outline(step, live);
   const uint64_t live_digest = outline.digest;
   std::set<size_t> cuts;

@@ -237,4 +237,23 @@ std::vector<Step> parts_of(const Step& step, std::span<const size_t> cuts) {
   return parts;
 }
 
+std::vector<Step> independent_parts(const Step& step) {
+  const std::vector<size_t> components = step.components();
+  const Wiring wiring(step);
+  std::map<size_t, std::vector<Step::Output>> groups;
+  for (const Step::Output& output : step.outputs) {
+    groups[components[wiring.producer[output.slot]]].push_back(output);
+  }
+  std::vector<Step> parts;
+  for (const auto& [component, outputs] : groups) {
+    std::vector<Ref> slots(outputs.size());
+    std::ranges::transform(outputs, slots.begin(), &Step::Output::slot);
+    Step& part = parts.emplace_back(step.ancestors(slots));
+    for (size_t i = 0; i < outputs.size(); ++i) part.outputs[i].data = outputs[i].data;
+    part.epoch = step.epoch;
+    part.writers = step.writers;
+  }
+  return parts;
+}
+
 }  // namespace podling::graph
