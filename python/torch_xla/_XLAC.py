@@ -7,6 +7,7 @@ import torch
 
 from podling import _engine
 from podling.compile.jax import calling
+from podling.diagnostics import saved_programs
 from podling.runtime import devices, metrics
 from podling.spmd import sharding
 
@@ -41,6 +42,45 @@ def _get_xla_sharding_spec(tensor: torch.Tensor) -> str:
     devices.require_xla("_get_xla_sharding_spec", tensor)
     is_spmd = _engine.mode() == _engine.Mode.SPMD
     return sharding.XLAShardedTensor(tensor).sharding_spec if is_spmd else ""
+
+
+def _xla_mark_sharding(tensor: torch.Tensor, op_sharding: _engine.Sharding) -> None:
+    """Takes the result of `Mesh.get_op_sharding`. That of an empty spec replicates any tensor."""
+    plain, rank = sharding.unwrap("_xla_mark_sharding", tensor), len(op_sharding.axes)
+    if rank == plain.dim():
+        sharding.set_mark(plain, op_sharding)
+    elif rank == 0:
+        sharding.clear_sharding(plain)
+    else:
+        raise ValueError(
+            f"_xla_mark_sharding: the spec has {rank} entries, but the tensor has shape "
+            f"{list(plain.shape)}."
+        )
+
+
+def _xla_tensors_from_aten(
+    tensors: Sequence[torch.Tensor],
+    devices: Sequence[str],
+    shardings: Sequence[sharding.ShardingSpec | None] | None = None,
+) -> list[torch.Tensor]:
+    """`shardings` are results of `ShardingSpec.xla_spec`."""
+    given = zip(tensors, devices, shardings or [None] * len(tensors), strict=True)
+    return [spec.send(t) if spec else t.to(device) for t, device, spec in given]
+
+
+def _get_xla_tensors_text(tensors: Sequence[torch.Tensor]) -> str:
+    """The StableHLO that would compute them."""
+    from podling.export import pending
+
+    return pending.program(tensors)
+
+
+def _get_xla_tensors_hlo(tensors: Sequence[torch.Tensor]) -> str:
+    return str(saved_programs.to_hlo(_get_xla_tensors_text(tensors)).as_hlo_text())
+
+
+def _get_xla_tensors_dot(tensors: Sequence[torch.Tensor]) -> str:
+    return str(saved_programs.to_hlo(_get_xla_tensors_text(tensors)).as_hlo_dot_graph())
 
 
 def _xla_set_use_full_mat_mul_precision(use_full_mat_mul_precision: bool = True) -> None:

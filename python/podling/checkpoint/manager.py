@@ -58,6 +58,17 @@ def _whole_number(name: str, value: Any, least: int) -> int:
     )
 
 
+class _Preempted(int):
+    """`reached_preemption` is a method in PyTorch/XLA 2.9, and was a flag before."""
+
+    manager: "CheckpointManager"
+
+    def __call__(self, step: int) -> bool:
+        if not self.manager._heeds_sigterm:
+            raise AssertionError("reached_preemption needs chkpt_on_preemption=True.")
+        return self.manager.should_save(step) and self.manager._is_preempted
+
+
 class CheckpointManager:
     """Keeps a checkpoint for each step in `path`, a folder or URL that all hosts share.
 
@@ -81,7 +92,7 @@ class CheckpointManager:
         self.base_path = self._folder.url
         self.save_interval = _whole_number("save_interval", save_interval, 1)
         self.max_to_keep = _whole_number("max_to_keep", max_to_keep or 0, 0)
-        self.reached_preemption = False
+        self._is_preempted = False
         self._most_pending = _whole_number("max_pending_async", max_pending_async, 1)
         self._threads = _whole_number("num_of_threads", num_of_threads, 1)
         self._group = process_group
@@ -92,6 +103,12 @@ class CheckpointManager:
         self._background = ThreadPoolExecutor(1, "podling-checkpoints")
         if chkpt_on_preemption:
             termination.shield_loader_workers()
+
+    @property
+    def reached_preemption(self) -> _Preempted:
+        answer = _Preempted(self._is_preempted)
+        answer.manager = self
+        return answer
 
     def all_steps(self) -> list[int]:
         """The steps whose checkpoints are whole, in rising order, but for those that the run
@@ -108,8 +125,8 @@ class CheckpointManager:
             self._preemption = Preemption(coordinator, lambda it: manager._save_beside_loop(it))
             _preemptions.add(self._preemption)
             weakref.finalize(self, self._preemption.close)
-        self.reached_preemption = self._preemption is not None and self._preemption.is_due(step)
-        return self.reached_preemption or step % self.save_interval == 0
+        self._is_preempted = self._preemption is not None and self._preemption.is_due(step)
+        return self._is_preempted or step % self.save_interval == 0
 
     def save(self, step: int, state_dict: Mapping[Any, Any], force: bool = False) -> bool:
         """Save if `should_save(step)` or `force`, and say whether it did. After SIGTERM it saves
@@ -194,14 +211,14 @@ class CheckpointManager:
     def _start(self, step: int, state_dict: Mapping[Any, Any], others: int) -> None:
         if self._preemption:
             self._preemption.forget()
-        if not self.reached_preemption:
+        if not self._is_preempted:
             self._wait(leave=others)
         coordinator = Coordinator("transfer", self._group)
         future = self._submit(Save(coordinator, self._folder, step, state_dict))
         self._pending.append(future)
         _unseen.add(future)
         self._latest = step, future
-        if self._preemption and self.reached_preemption:
+        if self._preemption and self._is_preempted:
             while len(self._pending) > 1:
                 with contextlib.suppress(Exception):  # it is logged, and no reason to lose this one
                     self._wait(leave=1)
@@ -218,7 +235,7 @@ class CheckpointManager:
         if not latest or latest[0] != step or latest[1].exception():
             save = Save(coordinator, self._folder, step, snapshot.state, snapshot.require_unchanged)
             self._submit(save).result()
-        self.reached_preemption = True
+        self._is_preempted = True
         self._announce_exit(coordinator, step)
 
     def _announce_exit(self, coordinator: Coordinator, step: int) -> None:

@@ -54,6 +54,7 @@ class _Feed:
     ) -> None:
         self.queues: dict[torch.device, queue.Queue[Any]] = {d: queue.Queue(depth) for d in devices}
         self.stopped = threading.Event()
+        self._ended: set[torch.device] = set()
         # The caller's thread seeds the shuffle and forks the workers, as without this class.
         batches = iter(loader)
         self._counted: CountingIterator | None = None
@@ -101,7 +102,10 @@ class _Feed:
         return _End(None)
 
     def take(self, device: torch.device) -> Any:
-        item = self._next(device)
+        if device in self._ended:
+            return _End(None)
+        if isinstance(item := self._next(device), _End):
+            self._ended.add(device)
         is_cut_short = isinstance(item, _End) and (item.error or self.stopped.is_set())
         if self._counted is not None and not is_cut_short:
             self._counted.count(has_ended=isinstance(item, _End))
@@ -134,8 +138,8 @@ class ParallelLoader:
                 "device_prefetch_size of at least 1."
             )
         check_input_sharding(input_sharding)
-        self._loader = cpu_loader
-        self._batches_per_execution = batches_per_execution
+        self._loader, self._input_sharding = cpu_loader, input_sharding
+        self.batches_per_execution = batches_per_execution
         resolved = [torch.device("xla", index_of(device)) for device in devices]
         self._feed = _Feed(cpu_loader, resolved, device_prefetch_size, input_sharding)
         # The thread does not refer to this object, so dropping it, as `break` does, ends both.
@@ -149,6 +153,21 @@ class ParallelLoader:
                 f"but got {resolved}."
             )
         return PerDeviceLoader(self, resolved)
+
+    def per_device_samples(self) -> int:
+        return len(self._loader) // len(self._feed.queues)  # type: ignore[arg-type]
+
+    def send_cpu_data_to_device(self, batches: Any, device: torch.device | str) -> Any:
+        return to_device(batches, device, self._input_sharding)
+
+    def next_item(self, device: torch.device | str) -> Any:
+        """The device's next batch, with no sync. None once there are no more."""
+        item = self._feed.take(self.per_device_loader(device)._device)
+        if not isinstance(item, _End):
+            return item
+        if item.error:
+            raise item.error
+        return None
 
 
 class PerDeviceLoader:
@@ -168,7 +187,7 @@ class PerDeviceLoader:
     def __next__(self) -> Any:
         if self._ended:
             raise StopIteration
-        due = self._taken % self._loader._batches_per_execution == 0
+        due = self._taken % self._loader.batches_per_execution == 0
         if due:
             steps.sync()
         start = time.time_ns()
@@ -184,6 +203,8 @@ class PerDeviceLoader:
         if not due:
             steps.sync()
         raise StopIteration
+
+    next = __next__
 
 
 class MpDeviceLoader:

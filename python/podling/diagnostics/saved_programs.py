@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from podling import _engine
 from podling.job import job, stacks
@@ -43,16 +44,19 @@ def _dot(recipe: _engine.Recipe) -> str:
     return "\n".join(["digraph step {", *lines, "}"])
 
 
-def _hlo(recipe: _engine.Recipe) -> str:
+def to_hlo(module: str) -> Any:
     try:
         from jaxlib import _jax
     except ImportError:
         raise RuntimeError(
-            "XLA_SAVE_TENSORS_FMT=hlo needs jaxlib's converter. Run "
-            "`pip install 'podling[simulate]'`, or choose "
+            "HLO needs jaxlib's converter. Run `pip install 'podling[simulate]'`, or choose "
             "stablehlo."
         ) from None
-    return str(_jax.mlir.mlir_module_to_xla_computation(recipe.take_module()).as_hlo_text())
+    return _jax.mlir.mlir_module_to_xla_computation(module)
+
+
+def _hlo(recipe: _engine.Recipe) -> str:
+    return str(to_hlo(recipe.take_module()).as_hlo_text())
 
 
 _FORMATS = {"text": _text, "dot": _dot, "hlo": _hlo, "stablehlo": _engine.Recipe.take_module}

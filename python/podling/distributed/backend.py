@@ -53,4 +53,5 @@ def _rendezvous(url: str, timeout: timedelta | None = None, **_: Any) -> Iterato
 
 def register() -> None:
     dist.Backend.register_backend("xla", _create, extended_api=True, devices=["xla"])
-    dist.register_rendezvous_handler("xla", _rendezvous)
+    for scheme in ("xla", "pjrt"):
+        dist.register_rendezvous_handler(scheme, _rendezvous)

@@ -257,6 +257,8 @@ class ProcessGroupXla(dist.ProcessGroup):
             _fill_from_rows([output], self._scattered(_padded(parts), options))
         return _recorded(outputs)
 
+    reduce_scatter_coalesced = reduce_scatter
+
     def reduce_scatter_single(self, output: Any, tensor: Any, options: Any = None) -> Any:
         return self.reduce_scatter_single_coalesced([output], [tensor], options)
 

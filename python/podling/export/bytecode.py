@@ -56,7 +56,10 @@ def serialize(text: str, names: Sequence[str] | None) -> bytes:
     with _context() as ir:
         from jax.extend.mlir import serialize_portable_artifact
 
+        from podling.export import composites
+
         module = ir.Module.parse(text)
+        composites.build(module)
         if names is not None:
             ir.SymbolTable(module.operation)["main"].arg_attrs = [
                 ir.DictAttr.get({"jax.arg_info": ir.StringAttr.get(name)}) for name in names

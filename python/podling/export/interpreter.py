@@ -159,7 +159,7 @@ class Interpreter(torch.fx.Interpreter):
             return x if x.dtype == torch.bool else x.to(torch.promote_types(x.dtype, wide))
         if op is torch.ops.higher_order.cond:
             return self._choose(*args)
-        if getattr(op, "namespace", None) in self._custom:
+        if getattr(op, "namespace", None) in self._custom or str(op) == "xla.mark_tensor.default":
             return _custom_call(op, *args, **kwargs)
         if op is aten.as_strided.default:
             _require_same_layout(args[0], node.all_input_nodes[0].meta["val"])

@@ -86,8 +86,13 @@ class _Plugin:
     has_hardware: Callable[[], bool]
     options: Callable[[], Options] = dict
     path_variable: str | None = None
+    # For one that a program has registered
+    path: Callable[[], str] | None = None
+    chip_count: Callable[[], int] | None = None
 
     def find(self) -> str | None:
+        if self.path:
+            return self.path()
         if self.path_variable and (path := variable(self.path_variable)):
             return path
         for package, name in self.files:
@@ -121,6 +126,13 @@ _PLUGINS = {
         _cpu_options,
     ),
 }
+
+
+def register(
+    name: str, path: Callable[[], str], options: Callable[[], Options], chips: Callable[[], int]
+) -> None:
+    """A plugin that PJRT_DEVICE can name."""
+    _PLUGINS[name.upper()] = _Plugin(name, (), lambda: True, options, path=path, chip_count=chips)
 
 
 def named_device() -> str | None:
@@ -167,6 +179,8 @@ def host() -> Host:
     if count := job.current().played_devices:
         return Host(count, count)
     kind = "unknown" if variable("PJRT_LIBRARY_PATH") and not named_device() else device_type()
+    if kind in _PLUGINS and (chips := _PLUGINS[kind].chip_count):
+        return Host(chips(), chips())
     if kind == "TPU":
         tpu_host.require_known_chips()
         return Host(tpu.device_count(), tpu.process_count())

@@ -26,7 +26,7 @@ def _distributed(tensor: torch.Tensor, mesh: Mesh, spec: list[tuple[int, ...]]) 
     return result
 
 
-def _mesh_of(op: str, device_mesh: Any) -> Mesh:
+def mesh_of(op: str, device_mesh: Any) -> Mesh:
     if getattr(device_mesh, "device_type", None) != "xla":
         raise TypeError(f"{op}: expected a DeviceMesh of 'xla' devices, but got {device_mesh!r}.")
     return Mesh(device_mesh.mesh.tolist(), device_mesh.mesh.shape, device_mesh.mesh_dim_names)
@@ -36,21 +36,8 @@ def xla_distribute_tensor(
     tensor: torch.Tensor, device_mesh: Any, placements: Sequence[Any] | None = None
 ) -> sharding.XLAShardedTensor:
     """Move `tensor` to xla and split it. One that is already there is marked in place."""
-    mesh = _mesh_of("distribute_tensor", device_mesh)
-    if placements is not None and len(placements) != len(mesh.mesh_shape):
-        raise ValueError(
-            f"distribute_tensor: expected one placement for each axis of the mesh "
-            f"{mesh.mesh_shape}, but got {list(placements)}."
-        )
-    spec: list[tuple[int, ...]] = [()] * tensor.dim()
-    for axis, placement in enumerate(placements or ()):
-        if placement.is_shard() and -tensor.dim() <= placement.dim < tensor.dim():
-            spec[placement.dim] += (axis,)
-        elif not placement.is_replicate():
-            raise ValueError(
-                "distribute_tensor: expected Replicate(), or Shard() of a dimension of the shape "
-                f"{list(tensor.shape)}, but got {placement!r}."
-            )
+    mesh = mesh_of("distribute_tensor", device_mesh)
+    spec = sharding.spec_of_placements("distribute_tensor", tensor, placements, mesh.mesh_shape)
     if not is_xla(tensor):
         is_leaf = tensor.is_leaf and tensor.requires_grad
         tensor = tensor.detach().to("xla").requires_grad_() if is_leaf else tensor.to("xla")
@@ -84,7 +71,7 @@ def xla_distribute_module(
 ) -> nn.Module:
     """Move `module` to xla. What `partition_fn` does not split is replicated."""
     if device_mesh is not None:
-        _mesh_of("distribute_module", device_mesh)
+        mesh_of("distribute_module", device_mesh)
     module.to("xla")
     if partition_fn is not None:
         for name, submodule in list(module.named_modules()):

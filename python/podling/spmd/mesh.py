@@ -61,6 +61,15 @@ class Mesh:
     def get_axis_name_idx(self, name: str) -> int:
         return self._index("Mesh", name)
 
+    def get_op_sharding(self, partition_spec: PartitionSpec) -> _engine.Sharding:
+        return self.sharding("get_op_sharding", partition_spec)
+
+    def get_jax_mesh(self) -> Any:
+        """For `shard_map` within `call_jax`. It is abstract, since JAX has none of the devices."""
+        from jax.sharding import AbstractMesh
+
+        return AbstractMesh(self.mesh_shape, tuple(map(str, self.shape())))
+
     def __repr__(self) -> str:
         return self._text
 

@@ -88,6 +88,30 @@ def padded(part: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return shard
 
 
+def spec_of_placements(
+    op: str, t: torch.Tensor, placements: Sequence[Any] | None, mesh_shape: Sequence[int] = ()
+) -> list[tuple[int, ...]]:
+    if mesh_shape and placements is not None and len(placements) != len(mesh_shape):
+        raise ValueError(
+            f"{op}: expected one placement for each axis of the mesh {mesh_shape}, "
+            f"but got {list(placements)}."
+        )
+    spec: list[tuple[int, ...]] = [()] * t.dim()
+    for axis, placement in enumerate(placements or ()):
+        if placement.is_shard() and -t.dim() <= placement.dim < t.dim():
+            spec[placement.dim] += (axis,)
+        elif not placement.is_replicate():
+            raise ValueError(
+                f"{op}: expected Replicate(), or Shard() of a dimension of the shape "
+                f"{list(t.shape)}, but got {placement!r}."
+            )
+    return spec
+
+
+class _NotMarkedError(ValueError, AttributeError):
+    """PyTorch/XLA raises the first, and `hasattr` needs the second."""
+
+
 class XLAShardedTensor(torch.Tensor):
     """A tensor together with its shards. Ops on it give plain tensors."""
 
@@ -117,6 +141,28 @@ class XLAShardedTensor(torch.Tensor):
         if "devices" not in self.sharding_spec:
             return ShardingType.REPLICATED
         return ShardingType.PARTIAL if "replicate" in self.sharding_spec else ShardingType.TILED
+
+    @property
+    def placements(self) -> tuple[Any, ...]:
+        """DTensor's, one for each axis of the mark's mesh."""
+        from torch.distributed.tensor import Replicate, Shard
+
+        if (mark := _engine.sharding_of(self)) is None:
+            raise _NotMarkedError("placements: the tensor has no mark. Call mark_sharding first.")
+        dims = {axis: dim for dim, axes in enumerate(mark.axes) for axis in axes}
+        axes = range(len(mark.mesh_shape))
+        return tuple(Shard(dims[axis]) if axis in dims else Replicate() for axis in axes)
+
+    def redistribute(
+        self, device_mesh: Mesh, placements: Sequence[Any], *, async_op: bool = False
+    ) -> "XLAShardedTensor":
+        """A copy that is split by DTensor's placements."""
+        if any(it.is_partial() for it in placements):
+            raise NotImplementedError("redistribute: use Shard or Replicate, not Partial.")
+        if any(it.is_shard() and it.dim >= self.dim() for it in placements):
+            raise IndexError(f"redistribute: {placements} exceeds the shape {list(self.shape)}.")
+        spec = spec_of_placements("redistribute", self, placements, device_mesh.mesh_shape)
+        return mark_sharding(self.global_tensor.clone(), device_mesh, spec)
 
     @property
     def local_shards(self) -> list[XLAShard]:
@@ -198,10 +244,14 @@ def _mark(op: str, tensor: Any, mesh: Mesh, spec: PartitionSpec) -> torch.Tensor
         torch.ops.podling.mark_sharding.default(tensor, op, mesh._text, repr(spec))
         return tensor
     plain = unwrap(op, tensor)
-    _engine.mark_sharding(plain, sharding_for(op, plain, mesh, spec))
-    weights.shard_gradient_as_it_comes(plain)
-    weights.watch_replacements()
+    set_mark(plain, sharding_for(op, plain, mesh, spec))
     return plain
+
+
+def set_mark(t: torch.Tensor, sharding: _engine.Sharding) -> None:
+    _engine.mark_sharding(t, sharding)
+    weights.shard_gradient_as_it_comes(t)
+    weights.watch_replacements()
 
 
 def mark_sharding(t: torch.Tensor, mesh: Mesh, partition_spec: PartitionSpec) -> XLAShardedTensor:
@@ -263,6 +313,9 @@ class ShardingSpec:
 
     def can_apply(self, t: torch.Tensor) -> bool:
         return t.dim() == len(self.partition_spec)
+
+    def xla_spec(self, t: torch.Tensor) -> "ShardingSpec | None":
+        return self if self.can_apply(t) else None
 
     def apply(self, t: torch.Tensor) -> None:
         _mark("ShardingSpec", t, self.mesh, self.partition_spec)

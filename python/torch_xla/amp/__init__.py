@@ -3,7 +3,10 @@
 import torch
 
 from podling.runtime.amp import GradScaler as GradScaler
+from torch_xla._submodules import alias
 from torch_xla.amp import syncfree as syncfree
+
+alias(__name__, "autocast_mode")
 
 
 class autocast(torch.autocast):

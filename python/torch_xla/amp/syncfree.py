@@ -5,6 +5,10 @@ from typing import Any
 
 import torch
 
+from torch_xla._submodules import alias
+
+alias(__name__, "adam", "adamw", "sgd")
+
 
 class _SyncFree(torch.optim.Optimizer):
     """A fused optimizer, whose step the device skips if `found_inf` is 1."""

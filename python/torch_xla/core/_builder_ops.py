@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
+
+from torch_xla.core import _builder_primitives as primitives
+from torch_xla.core import xla_op_registry
 
 Ints = Sequence[int]
 Computation = Callable[..., Any]
@@ -33,10 +37,22 @@ class Shape:
     dtype: str = ""
     sizes: tuple[int, ...] = ()
     parts: tuple["Shape", ...] | None = None
+    dynamic_dimensions = None
 
     @classmethod
-    def create(cls, dtype: str, sizes: Ints) -> "Shape":
+    def create(cls, dtype: str, sizes: Ints, dynamic_dimensions: Any = None) -> "Shape":
+        if any(dynamic_dimensions or ()):
+            raise NotImplementedError("mkshape: sizes are fixed. Pad to the bound, and use a mask.")
         return cls(dtype, tuple(sizes))
+
+    @property
+    def shape(self) -> Any:
+        if self.parts is not None:
+            return [it.shape for it in self.parts]
+        return {"type": self.dtype, "sizes": self.sizes}
+
+    def is_dynamic(self) -> bool:
+        return False
 
     @property
     def rank(self) -> int:
@@ -58,9 +74,23 @@ class Shape:
 mkshape = Shape.create
 
 
+def tensor_shape(tensor: Any, device: str = "") -> Any:
+    if isinstance(tensor, list | tuple):
+        return list(map(tensor_shape, tensor))
+    return mkshape(Op.from_torch_type(tensor.dtype), tensor.shape)
+
+
+def _type(shape: Shape) -> Any:
+    if shape.parts is not None:
+        return tuple(map(_type, shape.parts))
+    return jax.ShapeDtypeStruct(shape.sizes, _DTYPES[shape.dtype])
+
+
 def _arrays(it: Any) -> Any:
     if isinstance(it, Op):
         return it.op
+    if callable(it):
+        return _computation(it)
     return tuple(map(_arrays, it)) if isinstance(it, list | tuple) else it
 
 
@@ -80,11 +110,74 @@ def _computation(function: Computation) -> Computation:
 
 
 class _Whole(functools.partial[Any]):
-    pass
+    shapes: Sequence[Shape]
 
 
 def create_computation(name: str, fn: Computation, shapes: Any, **kwargs: Any) -> Computation:
-    return _Whole(fn, **kwargs)
+    computation = _Whole(fn, **kwargs)
+    computation.shapes = shapes
+    return computation
+
+
+def get_computation_hlo(computation: _Whole) -> str:
+    with jax.enable_x64(True):
+        function = jax.jit(on_arrays(computation), keep_unused=True)
+        return str(function.lower(*map(_type, computation.shapes)).as_text("hlo"))
+
+
+def xla_computation_as_func(computation: Computation, name: str | None = None) -> Computation:
+    """A function from a list of tensors to a list."""
+    op = xla_op_registry.register(name or "computation", computation)
+    return lambda input_tensors: jax.tree.leaves(op(*input_tensors))
+
+
+class _Builder:
+    """Notes the ops on its parameters, to run when the computation is called."""
+
+    def __init__(self, name: str) -> None:
+        self.shapes: dict[int, Shape] = {}
+        self.steps: list[tuple[_Noted, Computation, list[_Noted]]] = []
+
+
+@dataclass(eq=False)
+class _Noted:
+    builder: _Builder
+    type: Any
+    parameter: int | None = None
+
+
+create_builder = _Builder
+
+
+def mkparam(builder: _Builder, param_no: int, shape: Shape) -> "Op":
+    builder.shapes[param_no] = shape
+    return Op(_Noted(builder, _type(shape), param_no))
+
+
+def _noting(method: Computation) -> Computation:
+    """The method, also for ops that descend from `mkparam` and so have no arrays yet."""
+
+    def is_noted(it: Any) -> bool:
+        return isinstance(it, Op) and isinstance(it.op, _Noted)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        operands = [it.op for it in leaves if is_noted(it)]
+
+        def step(*arrays: Any) -> Any:
+            given = map(Op, arrays)
+            args, kwargs = tree.unflatten([next(given) if is_noted(it) else it for it in leaves])
+            return method(*args, **kwargs).op
+
+        with jax.enable_x64(True):
+            if not operands:
+                return method(*args, **kwargs)
+            builder = operands[0].builder
+            result = _Noted(builder, jax.eval_shape(step, *(it.type for it in operands)))
+        builder.steps.append((result, step, operands))
+        return Op(result)
+
+    return run
 
 
 def _method(function: Any) -> Callable[..., "Op"]:
@@ -103,12 +196,54 @@ class Op:
         self.op = op
 
     def shape(self) -> Shape:
+        if isinstance(self.op, _Noted):
+            return Op(self.op.type).shape()
         if isinstance(self.op, tuple):
             return Shape(parts=tuple(Op(it).shape() for it in self.op))
         return Shape(_TYPES[self.op.dtype.name], self.op.shape)
 
-    def builder(self) -> None:
-        """There is only one, which needs no name."""
+    def builder(self) -> _Builder | None:
+        return self.op.builder if isinstance(self.op, _Noted) else None
+
+    def build(self, name: str) -> Computation:
+        """The computation from its builder's parameters to this op."""
+        builder = self.builder()
+        if builder is None or sorted(builder.shapes) != list(range(len(builder.shapes))):
+            raise RuntimeError(f"{name}: expected an op that comes from mkparam, numbered from 0.")
+        steps = list(builder.steps)
+
+        def run(*parameters: Op) -> Op:
+            arrays: dict[_Noted, Any] = {}
+
+            def array(it: _Noted) -> Any:
+                return arrays[it] if it.parameter is None else parameters[it.parameter].op
+
+            for result, step, operands in steps:
+                arrays[result] = step(*map(array, operands))
+            return Op(array(self.op))
+
+        return create_computation(name, run, [it for _, it in sorted(builder.shapes.items())])
+
+    @staticmethod
+    def wrap_function(fn: Computation) -> Computation:
+        """`fn` gets the parts of a lone tuple, and may return a list."""
+
+        def run(*ops: Op, **kwargs: Any) -> Op:
+            if len(ops) == 1 and (count := ops[0].shape().tuple_size()):
+                ops = tuple(map(ops[0].get_tuple_element, range(count)))
+            result = fn(*ops, **kwargs)
+            return result if isinstance(result, Op) else Op.tuple(result)
+
+        return run
+
+    @staticmethod
+    def make_computation(
+        name: str, computation: Computation, args_or_shapes: Sequence[Any], **kwargs: Any
+    ) -> Computation:
+        if isinstance(computation, _Whole):
+            return computation
+        shapes = [it.shape() if isinstance(it, Op) else it for it in args_or_shapes]
+        return create_computation(name, Op.wrap_function(computation), shapes, **kwargs)
 
     __add__, __sub__, __mul__, __truediv__, __mod__, __pow__ = map(
         _method, (lax.add, lax.sub, lax.mul, lax.div, lax.rem, operator.pow)
@@ -158,19 +293,18 @@ class Op:
     pad = _method(lambda x, value, config: lax.pad(x, value, config))
     get_dimension_size = _method(lambda x, dimension: jnp.int32(x.shape[dimension]))
     get_tuple_element = _method(lambda x, index: x[index])
+    dynamic_reshape = _method(lambda x, sizes: x.reshape(sizes))
 
-    def conv(
-        self,
-        kernel: "Op",
-        window_strides: Ints,
-        feature_group_count: int = 1,
-        batch_group_count: int = 1,
-        padding: str = "valid",
-    ) -> "Op":
-        convolve = functools.partial(lax.conv_general_dilated, self.op, kernel.op, window_strides)
-        return Op(
-            convolve(padding.upper(), None, None, None, feature_group_count, batch_group_count)
-        )
+    gather, scatter = map(_method, (primitives.gather, primitives.scatter))
+    conv, max_pool = map(_method, (primitives.conv, primitives.max_pool))
+    conv_general = _method(primitives.conv_general)
+    conv_general_dilated = _method(primitives.conv_general_dilated)
+    conv_with_general_dimensions = _method(primitives.conv_with_general_dimensions)
+    conv_with_general_padding = _method(primitives.conv_with_general_padding)
+    select_and_scatter = _method(primitives.select_and_scatter)
+    select_and_scatter_with_general_padding = select_and_scatter
+    triangualr_solve = _method(primitives.triangular_solve)  # sic
+    sort, map = (staticmethod(_method(it)) for it in (primitives.sort, primitives.map_elements))
 
     def reduce(self, init_value: "Op", computation: Computation, dimensions: Ints) -> "Op":
         return Op(lax.reduce(self.op, init_value.op, _computation(computation), dimensions))
@@ -216,35 +350,35 @@ class Op:
         return Op.tuple(ops).while_loop(condition_fn, body_fn)
 
     @staticmethod
-    def tuple(ops: Sequence["Op"], builder: None = None) -> "Op":
+    def tuple(ops: Sequence["Op"], builder: Any = None) -> "Op":
         return Op(_arrays(ops))
 
     @staticmethod
-    def concat_in_dim(ops: Sequence["Op"], dimension: int, builder: None = None) -> "Op":
+    def concat_in_dim(ops: Sequence["Op"], dimension: int, builder: Any = None) -> "Op":
         return Op(lax.concatenate(_arrays(ops), dimension))
 
     @staticmethod
-    def call(computation: Computation, ops: Sequence["Op"], builder: None = None) -> "Op":
+    def call(computation: Computation, ops: Sequence["Op"], builder: Any = None) -> "Op":
         return Op(_computation(computation)(*_arrays(ops)))
 
     @staticmethod
-    def constant(builder: None, value: torch.Tensor) -> "Op":
+    def constant(builder: Any, value: torch.Tensor) -> "Op":
         return Op.scalar(builder, value.tolist(), Op.from_torch_type(value.dtype))
 
     @staticmethod
-    def scalar(builder: None, value: Any, dtype: str | None = None) -> "Op":
+    def scalar(builder: Any, value: Any, dtype: str | None = None) -> "Op":
         return Op(jnp.array(value, _DTYPES[dtype or Type.F32]))
 
     @staticmethod
-    def zero(builder: None, dtype: str | None = None) -> "Op":
+    def zero(builder: Any, dtype: str | None = None) -> "Op":
         return Op.scalar(builder, 0, dtype)
 
     @staticmethod
-    def one(builder: None, dtype: str | None = None) -> "Op":
+    def one(builder: Any, dtype: str | None = None) -> "Op":
         return Op.scalar(builder, 1, dtype)
 
     @staticmethod
-    def iota(builder: None, shape: Shape, iota_dimension: int) -> "Op":
+    def iota(builder: Any, shape: Shape, iota_dimension: int) -> "Op":
         return Op(lax.broadcasted_iota(_DTYPES[shape.dtype], shape.sizes, iota_dimension))
 
     @staticmethod
@@ -254,3 +388,10 @@ class Op:
     @staticmethod
     def from_torch_type(dtype: torch.dtype) -> str:
         return _TYPES[str(dtype).removeprefix("torch.")]
+
+
+_MAKE_NO_OP = {"__init__", "build", "builder", "make_computation", "shape", "wrap_function"}
+for _name, _member in list(vars(Op).items()):
+    if callable(_member) and _name not in _MAKE_NO_OP:
+        _noted = _noting(_member)
+        setattr(Op, _name, staticmethod(_noted) if isinstance(_member, staticmethod) else _noted)

@@ -17,6 +17,24 @@ def all_reduce(
     return collectives.all_reduce(reduce_type, value, scale, groups)
 
 
+class AllGather:
+    apply = staticmethod(all_gather)
+
+
+class AllReduce:
+    @staticmethod
+    def apply(
+        input: torch.Tensor, reduce_type: str, scale: float, groups: collectives.Groups
+    ) -> torch.Tensor:
+        return all_reduce(reduce_type, input, scale, groups)
+
+
+class AllReduceSumLayer:
+    @staticmethod
+    def apply(x: torch.Tensor) -> torch.Tensor:
+        return all_reduce("sum", x)
+
+
 def distributed_mm(w: torch.Tensor, x: torch.Tensor, split: int = 1) -> torch.Tensor:
     """The replicas' `w` side by side, times this one's `x`, in `split` parts of its columns."""
     if len(x) != w.size(1) * ranks.world_size() or x.size(1) % split:

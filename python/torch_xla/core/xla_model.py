@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import IO, Any
+from typing import IO, Any, TypedDict
 
 import torch
 
@@ -11,8 +11,13 @@ from podling import _engine
 from podling.checkpoint import torch_save
 from podling.compile import rematerialization
 from podling.distributed import batches, collectives, exchange, shards, transfers
+from podling.job import topology
 from podling.runtime import devices, memory, plugins, ranks, rng, steps, tpu_info
 from podling.runtime.devices import index_of, real_devices
+from torch_xla import _ops
+from torch_xla.utils.utils import for_each_instance, for_each_instance_rewrite
+
+XLA_LIB = _ops.library
 
 REDUCE_SUM, REDUCE_MUL, REDUCE_AND = "sum", "mul", "and"
 REDUCE_OR, REDUCE_MIN, REDUCE_MAX = "or", "min", "max"
@@ -47,6 +52,54 @@ send = transfers.send
 recv = transfers.recv
 _fetch_gradients = collectives.gradients_of
 _maybe_convert_to_cpu = batches.to_cpu
+
+
+class MemoryInfo(TypedDict):
+    bytes_used: int
+    bytes_limit: int
+
+
+class ToXlaTensorArena:
+    """Converts the selected tensors of a nested structure, in one call of `convert_fn`."""
+
+    def __init__(self, convert_fn: Callable[..., Any], select_fn: Callable[[Any], bool]) -> None:
+        self._convert, self._select = convert_fn, select_fn
+
+    def transform(self, inputs: Any) -> Any:
+        found: list[Any] = []
+        for_each_instance(inputs, self._select, found.append)
+        converted = dict(zip(map(id, found), found and self._convert(found), strict=True))
+        return for_each_instance_rewrite(inputs, self._select, lambda it: converted[id(it)])
+
+
+def check_view_sharing(obj: Any) -> None:
+    """Raises if two tensors of a nested structure share memory."""
+    owners: dict[int, torch.Tensor] = {}
+
+    def check(t: torch.Tensor) -> None:
+        if (other := owners.setdefault(t.untyped_storage()._cdata, t)) is not t:
+            raise RuntimeError(
+                f"check_view_sharing: tensors of the shapes {list(other.shape)} and "
+                f"{list(t.shape)} share memory. Clone one of them."
+            )
+
+    for_each_instance(obj, lambda it: type(it) is torch.Tensor, check)
+
+
+def xla_rendezvous(
+    payload: bytes = b"", ordinals: Sequence[int] | None = None, tag: str | None = None
+) -> list[bytes]:
+    return exchange.rendezvous(tag or "xla_rendezvous", payload, ordinals or ())
+
+
+def xla_replication_devices(local_devices: Sequence[torch.device | str] | None = None) -> list[str]:
+    """The names of all the job's devices, in the order of their ordinals."""
+    if local_devices and len(local_devices) != devices.device_count():
+        raise RuntimeError(
+            f"xla_replication_devices: expected all {devices.device_count()} device(s) of this "
+            f"process, but got {list(local_devices)}."
+        )
+    return [devices.name_of(number) for number in range(topology.count())]
 
 
 def get_stablehlo(tensors: Sequence[torch.Tensor] | None = None) -> str:

@@ -1,6 +1,8 @@
-"""Activations that wait in the host's memory between the forward and the backward pass."""
+"""Custom calls, and activations that wait in the host's memory for the backward pass."""
 
 import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -28,3 +30,27 @@ def place_to_host(t: torch.Tensor) -> torch.Tensor:
 
 def place_to_device(t: torch.Tensor) -> torch.Tensor:
     return torch.ops.xla.place_to_device(t)
+
+
+def stablehlo_custom_call(
+    args: Sequence[torch.Tensor],
+    call_target: str,
+    output_shapes: Sequence[Sequence[int]],
+    output_dtypes: Sequence[torch.dtype],
+    has_side_effect: bool = False,
+    backend_config: str = "",
+    api_version: int = 0,
+    frontend_attributes: Mapping[str, str] | None = None,
+) -> Any:
+    """Calls a target that the device's compiler or runtime has."""
+    require_xla("stablehlo_custom_call", *args)
+    if has_side_effect or frontend_attributes or api_version not in (0, 2):
+        raise NotImplementedError(
+            "stablehlo_custom_call: a call has api_version 2, no side effect and no "
+            "frontend_attributes. To move a tensor, use place_to_host and place_to_device."
+        )
+    declared = zip(output_shapes, output_dtypes, strict=True)
+    like = [args[0].new_empty(shape, dtype=dtype) for shape, dtype in declared]
+    operands = [it.detach() for it in args]
+    found = torch.ops.podling.custom_call(operands, call_target, backend_config, like)
+    return found[0] if len(found) == 1 else found

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
@@ -41,6 +41,8 @@ class SampleGenerator:
         self._given += 1
         return self._data
 
+    next = __next__
+
 
 class FnDataGenerator:
     """Yields `count` batches from `gen_tensor`, each with its target `func(batch)`."""
@@ -53,15 +55,24 @@ class FnDataGenerator:
         dims: Sequence[int] | None = None,
         count: int = 1,
     ) -> None:
-        self._func, self._count = func, count
+        self._func, self._count, self._given = func, count, 0
         self._make = functools.partial(gen_tensor, batch_size, *(dims or [1]))
 
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        for _ in range(self._count):
-            yield (batch := self._make()), self._func(batch)
+    def __iter__(self) -> "FnDataGenerator":
+        fresh = copy.copy(self)
+        fresh._given = 0
+        return fresh
+
+    def __next__(self) -> tuple[Any, Any]:
+        if self._given >= self._count:
+            raise StopIteration
+        self._given += 1
+        return (batch := self._make()), self._func(batch)
+
+    next = __next__
 
 
 class LazyProperty:

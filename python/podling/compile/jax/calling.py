@@ -62,6 +62,7 @@ def call_jax(
     args: Sequence[Any],
     kwargs: Mapping[str, Any] | None = None,
     name: str | None = None,
+    override_hash: Any = None,
 ) -> Any:
     """Run a pure JAX function inside the step. Tensors in its arguments, however nested, reach it
     as arrays. All other values are static. Autograd follows the call."""

@@ -14,6 +14,8 @@ from jax._src.pallas import pallas_call
 from podling import _engine
 from podling.compile.jax import linking
 from podling.compile.jax.targets import Target
+from podling.job import topology
+from podling.runtime import ranks
 
 # Calls of LAPACK and of CUDA's libraries, whose handlers only jaxlib's own runtime has.
 _JAXLIB_CALLS = ("lapack_", "blas_", "cu")
@@ -69,10 +71,10 @@ def _module(function: Any, operands: Sequence[Any], platform: str, target: Targe
             "A JAX function inside a step can have no effects, but this one has "
             f"{[*exported.ordered_effects, *exported.unordered_effects]}. Remove its callbacks."
         )
-    if exported.nr_devices != 1:
+    if exported.nr_devices not in (1, topology.count() if ranks.is_spmd() else 1):
         raise NotImplementedError(
-            "A JAX function inside a step cannot use a mesh of JAX's. Split its operands with "
-            "torch_xla.distributed.spmd.enable_manual_sharding instead."
+            "A JAX function inside a step can use a mesh only under SPMD, and with all devices. "
+            "Make it with Mesh.get_jax_mesh()."
         )
     with mlir.make_ir_context():
         return exported.mlir_module(serialized=False)

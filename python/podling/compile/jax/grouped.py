@@ -18,22 +18,49 @@ def _ends(op: str, lhs: Tensor, rhs: Tensor, sizes: Tensor, rank: int) -> Tensor
     return sizes.cumsum(0, dtype=torch.int32)
 
 
+def _window(ends: Tensor, offset: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The first row of group `offset`, and from there the ends of `count` groups."""
+    groups = torch.arange(count + 1, device=ends.device) + offset.reshape(())
+    bounds = torch.nn.functional.pad(ends, (1, 0))[groups.clamp(max=len(ends))]
+    return bounds[0], bounds[1:] - bounds[0]
+
+
+def _roll(rows: Tensor, shift: Tensor) -> Tensor:
+    return rows[(torch.arange(len(rows), device=rows.device) - shift) % len(rows)]
+
+
 def gmm(
     lhs: Tensor,
     rhs: Tensor,
     group_sizes: Tensor,
     tiling: Tiling = (512, 512, 512),
-    *,
+    group_offset: Tensor | None = None,
     transpose_rhs: bool = False,
 ) -> Tensor:
-    """Multiplies each group of rows of `lhs` [m, k] by its own matrix of `rhs` [groups, k, n]."""
+    """Multiplies each group of rows of `lhs` [m, k] by its own matrix of `rhs` [groups, k, n].
+    With `group_offset`, `rhs` has only the matrices from that group on."""
     ends = _ends("gmm", lhs, rhs, group_sizes, 3)
-    return torch._grouped_mm(lhs, (rhs.mT if transpose_rhs else rhs).to(lhs.dtype), ends)
+    rhs = (rhs.mT if transpose_rhs else rhs).to(lhs.dtype)
+    if group_offset is None:
+        return torch._grouped_mm(lhs, rhs, ends)
+    start, ends = _window(ends, group_offset, len(rhs))
+    return _roll(torch._grouped_mm(_roll(lhs, -start), rhs, ends), start)
 
 
-def tgmm(lhs: Tensor, rhs: Tensor, group_sizes: Tensor, tiling: Tiling = (512, 512, 512)) -> Tensor:
+def tgmm(
+    lhs: Tensor,
+    rhs: Tensor,
+    group_sizes: Tensor,
+    tiling: Tiling = (512, 512, 512),
+    group_offset: Tensor | None = None,
+    num_actual_groups: int | None = None,
+) -> Tensor:
     """[groups, k, n]: each group of columns of `lhs` [k, m] times its rows of `rhs` [m, n]."""
-    return torch._grouped_mm(lhs, rhs.to(lhs.dtype), _ends("tgmm", lhs, rhs, group_sizes, 2))
+    ends = _ends("tgmm", lhs, rhs, group_sizes, 2)
+    if group_offset is not None:
+        start, ends = _window(ends, group_offset, num_actual_groups or len(ends))
+        lhs, rhs = _roll(lhs.T, -start).T, _roll(rhs, -start)
+    return torch._grouped_mm(lhs, rhs.to(lhs.dtype), ends[:num_actual_groups])
 
 
 def gmm_backward(

@@ -10,18 +10,18 @@ from jaxlib.mlir import ir
 _OF_A_PROGRAM = ("arg_attrs", "res_attrs")
 
 
-def _operations(parent: Any) -> Iterator[Any]:
+def operations(parent: Any) -> Iterator[Any]:
     for region in parent.regions:
         for block in region:
             for op in block:
                 yield op.operation
-                yield from _operations(op.operation)
+                yield from operations(op.operation)
 
 
 def custom_calls(module: ir.Module) -> set[str]:
     return {
         op.attributes["call_target_name"].value
-        for op in _operations(module.operation)
+        for op in operations(module.operation)
         if op.name == "stablehlo.custom_call"
     }
 
@@ -56,6 +56,7 @@ def private_functions(module: ir.Module) -> tuple[str, str]:
             for attribute in _OF_A_PROGRAM:
                 if attribute in function.attributes:
                     del function.attributes[attribute]
+        functions += [op.operation for op in module.body if op.operation.name == "sdy.mesh"]
         _rename(module, functions, "podling.unnamed")
         name = f"jax_{hashlib.sha256(_text(functions).encode()).hexdigest()[:16]}"
         _rename(module, functions, name)

@@ -29,6 +29,21 @@ def _ragged_kernel(*operands: Any, **options: Any) -> Any:
     return ragged_paged_attention(*operands, **options)
 
 
+def _gather(
+    k_pages: Tensor, v_pages: Tensor, lengths: Tensor, page_indices: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each sequence's keys and values, and the mask of those in use."""
+    pages = page_indices.clamp(0, k_pages.shape[1] - 1)
+    positions = torch.arange(pages.shape[1] * k_pages.shape[2], device=pages.device)
+    used = (positions < lengths[:, None])[:, None, :, None]
+    # The rest of a page may hold anything, NaN included.
+    k, v = (
+        it[:, pages].flatten(2, 3).transpose(0, 1).to(dtype).where(used, 0)
+        for it in (k_pages, v_pages)
+    )
+    return k, v, used.mT
+
+
 def paged_attention(
     q: Tensor,
     k_pages: Tensor,
@@ -53,15 +68,33 @@ def paged_attention(
         }
         operands = q, k_pages, v_pages, lengths.int(), page_indices.int()
         return calling.call(op, _paged_kernel, operands, options)
-    pages = page_indices.clamp(0, k_pages.shape[1] - 1)
-    positions = torch.arange(pages.shape[1] * k_pages.shape[2], device=q.device)
-    used = (positions < lengths[:, None])[:, None, :, None]
-    # The rest of a page may hold anything, NaN included.
-    k, v = (
-        it[:, pages].flatten(2, 3).transpose(0, 1).to(q.dtype).where(used, 0)
-        for it in (k_pages, v_pages)
-    )
-    return attend(q[:, :, None], k, v, used.mT, 1.0, attn_logits_soft_cap)[:, :, 0]
+    k, v, used = _gather(k_pages, v_pages, lengths, page_indices, q.dtype)
+    return attend(q[:, :, None], k, v, used, 1.0, attn_logits_soft_cap)[:, :, 0]
+
+
+def multi_queries_paged_attention(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    lengths: Tensor,
+    page_indices: Tensor,
+    effective_q_lens: Tensor,
+    num_kv_pages_per_compute_block: int,
+    num_queries_per_compute_block: int,
+    use_kernel: bool = True,
+    attn_logits_soft_cap: float | None = None,
+) -> Tensor:
+    """Causal attention of unscaled queries [batch, length, heads, features], whose first
+    `effective_q_lens` are each sequence's last tokens. JAX has no kernel for it."""
+    op = "multi_queries_paged_attention"
+    require_xla(op, q, k_pages, v_pages, lengths, page_indices, effective_q_lens)
+    if q.dim() != 4:
+        raise AssertionError(f"{op}: expected queries of 4 dimensions, but got {list(q.shape)}.")
+    k, v, used = _gather(k_pages, v_pages, lengths, page_indices, q.dtype)
+    queries, keys = (torch.arange(it, device=q.device) for it in (q.shape[1], k.shape[2]))
+    visible = keys - queries[:, None] <= (lengths - effective_q_lens).view(-1, 1, 1, 1)
+    output = attend(q.transpose(1, 2), k, v, used & visible, 1.0, attn_logits_soft_cap)
+    return output.transpose(1, 2)
 
 
 def ragged_paged_attention(

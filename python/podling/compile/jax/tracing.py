@@ -20,7 +20,7 @@ _MOST_SIGNATURES = 1024
 _NARROWED = {torch.int64: torch.int32, torch.uint64: torch.uint32}
 
 
-def _jax_dtype(dtype: torch.dtype) -> Any:
+def jax_dtype(dtype: torch.dtype) -> Any:
     return jnp.dtype(getattr(jnp, str(dtype).removeprefix("torch.")))
 
 
@@ -53,7 +53,7 @@ class Signature:
         return [leaf for leaf in self.leaves if isinstance(leaf, Operand)]
 
     def types(self) -> list[Any]:
-        return [jax.ShapeDtypeStruct(it.shape, _jax_dtype(it.dtype)) for it in self.operands]
+        return [jax.ShapeDtypeStruct(it.shape, jax_dtype(it.dtype)) for it in self.operands]
 
     def apply(self, *arrays: Any) -> Any:
         given = iter(arrays)
@@ -84,7 +84,7 @@ def signature_of(
             tensors.append(tensor)
             leaves[i] = Operand(tuple(leaf.shape), tensor.dtype, records and leaf.requires_grad)
         elif isinstance(leaf, torch.dtype):
-            leaves[i] = _jax_dtype(leaf)
+            leaves[i] = jax_dtype(leaf)
     keys, settings = tuple(map(_key, leaves)), config.trace_context()
     return Signature(function, tree, keys, x64, targets.current(), settings, leaves), tensors
 

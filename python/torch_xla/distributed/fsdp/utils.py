@@ -17,3 +17,9 @@ def apply_xla_patch_to_nn_linear(
         if patched_function is not None and isinstance(layer, nn.Linear):
             layer.forward = MethodType(patched_function, layer)  # type: ignore[method-assign]
     return module
+
+
+class XLAPatchedLinear:
+    """A plain linear layer keeps the shardings of all its input's dimensions."""
+
+    apply = staticmethod(nn.functional.linear)

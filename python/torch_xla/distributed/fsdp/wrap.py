@@ -1,6 +1,6 @@
 """Policies for `auto_wrap_policy`, to be bound with functools.partial."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import nn
@@ -10,6 +10,7 @@ from podling.spmd.fsdp import size_based_auto_wrap_policy, transformer_auto_wrap
 __all__ = [
     "always_wrap_policy",
     "lambda_auto_wrap_policy",
+    "recursive_wrap",
     "size_based_auto_wrap_policy",
     "transformer_auto_wrap_policy",
 ]
@@ -23,3 +24,22 @@ def lambda_auto_wrap_policy(
     module: nn.Module, recurse: bool, unwrapped_params: int, lambda_fn: Callable[[nn.Module], bool]
 ) -> bool:
     return recurse or lambda_fn(module)
+
+
+def recursive_wrap(
+    module: nn.Module,
+    auto_wrap_policy: Callable[..., bool],
+    wrapper_cls: Callable[..., nn.Module],
+    ignored_modules: Collection[nn.Module],
+    ignored_params: Collection[nn.Parameter],
+    only_wrap_children: bool = False,
+    **kwargs: Any,
+) -> tuple[nn.Module, int]:
+    """The module or its wrapper, and how many elements of parameters are now within wrappers."""
+    from torch.distributed.fsdp.wrap import _recursive_wrap
+
+    def policy(module: nn.Module, recurse: bool, nonwrapped_numel: int) -> bool:
+        return auto_wrap_policy(module=module, recurse=recurse, unwrapped_params=nonwrapped_numel)
+
+    ignored = set(ignored_modules), set(ignored_params)
+    return _recursive_wrap(module, policy, wrapper_cls, *ignored, only_wrap_children, **kwargs)

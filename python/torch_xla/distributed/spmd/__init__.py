@@ -12,7 +12,7 @@ from podling.spmd.sharding import (
     mark_sharding,
     mark_sharding_with_gradients,
 )
-from torch_xla._submodules import on_demand
+from torch_xla._submodules import alias, on_demand
 from torch_xla.distributed.spmd.api import auto_policy
 from torch_xla.distributed.spmd.xla_sharding import (
     MarkShardingFunction,
@@ -24,6 +24,7 @@ from torch_xla.distributed.spmd.xla_sharding import (
 )
 
 __getattr__ = on_demand(__name__)
+alias(__name__, "xla_sharded_tensor")
 
 __all__ = [
     "HybridMesh",

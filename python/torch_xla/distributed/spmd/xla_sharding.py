@@ -11,6 +11,7 @@ from podling.compile.rematerialization import optimization_barrier_
 from podling.runtime.devices import is_xla
 from podling.spmd.mesh import PartitionSpec as PartitionSpec
 from podling.spmd.sharding import XLAShardedTensor, mark_sharding, mark_sharding_with_gradients
+from torch_xla.distributed.fsdp.utils import XLAPatchedLinear as XLAPatchedLinear
 from torch_xla.distributed.fsdp.utils import (
     apply_xla_patch_to_nn_linear as apply_xla_patch_to_nn_linear,
 )
@@ -19,7 +20,10 @@ from torch_xla.distributed.fsdp.utils import (
 annotate_custom_sharding = mark_sharding
 
 
-def wrap_as_sharded_tensor(t: torch.Tensor) -> XLAShardedTensor:
+def wrap_as_sharded_tensor(
+    t: torch.Tensor, mesh_shape: Any = None, partition_spec: Any = None
+) -> XLAShardedTensor:
+    """The tensor's mark already has the other two."""
     return t if isinstance(t, XLAShardedTensor) else XLAShardedTensor(t)
 
 
@@ -39,10 +43,8 @@ class MarkShardingFunction:
     apply = staticmethod(mark_sharding_with_gradients)
 
 
-class XLAPatchedLinear:
-    """A plain linear layer keeps the shardings of all its input's dimensions."""
-
-    apply = staticmethod(nn.functional.linear)
+class EinsumLinear(nn.Linear):
+    pass
 
 
 def apply_backward_optimization_barrier(m: nn.Module) -> None:

@@ -1,0 +1,3 @@
+from podling.diagnostics import save_metrics
+
+__all__ = ["save_metrics"]
