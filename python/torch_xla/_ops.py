@@ -5,6 +5,7 @@ import ast
 import torch
 from torch import Tensor
 
+from podling.runtime.devices import is_xla
 from podling.spmd import sharding
 from podling.spmd.mesh import Mesh
 
@@ -12,7 +13,7 @@ library = torch.library.Library("xla", "FRAGMENT")
 
 
 def _mark(t: Tensor, ids: list[int], shape: list[int], names: str, spec: str) -> Tensor:
-    if t.is_xla:
+    if is_xla(t):
         mesh = Mesh(ids, shape, ast.literal_eval(names))
         sharding.mark_sharding(t, mesh, ast.literal_eval(spec))
     return t

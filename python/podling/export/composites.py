@@ -23,7 +23,7 @@ def _mark(op: Any) -> dict[str, Any] | None:
 
 def _attribute(value: Any) -> Any:
     if isinstance(value, list):
-        array = np.array(value)
+        array: Any = np.array(value)
         return ir.DenseElementsAttr.get(array.astype(np.float32) if array.dtype == float else array)
     if isinstance(value, float):
         return ir.FloatAttr.get_f32(value)
@@ -65,7 +65,8 @@ def _outline(module: Any, marks: list[Any], number: int) -> None:
 
     types = [it.type for it in inputs], [it.result.type for it in outputs]
     symbol = f"{name}.impl_{number}"
-    function = func.FuncOp(symbol, types, visibility="private", ip=ir.InsertionPoint(module.body))
+    define: Any = func.FuncOp  # its stub lacks this constructor
+    function = define(symbol, types, visibility="private", ip=ir.InsertionPoint(module.body))
     values = dict(zip(inputs, function.add_entry_block().arguments, strict=True))
     with ir.InsertionPoint(function.entry_block):
         for op in body:
@@ -78,7 +79,11 @@ def _outline(module: Any, marks: list[Any], number: int) -> None:
 
     given = next((it["attr"] for it in settings.values() if it.get("attr")), "{}")
     composite = stablehlo.CompositeOp(
-        *(types[1], inputs, name, symbol),
+        types[1],
+        inputs,
+        name,
+        symbol,
+        num_composite_regions=0,
         composite_attributes={key: _attribute(it) for key, it in json.loads(given).items()},
         ip=ir.InsertionPoint(min(outputs, key=block.index)),
     )

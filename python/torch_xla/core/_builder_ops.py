@@ -166,7 +166,8 @@ def _noting(method: Computation) -> Computation:
 
         def step(*arrays: Any) -> Any:
             given = map(Op, arrays)
-            args, kwargs = tree.unflatten([next(given) if is_noted(it) else it for it in leaves])
+            filled = [next(given) if is_noted(it) else it for it in leaves]
+            args, kwargs = jax.tree.unflatten(tree, filled)
             return method(*args, **kwargs).op
 
         with jax.enable_x64(True):
