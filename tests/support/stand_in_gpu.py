@@ -20,7 +20,7 @@ MEMORY_BYTES = 16 << 20  # so logits are large from 256 KiB on
 
 
 def custom_calls(module, prefix="__cudnn"):
-    found = (op for op in linking._operations(module.operation) if "custom_call" in op.name)
+    found = (op for op in linking.operations(module.operation) if "custom_call" in op.name)
     return [op for op in found if op.attributes["call_target_name"].value.startswith(prefix)]
 
 
