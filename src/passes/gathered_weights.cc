@@ -2,11 +2,34 @@
 
 #include <algorithm>
 
+#include "passes/nesting.h"
+
 namespace podling::passes {
 namespace {
 
 // The rest is for the runtime, the code, and what the estimate misses.
 constexpr double kUsableShare = 0.75;
+constexpr int64_t kMemoryToPrefetched = 32;
+
+struct Gather {
+  const Instruction* product;
+  int64_t bytes;
+};
+
+// Each waits for the latest product since which over `ahead` bytes are gathered, but never for the
+// one just before, with which it should overlap.
+std::map<const Instruction*, const Instruction*> pace(const std::vector<Gather>& gathers,
+                                                      int64_t ahead) {
+  std::map<const Instruction*, const Instruction*> awaited;
+  size_t first = 0;
+  int64_t bytes = 0;
+  for (size_t i = 0; i < gathers.size(); ++i) {
+    bytes += gathers[i].bytes;
+    while (bytes > ahead && first + 1 < i) bytes -= gathers[first++].bytes;
+    if (first > 0) awaited[gathers[i].product] = gathers[first - 1].product;
+  }
+  return awaited;
+}
 
 // As if the instructions ran one by one, with no fusion but that of broadcasts.
 int64_t peak_bytes(const Fragment& main, const Propagation& propagation) {
@@ -33,8 +56,10 @@ int64_t peak_bytes(const Fragment& main, const Propagation& propagation) {
 
 }  // namespace
 
-std::map<int32_t, Axes> weights_to_keep(const Fragment& main, const Propagation& propagation,
-                                        const Target& target) {
+GatheredWeights plan_gathers(const Fragment& main, const Propagation& propagation,
+                             const Target& target, bool may_keep) {
+  std::vector<Gather> gathers;
+  int64_t all_bytes = 0;
   std::map<int32_t, Axes> seen;
   std::map<int32_t, Axes> kept;
   int64_t bytes = 0;
@@ -55,14 +80,24 @@ std::map<int32_t, Axes> weights_to_keep(const Fragment& main, const Propagation&
     }
     Axes axes = propagation.axes(weight);
     for (Ints& own : axes) std::erase_if(own, [&](int64_t axis) { return uses(rows, axis); });
-    if (axes == propagation.axes(weight) || seen.try_emplace(weight.id, axes).second) continue;
-    if (seen[weight.id] == axes && kept.try_emplace(weight.id, axes).second) {
-      bytes += weight.type.bytes() / product(Sharding{*propagation.mesh(), axes}.tile_counts());
+    if (axes == propagation.axes(weight)) continue;
+    const int64_t size =
+        weight.type.bytes() / product(Sharding{*propagation.mesh(), axes}.tile_counts());
+    gathers.push_back({&it, size});
+    if (seen.try_emplace(weight.id, axes).second) {
+      all_bytes += size;
+    } else if (seen[weight.id] == axes && kept.try_emplace(weight.id, axes).second) {
+      bytes += size;
     }
   }
-  const auto room = static_cast<int64_t>(kUsableShare * static_cast<double>(target.memory_bytes));
-  if (!kept.empty() && peak_bytes(main, propagation) + bytes > room) kept.clear();
-  return kept;
+  if (gathers.empty()) return {};
+  const auto room = static_cast<int64_t>(kUsableShare * static_cast<double>(target.memory_bytes)) -
+                    peak_bytes(main, propagation);
+  if (!may_keep || bytes > room) kept.clear();
+  const bool waits =
+      target.platform == Platform::kCuda && kept.empty() && all_bytes > room && !has_markers(main);
+  if (!waits) return {std::move(kept), {}};
+  return {{}, pace(gathers, target.memory_bytes / kMemoryToPrefetched)};
 }
 
 }  // namespace podling::passes

@@ -36,8 +36,8 @@ class Partitioner {
  public:
   Partitioner(const Module& module, const Target& target, const Options& options)
       : target_(target), options_(options), propagation_(module), rewriter_(module.main) {
-    if (options.may_keep_weights) kept_ = weights_to_keep(module.main, propagation_, target);
-    report.keeps_weights = !kept_.empty();
+    gathers_ = plan_gathers(module.main, propagation_, target, options.may_keep_weights);
+    report.keeps_weights = !gathers_.kept.empty();
     const Safeguards safeguards(module, propagation_, target);
     for (const Instruction& it : module.main.instructions) {
       rewrite(it, safeguards.operands(it, rewriter_.begin(it)));
@@ -89,7 +89,7 @@ class Partitioner {
     } else if (!add_partial_sums(it)) {
       const int weight = propagation_.weight_operand(it);
       if (weight >= 0 && it.form() != Form::kBroadcast) {
-        operands[weight] = gathered(it.operands[weight]).value_or(operands[weight]);
+        operands[weight] = gathered(it.operands[weight], it).value_or(operands[weight]);
       }
       rewriter_.keep(it, std::move(operands));
     }
@@ -164,15 +164,21 @@ class Partitioner {
   }
 
   // One gather serves every transpose of a kept weight.
-  std::optional<Value> gathered(const Value& weight) {
+  std::optional<Value> gathered(const Value& weight, const Instruction& product) {
     const Instruction* it = propagation_.graph().definition[weight.id];
     if (it != nullptr && it->form() == Form::kTranspose) {
-      const std::optional<Value> operand = gathered(it->operands[0]);
+      const std::optional<Value> operand = gathered(it->operands[0], product);
       if (!operand) return std::nullopt;
       return Builder::current().copy(*it, {*operand}, {weight.type})[0];
     }
-    const auto wanted = kept_.find(weight.id);
-    if (wanted == kept_.end()) return std::nullopt;
+    if (const auto awaited = gathers_.awaited.find(&product); awaited != gathers_.awaited.end()) {
+      const Axes& axes = propagation_.axes(weight);
+      const Value& earlier = rewriter_[awaited->second->results[0]];
+      return constrained(optimization_barrier({constrained(rewriter_[weight], axes), earlier})[0],
+                         axes);
+    }
+    const auto wanted = gathers_.kept.find(weight.id);
+    if (wanted == gathers_.kept.end()) return std::nullopt;
     const auto [entry, is_new] = gathered_.try_emplace(weight.id);
     if (is_new) {
       // The first constraint keeps a cast on the near side of the gather.
@@ -252,7 +258,7 @@ class Partitioner {
   const Options& options_;
   Propagation propagation_;
   Rewriter rewriter_;
-  std::map<int32_t, Axes> kept_;
+  GatheredWeights gathers_;
   std::map<int32_t, Value> gathered_, narrow_sums_;
   const Mesh* local_mesh_ = nullptr;
 };

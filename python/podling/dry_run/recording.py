@@ -20,7 +20,7 @@ from podling.dry_run.client import Client
 from podling.dry_run.job import DryRunJob
 from podling.dry_run.journal import Journal
 from podling.job import compiles, job, stacks
-from podling.parallel import parallelize
+from podling.parallel import looping, parallelize
 from podling.runtime.devices import is_xla
 from podling.runtime.parameter_names import named_parameters
 
@@ -65,6 +65,7 @@ class Recording:
         register_optimizer_step_post_hook(self._after_step)
         if self._journal.settings.probes:
             parallelize.observers.append(functools.partial(probe.watch, self._journal))
+        looping.observers.append(lambda text: self._journal.add("no loop", text=text))
         # The first observer is the last to be left, so by then the program has been saved.
         compiles.observers.insert(0, self._ending_after_compile)
 

@@ -24,6 +24,9 @@ from podling.compile.replay.guards import PLAIN
 # Computes a block: in a loop's body if the last argument is true.
 Call = Callable[[nn.Module, Any, Any, bool], Any]
 
+# Each hears why some blocks do not run as a loop.
+observers: list[Callable[[str], None]] = [warnings.warn]
+
 
 class _NoLoop(Exception):
     """Its text is the reason."""
@@ -184,8 +187,8 @@ class Loop:
     def report(self, reason: str) -> None:
         if reason not in self._reasons:
             self._reasons.add(reason)
-            text = f"parallelize: the blocks of {self._name} do not run as one loop: {reason}."
-            warnings.warn(text, stacklevel=1)
+            for observer in observers:
+                observer(f"The blocks of {self._name} do not run as one loop: {reason}.")
 
     def finish(self, *_: Any) -> None:
         """Also a forward hook of the module that calls the blocks."""

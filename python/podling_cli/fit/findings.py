@@ -90,7 +90,7 @@ def _step(record: _Record, target: Target) -> dict[str, Any] | None:
 
 
 def _notes(record: _Record, found: Findings, target: Target) -> list[str]:
-    notes = []
+    notes = list(found["loop_notes"])
     if problem := record.problem():
         notes.append(f"The dry run ended early: {problem}")
     if record.end["reason"] == "unsteady":
@@ -189,6 +189,7 @@ def draw(events: list[Event], target: Target, output: str, network: bool = False
         "cost": None,
         "unknown_reads": record.reads,
         "skipped_saves": record.skipped,
+        "loop_notes": [it["text"] for it in record.of["no loop"]],
     }
     return found | {"notes": _notes(record, found, target)}
 

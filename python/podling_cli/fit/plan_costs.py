@@ -11,6 +11,8 @@ from podling_host.base.plan import AXES, Plan
 # pass, the arithmetic, and how often activations of that size are read or written.
 _RECOMPUTING = {"none": (2, 1.0, 8), "cheap": (1, 1.0, 10), "all": (0, 4 / 3, 12)}
 _LARGEST_TENSOR_AXIS = 8
+# More blocks than this take minutes to compile, unless they are a loop.
+_MOST_UNROLLED = 40
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,15 @@ def plans(work: Workload, devices: int) -> list[Plan]:
         [it for it in divisors if (count or 1) % it == 0]
         for count in (work.rows, work.experts, work.length, work.heads or _LARGEST_TENSOR_AXIS)
     ]
+    kinds = [(it, False) for it in (_RECOMPUTING if work.blocks else ["none"])]
+    if work.blocks > _MOST_UNROLLED:  # a loop keeps at most what "cheap" does
+        kinds = [("cheap", True), ("all", True), ("all", False)]
     found = []
     for data, expert, context, tensor in itertools.product(*choices):
         fsdp, rest = divmod(devices, data * expert * context * tensor)
         if not rest and work.rows % (data * fsdp * expert) == 0 and tensor <= _LARGEST_TENSOR_AXIS:
-            kinds = list(_RECOMPUTING) if work.blocks else ["none"]
-            found += [
-                Plan(data, fsdp, expert, context, tensor, it, work.parameters) for it in kinds
-            ]
+            axes = data, fsdp, expert, context, tensor
+            found += [Plan(*axes, how, work.parameters, loop) for how, loop in kinds]
     return found
 
 
@@ -61,7 +64,9 @@ def _shares(work: Workload, plan: Plan) -> tuple[int, float, float, float, float
     """The devices; and the bytes on each of all state, of the weights once they are gathered, of
     what lies between two blocks, and of the products."""
     devices = math.prod(getattr(plan, it) for it in AXES)
-    state = (work.weight_bytes + 3 * work.trained_bytes) * (plan.data or 1) / devices
+    # With gradients and Adam's two moments. A loop also has a stack of the weights.
+    copies = (1 + plan.loop) * work.weight_bytes + 3 * work.trained_bytes
+    state = copies * (plan.data or 1) / devices
     weights = work.parameters * work.element_bytes / plan.tensor
     hidden = work.hidden_bytes * plan.tensor / devices
     return devices, state, weights, hidden, work.product_bytes / devices

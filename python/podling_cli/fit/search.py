@@ -50,15 +50,16 @@ def _probe(command: Sequence[str], settings: Settings, network: bool) -> Workloa
 
 
 def _by_arithmetic(work: Workload, target: Target) -> list[Plan]:
-    """Those that may fit, the fastest first."""
+    """Those that may fit, the fastest first, but loops before the rest."""
     plans, room = plan_costs.plans(work, target.devices), _USABLE * target.memory_bytes
     fitting = [it for it in plans if plan_costs.memory_bytes(work, it) <= room]
-    return sorted(fitting, key=lambda it: plan_costs.cost(work, it).seconds(target.rates))
+    fitting.sort(key=lambda it: plan_costs.cost(work, it).seconds(target.rates))
+    return sorted(fitting, key=lambda it: not it.loop)
 
 
 def _name(plan: Plan) -> str:
     axes = [f"{name} {size}" for name in AXES if (size := getattr(plan, name)) > 1]
-    return f"{' x '.join(axes) or 'one device'}, recompute {plan.recompute}"
+    return f"{' x '.join(axes) or 'one device'}, recompute {plan.recompute}{', loop' * plan.loop}"
 
 
 def _step_cost(found: Findings, hlo: Path, by_arithmetic: Cost, target: Target) -> Cost:
@@ -76,6 +77,7 @@ def _row(plan: Plan, found: Findings, hlo: Path, work: Workload, target: Target)
     fits = found["fits"] and memory["peak_bytes"] <= _USABLE * target.memory_bytes
     row = {"name": _name(plan), "plan": json.loads(plan.to_json()), "fits": fits}
     row |= {"peak_bytes": memory["peak_bytes"], "estimate": found["estimate"]}
+    row["loop_notes"] = found["loop_notes"]
     if not fits:
         return row
     seconds = _step_cost(found, hlo, plan_costs.cost(work, plan), target).seconds(target.rates)
@@ -154,6 +156,7 @@ def _lines(found: Findings) -> Iterator[str]:
             f"{it['tokens_per_second']:10.4g}  {it['largest_batch']:11,}  "
             + (f"{it['cost']:,.2f}" if "cost" in it else "-")
         )
+    yield from dict.fromkeys(note for it in found["plans"] for note in it["loop_notes"])
     if any(it["estimate"] for it in found["plans"]):
         yield "The memory is an estimate from XLA's CPU compiler."
     if found["fits"]:

@@ -145,7 +145,9 @@ int64_t Tape::abandoned_bytes() const {
 bool Tape::review() {
   const size_t size = step_.ops.size();
   if (!cut_at_) {
-    const bool must_cut = size >= kMostOps || abandoned_bytes() > kMostAbandonedBytes;
+    // A backward pass and an optimizer's step come to an end, and a cut would hold all gradients.
+    const size_t most = step_.trains ? 2 * kMostOps : kMostOps;
+    const bool must_cut = size >= most || abandoned_bytes() > kMostAbandonedBytes;
     if (must_cut || size >= next_period_search_) {
       next_period_search_ *= 2;
       // A forward pass over the time steps of a sequence belongs in one program, while it fits.
