@@ -94,6 +94,7 @@ class _Recomputed:
         given = [leaves[i] for i in places]
         if self._on_host is not None:
             given[0] = torch.ops.podling.place(self._on_host, False)
+            self._on_host = None  # a tensor that is held stays on the device
         fenced = _barrier([*given, *sharded, *gradients])
         for i, value in zip(places, fenced, strict=False):
             leaves[i] = _StraightThrough.apply(leaves[i], [value])
