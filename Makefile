@@ -22,7 +22,7 @@ export PATH := $(BIN):$(PATH)
 LONG_SUITES := test-pod test-storage test-frameworks test-compile test-kernels test-diagnostics \
   test-libraries test-spmd test-schedulers test-install conformance
 .PHONY: build demo wheel lint test test-all $(LONG_SUITES) sanitize test-pretrained tpu-compile \
-  bench bench-streaming bench-buckets bench-fit bench-programs gpu-kit gpu-check
+  bench bench-streaming bench-buckets bench-fit bench-plans bench-programs gpu-kit gpu-check
 .DELETE_ON_ERROR:
 
 build: $(VENV)/.built
@@ -170,6 +170,10 @@ $(JAX_VENV)/.jax:
 $(VENV)/.cuda-plugin: | build
 	$(PIP) install --quiet jax-cuda13-pjrt==$(JAX_RELEASE)
 	touch $@
+
+bench-plans: build $(VENV)/.cuda-plugin
+	$(BIN)/python benchmarks/scan_layers.py --target h100-8
+	$(BIN)/python benchmarks/plans.py
 
 bench-programs: build $(VENV)/.cuda-plugin $(if $(filter file,$(origin JAX_PYTHON)),$(JAX_VENV)/.jax)
 	PYTHONPATH=benchmarks $(BIN)/python -m programs --jax-python $(JAX_PYTHON) $(ARGS)

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 MOST_BYTES = 4e9
 MOST_SECONDS = 300
@@ -31,8 +32,8 @@ def family(root: int) -> Iterator[tuple[int, float, int]]:
                 yield from family(int(child))
 
 
-def measure(target: str, options: list[str], job_options: list[str]) -> bool:
-    job = [sys.executable, str(Path(__file__).with_name("llama_job.py")), *job_options]
+def run_measured(target: str, options: list[str], job: list[str]) -> tuple[Any, int, float, float]:
+    """The answer of `podling fit`, with its peak of memory, CPU seconds and wall seconds."""
     command = [sys.executable, "-m", "podling_cli", "fit", "--json", "--target", target]
     start, peak, cpu_seconds = time.monotonic(), 0, {}
     with tempfile.TemporaryFile() as output:
@@ -46,12 +47,17 @@ def measure(target: str, options: list[str], job_options: list[str]) -> bool:
             sys.exit(f"podling fit gave no answer for {target}")
         output.seek(0)
         answer = json.load(output)
-    seconds = time.monotonic() - start
+    return answer, peak, sum(cpu_seconds.values()), time.monotonic() - start
+
+
+def measure(target: str, options: list[str], job_options: list[str]) -> bool:
+    job = [sys.executable, str(Path(__file__).with_name("llama_job.py")), *job_options]
+    answer, peak, cpu_seconds, seconds = run_measured(target, options, job)
     print(
         f"| {target} | {answer['compiler'] if answer['memory']['compiled'] else 'none'} "
         f"| {'fits' if answer['fits'] else 'does not fit'} "
         f"| {answer['memory']['peak_bytes'] / 2**30:.1f} | {peak / 1e9:.2f} "
-        f"| {sum(cpu_seconds.values()):.0f} | {seconds:.0f} |",
+        f"| {cpu_seconds:.0f} | {seconds:.0f} |",
         flush=True,
     )
     print(json.dumps(answer), file=sys.stderr)

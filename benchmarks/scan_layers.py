@@ -3,7 +3,8 @@
 It reports the CPU time that a forward and backward pass takes to compile, with the disk cache off,
 and the median time that the host takes to record a later one. One plain layer shows what no
 loop can save. With XLA_USE_SPMD=1 CPU_NUM_DEVICES=4, the weights and the batch are split.
-With --target, it is that target's compiler in a dry run, and the times are those of the clock.
+With --target, the layers have the sizes of Llama 3 8B, and are split over its devices. It is that
+target's compiler in a dry run, and the times are those of the clock.
 """
 
 import argparse
@@ -43,22 +44,28 @@ class Layer(nn.Module):
 
 def measure(depth: int, scans: bool, autocast: bool, adam: bool) -> tuple[float, float]:
     """Seconds to compile, and to record."""
+    width, inner, heads, rows, length = (
+        (4096, 14336, 32, 8, 2048) if IS_DRY_RUN else (256, 688, 8, 4, 32)
+    )
     config = hf.LlamaConfig(
         vocab_size=8,
-        hidden_size=256,
-        intermediate_size=688,
+        hidden_size=width,
+        intermediate_size=inner,
         num_hidden_layers=depth,
-        num_attention_heads=8,
-        num_key_value_heads=2,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
     )
-    model = hf.LlamaModel(config)
-    hidden = torch.randn(4, 32, 256)
-    rotation = tuple(it.to("xla") for it in model.rotary_emb(hidden, torch.arange(32)[None]))
+    with torch.device("xla" if IS_DRY_RUN else "cpu"):
+        model, hidden = hf.LlamaModel(config), torch.randn(rows, length, width)
+        rotation = tuple(
+            it.to("xla") for it in model.rotary_emb(hidden, torch.arange(length)[None])
+        )
     layers, hidden = nn.ModuleList(map(Layer, model.layers)).to("xla"), hidden.to("xla")
     if xr.is_spmd():
         mesh = xs.get_1d_mesh("fsdp")
         for tensor in hidden, *layers.parameters():
             xs.mark_sharding(tensor, mesh, ("fsdp", *[None] * (tensor.dim() - 1)))
+    torch_xla.sync(wait=True)
     optimizer = torch.optim.AdamW(layers.parameters())
 
     def step() -> None:
@@ -98,6 +105,7 @@ def main() -> None:
         ):
             return print(command.last_output(journal))
     if IS_DRY_RUN:  # it compiles no large program before the second step
+        xr.use_spmd()
         optimizer = torch.optim.SGD([torch.ones(1, device="xla", requires_grad=True)])
         for _ in range(2):
             optimizer.step()

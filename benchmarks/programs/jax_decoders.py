@@ -110,7 +110,7 @@ def _is_costly(primitive: Any, *_: Any, **__: Any) -> bool:
 def loss(row: Row, layout: Layout, model: Tree, batch: Tree, _seed: Array) -> Array:
     tokens, lengths = batch["tokens"], batch.get("lengths")
     x = layout.pin(model["words"][tokens])
-    step = functools.partial(_layer, row, layout, lengths)
+    step: Callable[[Array, Tree], Array] = functools.partial(_layer, row, layout, lengths)
     if row.is_searched:
         # Products and attention are kept, which is the least recomputation that fits.
         step = jax.checkpoint(step, prevent_cse=False, policy=_is_costly)

@@ -32,6 +32,21 @@ Axes by_width(Axes axes, const Ints& moved) {
   return axes;
 }
 
+// The splits on the way from the width to the other dimensions of `to`, without the last of them.
+// XLA would gather everything, sooner than move axes to two dimensions at once.
+std::vector<Axes> one_dimension_at_a_time(const Axes& from, const Axes& to) {
+  std::vector<Axes> way = {from};
+  for (size_t dim = 0; dim + 1 < to.size(); ++dim) {
+    if (to[dim] == from[dim]) continue;
+    Axes next = way.back();
+    next[dim] = to[dim];
+    std::erase_if(next.back(), [&](int64_t axis) { return std::ranges::count(to[dim], axis) > 0; });
+    way.push_back(std::move(next));
+  }
+  if (way.size() > 1) way.pop_back();
+  return way;
+}
+
 class Partitioner {
  public:
   Partitioner(const Module& module, const Target& target, const Options& options)
@@ -214,10 +229,16 @@ class Partitioner {
 
     operands[0] = constrained(operands[0], table_axes);
     operands[1] = constrained(operands[1], id_axes);
-    if (!reads) operands[2] = constrained(pinned(operands[2], rows), row_axes);
+    const std::vector<Axes> way = one_dimension_at_a_time(row_axes, propagation_.pinned(rows));
+    if (!reads) {
+      operands[2] = pinned(operands[2], rows);
+      for (const Axes& axes : way | std::views::reverse)
+        operands[2] = constrained(operands[2], axes);
+    }
     rewriter_.keep(it, std::move(operands));
     Value& result = rewriter_[it.results[0]];
-    result = constrained(result, reads ? row_axes : table_axes);
+    for (const Axes& axes : reads ? way : std::vector<Axes>{table_axes})
+      result = constrained(result, axes);
   }
 
   Value pinned(const Value& x, const Value& old) const {

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import podling
+import torch_xla.runtime as xr
 from support import tiny_text
 from support.jobs import run_script
 from support.parity import no_fallback
@@ -77,6 +79,25 @@ def test_sft_predicts_in_the_cpus_shapes(tmp_path):
         return trainer.predict(trainer.train_dataset)[:2]
 
     torch.testing.assert_close(predict("xla"), predict("cpu"), rtol=1e-4, atol=1e-4)
+
+
+def test_sft_under_automatic_sharding_matches_the_cpu(tmp_path):
+    script = "import sys; from libraries.test_trl import sharded_sft; sharded_sft(sys.argv[1])"
+    run = run_script("-c", script, tmp_path, CPU_NUM_DEVICES=4)
+    assert run.returncode == 0, run.stderr
+
+
+def sharded_sft(folder):
+    xr.use_spmd(auto=True)
+    made = {}
+
+    def make(device):
+        texts, options = sentences(32, 64, 79), {"bf16": False, "per_device_train_batch_size": 4}
+        return made.setdefault(device, sft(device, Path(folder), texts, **options))
+
+    assert not any(compare(make)[2:])
+    weights = [it for it in made["xla"].model.parameters() if it.dim() == 2]
+    assert {len(it.holders) for it in podling.sharding_report(weights).tensors} == {4}
 
 
 def test_dpo_stops_compiling(tmp_path):

@@ -1,8 +1,12 @@
-"""`place_to_host` and `place_to_device`, on the CPU and on a stand-in for four GPUs."""
+"""What waits in the host's memory, on the CPU and on a stand-in for four GPUs."""
+
+import copy
 
 import pytest
 import torch
+from torch import nn
 
+import podling
 import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
@@ -72,3 +76,63 @@ def test_what_is_used_or_held_stays_on_the_device():
         torch_xla.sync()
         assert torch.equal((place_to_device(held) + used).cpu(), 3 * grid() + 1)
     assert placements(modules) == [0, 0]
+
+
+def blocks(width, depth):
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(depth)))
+
+
+def train(model, optimizer, device):
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(torch.linspace(-1, 1, 64).view(8, 8).to(device)).square().mean().backward()
+        optimizer.step()
+    torch_xla.sync(wait=True)
+
+
+@pytest.mark.long
+@gpus
+def test_a_plan_offloads_what_blocks_keep():
+    for how, count in ("auto", 3), ("cheap", 6), ("none", 0):
+        reference = blocks(8, 3).insert(0, nn.Linear(8, 8))
+        plan = podling.Plan(recompute=how, offload="activations")
+        model = podling.parallelize(copy.deepcopy(reference), plan)
+        with compiled_modules() as modules:
+            for it, device in (model, "xla"), (reference, "cpu"):
+                train(it, torch.optim.SGD(it.parameters(), 0.5), device)
+        assert placements(modules[-1:]) == [count, count], (how, placements(modules[-1:]))
+        torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False)
+
+
+@pytest.mark.long
+@gpus
+def test_a_plan_keeps_the_optimizers_state_on_the_host():
+    reference = blocks(8, 2)
+    model = podling.parallelize(copy.deepcopy(reference), podling.Plan(offload="optimizer"))
+    ours, theirs = (torch.optim.Adam(it.parameters()) for it in (model, reference))
+    with compiled_modules() as modules:
+        train(model, ours, "xla")
+    # Two moments of four tensors: as results, and from the second step on as arguments too.
+    assert [it.count('mhlo.memory_kind = "pinned_host"') for it in modules] == [8, 16]
+    train(reference, theirs, "cpu")
+    states = [it.state_dict()["state"] for it in (ours, theirs)]
+    torch.testing.assert_close(*states, check_device=False)
+    ours_doubled, theirs_doubled = (it[0]["exp_avg"] * 2 for it in states)
+    torch.testing.assert_close(ours_doubled.cpu(), theirs_doubled)
+
+    ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    train(model, ours, "xla")
+    train(reference, theirs, "cpu")
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), check_device=False)
+
+
+@pytest.mark.long
+@gpus
+def test_gathers_wait_their_turn_only_if_all_would_not_fit():
+    for depth, waits in (4, False), (16, True):
+        reference, x = blocks(512, depth), torch.ones(2048, 512)
+        model = podling.parallelize(copy.deepcopy(reference))
+        with compiled_modules() as modules, torch.no_grad():
+            torch.testing.assert_close(model(x.to("xla")).cpu(), reference(x))
+        assert ("optimization_barrier" in modules[-1]) == waits

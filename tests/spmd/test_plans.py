@@ -33,7 +33,7 @@ def language_model(kind="Llama", head="ForCausalLM", **options):
     import transformers
 
     torch.manual_seed(0)
-    config = getattr(transformers, f"{kind}Config")(**SIZES, num_attention_heads=4, **options)
+    config = getattr(transformers, f"{kind}Config")(**SIZES | options, num_attention_heads=4)
     return getattr(transformers, kind + head)(config)
 
 
@@ -83,14 +83,6 @@ def test_tensor_and_context_parallelism_follow_transformers_plan():
     assert_cpu_losses(model, Plan(tensor=2, context=2, recompute=("all", "cheap")), token_loss)
     mlp = model.model.layers[0].mlp
     assert (shard_of(mlp.up_proj.weight), shard_of(mlp.down_proj.weight)) == ((32, 8), (8, 32))
-
-
-def loops_in(model, loss_of):
-    with compiled_modules() as modules:
-        loss_of(model, 0, "xla").backward()
-        torch_xla.sync(wait=True)
-    model.zero_grad()
-    return modules[-1].count("stablehlo.while")
 
 
 @eight
@@ -200,6 +192,60 @@ def test_a_model_on_meta_is_filled_from_a_hub_folder_and_saved_back():
         torch.testing.assert_close(saved.state_dict(), reference.state_dict())
         with pytest.raises(FileExistsError):
             podling.save_weights(model, f"{folder}/in")
+
+
+@eight
+def test_files_with_other_names_than_the_models():
+    import transformers as hf
+
+    experts = language_model("Mixtral", num_local_experts=12, num_key_value_heads=2)
+    sizes = {name: it for name, it in SIZES.items() if name != "vocab_size"}
+    vit = hf.ViTForImageClassification(hf.ViTConfig(**sizes, num_attention_heads=4, image_size=32))
+    vit.register_buffer("number", torch.tensor(3.0))
+    for reference in (experts, vit):
+        with tempfile.TemporaryDirectory() as folder:
+            reference.save_pretrained(f"{folder}/in", max_shard_size="100KB")
+            with torch.device("meta"):
+                model = type(reference)(reference.config)
+                if reference is vit:
+                    model.register_buffer("number", torch.tensor(0.0))
+            podling.load_weights(podling.parallelize(model), f"{folder}/in")
+            expected = reference.state_dict()
+            torch.testing.assert_close(model.state_dict(), expected, check_device=False)
+            podling.save_weights(model, f"{folder}/out")
+            saved = type(reference).from_pretrained(f"{folder}/out").state_dict()
+            torch.testing.assert_close(saved, {name: expected[name] for name in saved})
+
+
+@eight
+def test_a_cache_that_is_asked_for_is_filled_once():
+    model, ids = language_model(), torch.arange(128).view(8, 16) % 96
+
+    def continued(model, ids):
+        cache = model(input_ids=ids[:, :8], use_cache=True).past_key_values
+        loss = model(input_ids=ids[:, 8:], labels=ids[:, 8:], past_key_values=cache).loss
+        loss.backward()
+        return cache.get_seq_length(), loss.cpu(), model.model.embed_tokens.weight.grad.cpu()
+
+    expected = continued(copy.deepcopy(model), ids)
+    podling.parallelize(model, Plan(recompute="all"))
+    torch.testing.assert_close(continued(model, ids.to("xla")), expected)
+    assert model(input_ids=ids.to("xla")).past_key_values is None
+
+
+@eight
+def test_weights_that_the_device_draws_take_few_programs():
+    torch.manual_seed(0)
+    with torch.device("xla"):
+        model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(150)))
+    with compiled_modules() as modules:
+        podling.parallelize(model)
+    assert 0 < sum(it.count("\n") for it in modules) < 1000
+    torch.manual_seed(0)
+    for layer in model:
+        expected = nn.Linear(8, 8, bias=False, device="xla").weight.cpu()
+        assert torch.equal(layer.weight.cpu(), expected)
+    assert shard_of(model[-1].weight) == (1, 8)
 
 
 @eight

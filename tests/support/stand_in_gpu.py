@@ -3,6 +3,7 @@ replaced by the formula that cuDNN documents, read from that call's own configur
 
 import functools
 import json
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +58,10 @@ def _cudnn(name, config, *operands):
 
 
 def _with_formulas(text):
-    module, known = parse(text), set()
+    module, known = (
+        parse(text.replace('memory_kind = "pinned_host"', 'memory_kind = "device"')),
+        set(),
+    )
     dtypes = {"bf16": jnp.bfloat16, "f16": np.float16, "f32": np.float32}
     with module.context, ir.Location.unknown():
         for op in custom_calls(module, "annotate_device_placement"):
@@ -82,6 +86,21 @@ def _with_formulas(text):
         return str(module)
 
 
+def _checking_memories(run, signature, on_host):
+    """As PJRT does, it refuses an argument from another memory than the program says."""
+
+    def checked(arguments, keep):
+        found = [id(shards[0]) in on_host for shards in arguments]
+        assert found == [it.on_host for it in signature.arguments]
+        results = run(arguments, keep)
+        for shards, result in zip(results, signature.results, strict=True):
+            if result.on_host:
+                on_host[id(shards[0])] = shards[0]
+        return results
+
+    return checked
+
+
 class Client(jaxlib.Client):
     platform = "cuda"
     compiler_version = ""
@@ -91,6 +110,7 @@ class Client(jaxlib.Client):
 
     def __init__(self):
         self._client = _jax.get_tfrt_cpu_client(num_devices=plugins.cpu_count())
+        self._on_host = weakref.WeakValueDictionary()
         self._local = self._client.local_devices()
         self._by_id = {device.id: device for device in self._local}
         self.local_devices = self.global_devices = [
@@ -102,6 +122,7 @@ class Client(jaxlib.Client):
             raise RuntimeError("No execution plans support the graph.")
         executable = super().compile(_with_formulas(module), options, device_ids, signature)
         self.last_hlo = executable._loaded.hlo_modules()[0].to_string()
+        executable.run = _checking_memories(executable.run, signature, self._on_host)
         return executable
 
 

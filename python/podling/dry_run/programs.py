@@ -168,6 +168,6 @@ class Programs:
         sharers = self._target.devices if _engine.mode() == _engine.Mode.SPMD else 1
         products = program.signature.product_flops / sharers
         flops = max(found["flops"], products)
-        if self._compiler.name == "cuda":  # where XLA counts nothing
+        if hlo and self._compiler.name == "cuda":  # where XLA counts nothing
             flops = cost_of(hlo, self._target.rates).flops
         return found | {"flops": flops, "compiled": True, "too_large": False}

@@ -5,6 +5,7 @@ that makes the run longer. Any other use of it computes the run, and fills it in
 """
 
 import contextlib
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -146,9 +147,8 @@ class _Run:
     def _through(self, blocks: list[nn.Module], hidden: Tensor) -> Tensor:
         if len(blocks) > 2:
             try:
-                return scan_layers(
-                    blocks, hidden, self._recomputes, lambda *it: self._step(*it, True)
-                )
+                step = functools.partial(self._step, in_loop=True)
+                return scan_layers(blocks, hidden, self._recomputes, step)
             except (CannotStack, CarryChanged) as error:
                 self._loop.report(str(error).removesuffix(SCAN_EACH_RUN).rstrip(". "))
         for block in blocks:

@@ -14,6 +14,7 @@ from torch import nn
 from podling import _engine
 from podling.distributed import exchange
 from podling.parallel import unfilled
+from podling.parallel.conversions import conversions
 from podling.runtime import ranks
 from podling.runtime.devices import is_xla
 
@@ -62,7 +63,8 @@ def _names_by_tensor(model: nn.Module) -> list[tuple[torch.Tensor, list[str]]]:
     return list(found.values())
 
 
-def _fill(tensor: torch.Tensor, path: Path, name: str) -> None:
+def _fill(tensor: torch.Tensor, name: str, source: Any) -> None:
+    """From a tensor, or a slice of safetensors."""
     # These take a second to import.
     from torch.distributed.checkpoint import metadata
 
@@ -73,13 +75,10 @@ def _fill(tensor: torch.Tensor, path: Path, name: str) -> None:
         metadata.TensorProperties(tensor.dtype), tensor.shape, [whole]
     )
     loader = ShardLoader(name, tensor, saved)
-    with _open(
-        path
-    ) as file:  # anew for each, as what has been read stays mapped until it is closed
-        for read in loader.reads:
-            ends = zip(read.storage_offsets, read.lengths, strict=True)
-            box = tuple(slice(start, start + length) for start, length in ends)
-            loader.region(read).copy_(file.get_slice(name)[box] if box else file.get_tensor(name))
+    for read in loader.reads:
+        ends = zip(read.storage_offsets, read.lengths, strict=True)
+        box = tuple(slice(start, start + length) for start, length in ends)
+        loader.region(read).copy_(source[box or ...])
     loader.upload()
     unfilled.note_filled(tensor)
     if is_xla(tensor):
@@ -94,26 +93,44 @@ def load_weights(
     if any(it.is_meta for it in model.parameters()):
         raise ValueError("load_weights: the model is on meta. Call podling.parallelize first.")
     stored, prefix = _stored(Path(source)), f"{getattr(model, 'base_model_prefix', '')}."
+    shapes = {name: shape for name, (_, shape) in stored.items()}
+    renamed, joins = conversions(model, stored)
+    made_by: dict[str, int] = {}
+    for number, join in enumerate(joins):
+        for made, it in join.run(lambda name: torch.empty(shapes[name], device="meta")).items():
+            made_by[made], shapes[made] = number, list(it.shape)
+
     found, missing = [], []
     for tensor, names in _names_by_tensor(model):
         # A Transformers model with a head may be loaded from one without, and the reverse.
         forms = [*names, *(it.removeprefix(prefix) for it in names), prefix + names[0]]
-        if (name := next((it for it in forms if it in stored), None)) is None:
+        forms = [renamed[it] for it in names if it in renamed] + forms
+        if (name := next((it for it in forms if it in shapes), None)) is None:
             missing.append(names[0])
-        elif stored[name][1] != list(tensor.shape):
+        elif shapes[name] != list(tensor.shape):
             raise ValueError(
-                f"load_weights: {name} has the shape {stored[name][1]} in {stored[name][0]}, but "
+                f"load_weights: {name} has the shape {shapes[name]} in {source}, but "
                 f"{list(tensor.shape)} in the model. Build the model as it was saved."
             )
         else:
-            found.append((tensor, stored[name][0], name))
+            found.append((tensor, name))
     if missing and strict:
         raise ValueError(
             f"load_weights: {source} lacks {missing[0]} and {len(missing) - 1} more of the model's "
             "tensors. To load the rest, pass strict=False."
         )
-    for tensor, path, name in found:
-        _fill(tensor, path, name)
+
+    def read(name: str) -> torch.Tensor:
+        with _open(stored[name][0]) as file:
+            return file.get_tensor(name)
+
+    for tensor, name in found:
+        if name in made_by:
+            _fill(tensor, name, joins[made_by[name]].run(read)[name])
+            continue
+        # Anew for each, as what has been read stays mapped until it is closed.
+        with _open(stored[name][0]) as file:
+            _fill(tensor, name, file.get_slice(name))
     return missing
 
 

@@ -20,8 +20,8 @@ class Plan:
     """The size of each axis of the mesh, and how the repeated blocks run.
 
     `data` defaults to the number of slices, and `fsdp` to all devices that are left. `recompute` is
-    one of RECOMPUTE, or one for each block. `offload` has any of OFFLOAD. With `parameters`, it suits
-    only a model with so many.
+    one of RECOMPUTE, or one for each block. `offload` has any of OFFLOAD. With `parameters`, it
+    suits only a model with so many.
     """
 
     data: int | None = None
