@@ -99,14 +99,19 @@ class Partitioner {
       convolve_on_each_device(it, operands);
     } else if (it.form() == Form::kFourier && is_split(propagation_.axes(it.operands[0]))) {
       transform_on_each_device(it, operands);
-    } else if (const auto axes = around_stationary_weight(it, propagation_)) {
-      multiply_as(it, std::move(operands), *axes);
     } else if (!add_partial_sums(it)) {
       const int weight = propagation_.weight_operand(it);
-      if (weight >= 0 && it.form() != Form::kBroadcast) {
+      const auto stationary = around_stationary_weight(it, propagation_);
+      if (weight >= 0 && it.form() != Form::kBroadcast && !stationary) {
         operands[weight] = gathered(it.operands[weight], it).value_or(operands[weight]);
       }
-      rewriter_.keep(it, std::move(operands));
+      if (must_be_aligned(it, propagation_)) {
+        multiply_aligned(it, std::move(operands), stationary);
+      } else if (stationary) {
+        multiply_as(it, std::move(operands), *stationary);
+      } else {
+        rewriter_.keep(it, std::move(operands));
+      }
     }
   }
 
@@ -118,6 +123,22 @@ class Partitioner {
     // A sum over the devices is left to be scattered.
     Value& result = rewriter_[it.results[0]];
     if (is_split(axes[2])) result = constrained(result, axes[2]);
+  }
+
+  void multiply_aligned(const Instruction& it, Values operands,
+                        const std::optional<std::array<Axes, 3>>& stationary) {
+    const int weight = propagation_.weight_operand(it);
+    const std::array own = {propagation_.axes(it.operands[0]), propagation_.axes(it.operands[1]),
+                            propagation_.axes(it.results[0])};
+    const std::array axes = aligned(it.operation->rule, stationary.value_or(own), weight);
+    for (size_t i = 0; i < 2; ++i) {
+      // As in `gathered`, a cast stays on the near side.
+      const bool is_as_it_was = operands[i].id == rewriter_[it.operands[i]].id;
+      if (is_as_it_was && own[i] != axes[i]) operands[i] = constrained(operands[i], own[i]);
+      operands[i] = constrained(operands[i], axes[i]);
+    }
+    rewriter_.keep(it, std::move(operands));
+    rewriter_[it.results[0]] = constrained(rewriter_[it.results[0]], axes[2]);
   }
 
   void convolve_on_each_device(const Instruction& it, const Values& operands) {

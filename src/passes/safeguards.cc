@@ -1,7 +1,9 @@
 #include "passes/safeguards.h"
 
 #include <algorithm>
+#include <map>
 #include <ranges>
+#include <set>
 
 #include "hlo/ops/call.h"
 #include "hlo/ops/ops.h"
@@ -83,6 +85,45 @@ Value Safeguards::for_scatter(const Instruction& it, size_t operand, const Value
     return constrain(x, table, open);
   }
   return constrain(x, even_part(sharding_of(it.operands[operand]), x.shape()), open);
+}
+
+bool must_be_aligned(const Instruction& it, const Propagation& propagation) {
+  const Mesh* mesh = propagation.mesh();
+  if (it.form() != Form::kDot || mesh == nullptr || propagation.is_local(it.results[0]))
+    return false;
+  const auto splits = [&](const Value& x) { return is_split(propagation.axes(x)); };
+  return std::ranges::count_if(mesh->shape, [](int64_t size) { return size > 1; }) >= 3 &&
+         std::ranges::any_of(it.operands, splits);
+}
+
+std::array<Axes, 3> aligned(const Rule& rule, const std::array<Axes, 3>& wanted, int weight) {
+  const std::array factors = {rule.operands[0], rule.operands[1], rule.results[0]};
+  std::map<int64_t, Ints> of_factor;
+  std::set<int64_t> taken;
+  for (const size_t i : {weight == 0 ? 1 : 0, weight == 0 ? 0 : 1, 2}) {
+    for (size_t dim = 0; dim < factors[i].size(); ++dim) {
+      Ints& own = of_factor[factors[i][dim]];
+      if (!own.empty()) continue;
+      for (const int64_t axis : wanted[i][dim]) {
+        if (taken.insert(axis).second) own.push_back(axis);
+      }
+    }
+  }
+  std::array<Axes, 3> axes;
+  for (size_t i = 0; i < axes.size(); ++i) {
+    for (const int64_t factor : factors[i]) axes[i].push_back(of_factor[factor]);
+  }
+  // A sum may still be scattered, as a weight's gradient is.
+  const Axes kept = axes[2];
+  for (size_t dim = 0; dim < kept.size(); ++dim) {
+    const Ints& own = wanted[2][dim];
+    const auto [mine, theirs] = std::ranges::mismatch(kept[dim], own);
+    if (mine == kept[dim].end() &&
+        std::none_of(theirs, own.end(), [&](int64_t axis) { return uses(kept, axis); })) {
+      axes[2][dim] = own;
+    }
+  }
+  return axes;
 }
 
 bool is_grouped_convolution(const Instruction& it) {

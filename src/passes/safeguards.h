@@ -1,6 +1,8 @@
 // Keeps XLA's partitioner from the splits that it gets wrong, or aborts on.
 #pragma once
 
+#include <array>
+
 #include "hlo/ir/target.h"
 #include "passes/propagation.h"
 
@@ -24,6 +26,13 @@ class Safeguards {
   const Mesh* mesh_;  // null if nothing is split
   bool on_cpu_;
 };
+
+// On a mesh of three axes or more, XLA misplaces the rows of many products whose operands and
+// result are not split alike.
+bool must_be_aligned(const Instruction& it, const Propagation& propagation);
+// The splits of a product's operands and result, with each axis given to one factor. The weight
+// gives way to the other operand, and the result to both.
+std::array<Axes, 3> aligned(const Rule& rule, const std::array<Axes, 3>& wanted, int weight);
 
 // XLA splits these wrongly, so each device must convolve its own part of the batch.
 bool is_grouped_convolution(const Instruction& it);

@@ -1,6 +1,7 @@
 """Each kind of plan on each kind of model, on one host and on simulated pods. It is also the script
 that they run."""
 
+import itertools
 import sys
 import tempfile
 import warnings
@@ -26,6 +27,8 @@ PLANS = [
     Plan(context=2, recompute="cheap", loop=True),
     Plan(tensor=2, recompute="all", loop=True),
 ]
+# Under several plans, one small model would pass for a step that varies, and be split.
+WIDTHS = itertools.count(16, 8)
 
 
 def stacked_xlmr():
@@ -42,7 +45,8 @@ def text_loss(model, step, device):
 
 def without_blocks():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.Tanh(), nn.Linear(16, 8))
+    width = next(WIDTHS)
+    return nn.Sequential(nn.Flatten(), nn.Linear(192, width), nn.Tanh(), nn.Linear(width, 8))
 
 
 def mixtral():

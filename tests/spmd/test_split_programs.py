@@ -17,6 +17,7 @@ from support.parity import no_fallback
 from support.splits import split_at_random
 
 four = Job(__file__, "spmd", 4)
+sixteen = Job(__file__, "spmd", 16)
 
 
 def along(dim, function):
@@ -234,9 +235,40 @@ def test_a_few_random_programs():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("first", range(100, 400, 100))
-def test_many_random_programs(first):
-    run = run_script(__file__, first, first + 100, CPU_NUM_DEVICES=4, timeout=1800)
+@sixteen
+def test_a_product_under_data_fsdp_and_tensor_parallelism():
+    xr.use_spmd()
+    mesh = xs.Mesh(range(16), (4, 2, 2), ("data", "fsdp", "tensor"))
+    rows = ("data", "fsdp"), "tensor"
+    x, weight = torch.arange(128.0).view(8, 16), torch.arange(256.0).view(16, 16)
+    left = xs.mark_sharding(x.to("xla"), mesh, rows)
+    right = xs.mark_sharding(weight.to("xla"), mesh, ("tensor", "fsdp"))
+    assert torch.equal(xs.mark_sharding(left @ right, mesh, rows).cpu(), x @ weight)
+
+
+@pytest.mark.long
+@sixteen
+def test_products_that_are_split_every_way():
+    xr.use_spmd()
+    draw, generator = random.Random(0), torch.Generator().manual_seed(0)
+    for formula in ("mk,kn->mn", "bmk,nk->bmn", "bmk,bkn->bmn", "bkm,bkn->mn") * 3:
+        results = []
+        for _ in range(40):
+            sizes = {name: draw.choice([6, 16, 32]) for name in "bmkn"}
+            shapes = [[sizes[it] for it in term] for term in formula.split("->")[0].split(",")]
+            given = [torch.randint(9, it, generator=generator).float() for it in shapes]
+            moved = [it.to("xla") for it in given]
+            specs = [split_at_random(it, draw) for it in moved]
+            specs += [split_at_random(product := torch.einsum(formula, *moved), draw)]
+            results.append((product, torch.einsum(formula, *given), specs))
+        for product, expected, specs in results:
+            assert torch.equal(product.cpu(), expected), (formula, specs)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("first", "devices"), [(100, 4), (200, 4), (300, 4), (400, 8)])
+def test_many_random_programs(first, devices):
+    run = run_script(__file__, first, first + 100, CPU_NUM_DEVICES=devices, timeout=1800)
     assert run.returncode == 0, run.stderr[-3000:]
 
 
