@@ -25,7 +25,8 @@ Device::Device(runtime::Client& client, int index, Mode mode)
 Device::~Device() = default;
 
 void Device::set_mode(Mode mode) {
-  sync();
+  // Weights that are yet to be drawn may fit only once they are split.
+  if (mode != Mode::kSpmd || index_ != 0 || group()->target().calls_host) sync();
   wait();
   const Recording recording = lock();
   group_ = std::make_shared<DeviceGroup>(client_, index_, mode);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <ranges>
 #include <utility>
 
@@ -72,6 +73,11 @@ Propagation::Propagation(const Module& module)
     for (size_t i = 0; i < it.operands.size(); ++i) pass_through(it, it.operands[i], i, ignored);
     ignored.clear();
   }
+}
+
+int64_t Propagation::axis_count() const {
+  if (mesh_ == nullptr) return 0;
+  return std::ssize(mesh_->shape) - std::ranges::count(mesh_->shape, 1) + std::ssize(cuts_);
 }
 
 Ints Propagation::local_shape(const Value& x) const {
@@ -223,6 +229,11 @@ void Propagation::offer_reshaped(const Value& from, const Value& to, Values& cha
   }
   outside = 1;
   for (int64_t dim = 0; dim < to.rank(); outside *= to.size(dim++)) {
+    for (const auto& [place, axis] : axis_at) {
+      const int64_t outer =
+          outside % place == 0 ? std::gcd(outside / place, mesh_->shape[axis]) : 1;
+      if (outer > 1 && outer < mesh_->shape[axis]) cuts_.emplace(axis, outer);
+    }
     if (const auto kept = uneven.find({outside, to.size(dim)}); kept != uneven.end()) {
       offer(to, dim, kept->second, /*as_it_was=*/true, changed);
       continue;

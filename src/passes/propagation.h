@@ -2,6 +2,8 @@
 // the same mesh axis, as under FSDP, the batch gets it. A wrong guess costs time, and nothing else.
 #pragma once
 
+#include <set>
+
 #include "hlo/ir/module.h"
 #include "passes/rewriter.h"
 
@@ -19,6 +21,9 @@ class Propagation {
 
   // The one that most marks use. Marks on other meshes count as unknown. Null if nothing is split.
   const Mesh* mesh() const { return mesh_; }
+  // Those of its axes that split anything. One that a reshape spreads over two dimensions is two to
+  // XLA, and here is lost.
+  int64_t axis_count() const;
   const DefUse& graph() const { return graph_; }
   // What follows from the marks without passing from a weight to an activation.
   const Axes& pinned(const Value& x) const { return pinned_[x.id]; }
@@ -48,6 +53,7 @@ class Propagation {
   const Mesh* mesh_ = nullptr;
   std::vector<Axes> axes_, pinned_;
   std::vector<bool> is_computed_, is_local_, is_marked_;
+  std::set<std::pair<int64_t, int64_t>> cuts_;  // an axis, and the size of its outer part
   bool crosses_products_backwards_ = false;
 };
 

@@ -88,12 +88,10 @@ Value Safeguards::for_scatter(const Instruction& it, size_t operand, const Value
 }
 
 bool must_be_aligned(const Instruction& it, const Propagation& propagation) {
-  const Mesh* mesh = propagation.mesh();
-  if (it.form() != Form::kDot || mesh == nullptr || propagation.is_local(it.results[0]))
-    return false;
   const auto splits = [&](const Value& x) { return is_split(propagation.axes(x)); };
-  return std::ranges::count_if(mesh->shape, [](int64_t size) { return size > 1; }) >= 3 &&
-         std::ranges::any_of(it.operands, splits);
+  return it.form() == Form::kDot && propagation.axis_count() >= 3 &&
+         !propagation.is_local(it.results[0]) &&
+         (splits(it.results[0]) || std::ranges::any_of(it.operands, splits));
 }
 
 std::array<Axes, 3> aligned(const Rule& rule, const std::array<Axes, 3>& wanted, int weight) {

@@ -120,3 +120,13 @@ def test_a_search_names_the_smallest_target_and_replaces_only_a_plan(tmp_path):
     (tmp_path / "plan.json").write_text("my notes")
     assert "the plan cannot go to plan.json" in search(tmp_path, 8, "v5e-4").stderr
     assert (tmp_path / "plan.json").read_text() == "my notes"
+
+
+@pytest.mark.long
+@needs_isolation
+def test_a_model_that_is_built_on_xla_is_never_whole(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT.replace("WIDTH", str(1 << 14)))
+    options = ["--estimate", "--json", "--target", "v5e-16", "--", sys.executable, "train.py"]
+    run = podling(tmp_path, "fit", *options)
+    assert run.returncode == 0, run.stderr
+    assert json.loads(run.stdout)["memory"]["argument_bytes"] < 4 << 28  # of one weight

@@ -236,9 +236,8 @@ def test_a_cache_that_is_asked_for_is_filled_once():
 @eight
 def test_weights_that_the_device_draws_take_few_programs():
     torch.manual_seed(0)
-    with torch.device("xla"):
+    with compiled_modules() as modules, torch.device("xla"):
         model = nn.Sequential(*(nn.Linear(8, 8, bias=False) for _ in range(150)))
-    with compiled_modules() as modules:
         podling.parallelize(model)
     assert 0 < sum(it.count("\n") for it in modules) < 1000
     torch.manual_seed(0)

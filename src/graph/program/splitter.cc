@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "graph/recording/draws.h"
 #include "graph/recording/parts.h"
 
 namespace podling::graph {
@@ -51,13 +52,15 @@ bool has_room(const Step& step, std::vector<Step>& parts) {
 std::vector<Step> repeated_parts(const Step& step, std::span<const size_t> live) {
   size_t instructions = 0;
   for (const size_t op : live) instructions += step.ops[op]->fragment.instructions.size();
-  const auto overwrites = [](const Step::Output& it) { return it.alias >= 0; };
-  if (instructions < kManyInstructions || step.trains || step.is_peek || step.communicates ||
-      !step.differentiated.empty() || !step.check_sites.empty() ||
-      std::ranges::any_of(step.outputs, overwrites)) {
+  int64_t overwritten = 0;
+  for (const Step::Output& it : step.outputs)
+    overwritten += it.alias < 0 ? 0 : it.data->type.bytes();
+  if (instructions < kManyInstructions || overwritten > kSpareBytes || step.trains ||
+      step.is_peek || step.communicates || !step.differentiated.empty() ||
+      !step.check_sites.empty()) {
     return {};
   }
-  std::vector<Step> parts = independent_parts(step);
+  std::vector<Step> parts = independent_parts(with_own_counters(step));
   std::set<uint64_t> programs;
   for (const Step& part : parts) programs.insert(HashWords()(part.code));
   return parts.size() >= kFewestUses * programs.size() ? std::move(parts) : std::vector<Step>();

@@ -249,7 +249,14 @@ std::vector<Step> independent_parts(const Step& step) {
     std::vector<Ref> slots(outputs.size());
     std::ranges::transform(outputs, slots.begin(), &Step::Output::slot);
     Step& part = parts.emplace_back(step.ancestors(slots));
-    for (size_t i = 0; i < outputs.size(); ++i) part.outputs[i].data = outputs[i].data;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      part.outputs[i].data = outputs[i].data;
+      if (outputs[i].alias < 0) continue;
+      part.outputs[i].alias = static_cast<int32_t>(part.inputs.size());
+      part.outputs[i].undo = outputs[i].undo;
+      part.inputs.push_back(step.inputs[outputs[i].alias]);
+    }
+    for (Step::Input& input : part.inputs) input.donatable = false;  // another part may read it
     part.epoch = step.epoch;
     part.writers = step.writers;
   }

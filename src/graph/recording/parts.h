@@ -14,7 +14,7 @@ std::vector<size_t> live_ops(const Step& step, bool of_collectives = false);
 std::vector<Step> parts_of(const Step& step, std::span<const size_t> cuts);
 
 // One part for each group of outputs that shares no op with another. The step must have no checks
-// or collectives, and overwrite no input.
+// or collectives. No part takes over an input's memory.
 std::vector<Step> independent_parts(const Step& step);
 
 }  // namespace podling::graph

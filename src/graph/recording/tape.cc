@@ -6,6 +6,7 @@
 
 #include "graph/cache.h"
 #include "graph/program/offsets.h"
+#include "graph/recording/draws.h"
 #include "hlo/ops/ops.h"
 
 namespace podling::graph {
@@ -62,10 +63,8 @@ Ref Tape::input(const Scalar& scalar) {
 std::array<Ref, 3> Tape::random_state(uint64_t seed, uint64_t offset) {
   const auto counter = static_cast<uint32_t>(offset);
   if (last_draw_ && last_draw_->key == key_of(seed, offset) && last_draw_->counter + 1 == counter) {
-    static const OpPtr& increment =
-        immortal<OpPtr>(make_op({{hlo::kU32, {}}}, [](const hlo::Values& x) { return x[0] + 1; }));
     last_draw_->counter = counter;
-    last_draw_->refs[2] = append(increment, std::span(last_draw_->refs).last(1));
+    last_draw_->refs[2] = append(next_counter(), std::span(last_draw_->refs).last(1));
     return last_draw_->refs;
   }
   return new_random_state(seed, offset);
