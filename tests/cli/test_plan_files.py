@@ -125,7 +125,8 @@ def test_a_search_names_the_smallest_target_and_replaces_only_a_plan(tmp_path):
 @pytest.mark.long
 @needs_isolation
 def test_a_model_that_is_built_on_xla_is_never_whole(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT.replace("WIDTH", str(1 << 14)))
+    script = SCRIPT.replace("model.parameters()", "podling.parallelize(model).parameters()")
+    (tmp_path / "train.py").write_text(script.replace("WIDTH", str(1 << 14)))
     options = ["--estimate", "--json", "--target", "v5e-16", "--", sys.executable, "train.py"]
     run = podling(tmp_path, "fit", *options)
     assert run.returncode == 0, run.stderr
