@@ -124,6 +124,7 @@ def test_what_cannot_be_a_loop_is_named_and_right():
         (Model(checkpointed), "checkpoints them itself"),
         (Model(effect=lambda block, y: y * block.index), "has index=1, but there it is 0"),
         (Model(effect=lambda _, y: y * y.max().item()), "cannot be traced"),
+        (Model(effect=lambda _, y: y * bool(torch.rand(()) < 2)), "random numbers on the host"),
         (hooked, "has a hook"),
         (counting, "change their attribute `index`"),
         (noting, "change their attribute `seen`"),
@@ -167,6 +168,29 @@ def test_transformers_hidden_states_and_padding():
 
     assert compare(language_model(num_hidden_layers=4), padded) == (2, "")
     assert compare(language_model(num_hidden_layers=4), of_all_layers)[0] == 0
+
+
+@four
+def test_a_copy_loops_too_and_a_step_may_be_captured():
+    def train(model, device, wrap):
+        optimizer = torch.optim.Adam(model.parameters())
+
+        @wrap
+        def step(x):
+            optimizer.zero_grad()
+            for half in x.chunk(2):
+                model(half).square().mean().backward()
+            optimizer.step()
+
+        for i in range(6):
+            step((X * i).to(device))
+        return model.eval()(X.to(device)).cpu()
+
+    model = copy.deepcopy(podling.parallelize(Model(), Plan(loop=True)))
+    with compiled_modules() as modules:
+        actual = train(model, "xla", podling.capture)
+    assert "stablehlo.while" in modules[0]
+    torch.testing.assert_close(actual, train(Model(), "cpu", lambda it: it))
 
 
 @four

@@ -6,6 +6,7 @@ that makes the run longer. Any other use of it computes the run, and fills it in
 
 import contextlib
 import functools
+import random
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -60,16 +61,12 @@ class _Unknown(torch.autograd.Function):
         )
 
 
-def _attributes(block: nn.Module) -> list[dict[str, Any]]:
-    return [dict(vars(it)) for it in block.modules()]
-
-
 @contextlib.contextmanager
 def _refusing_side_effects(block: nn.Module) -> Iterator[None]:
     """The body's Python runs once for all blocks, so it must leave the first as it is."""
     if any(it._forward_hooks or it._forward_pre_hooks for it in [*block.modules()][1:]):
         raise _NoLoop("a module inside them has a hook")
-    before = _attributes(block)
+    before = [dict(vars(it)) for it in block.modules()]
     kinds = (list, dict, set)
     held = [(key, it, it.copy()) for own in before for key, it in own.items() if type(it) in kinds]
     changed: list[str] = []
@@ -88,6 +85,20 @@ def _refusing_side_effects(block: nn.Module) -> Iterator[None]:
                 changed.append(key)
     if changed:
         raise _NoLoop(f"they change their attribute `{changed[0]}`")
+
+
+@contextlib.contextmanager
+def _refusing_draws_on_host() -> Iterator[None]:
+    """All blocks would get the same numbers, and so be skipped together by a layer drop."""
+    pythons, torchs = random.getstate(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        has_drawn = pythons != random.getstate() or not torchs.equal(torch.get_rng_state())
+        random.setstate(pythons)
+        torch.set_rng_state(torchs)
+    if has_drawn:
+        raise _NoLoop("they draw random numbers on the host")
 
 
 def _is_fixed(argument: Any) -> bool:
@@ -115,7 +126,7 @@ class _Run:
         """Learns what the block gives, from tensors that have no values."""
 
         def traced(hidden: Tensor) -> list[Tensor]:
-            with _refusing_side_effects(block):
+            with _refusing_side_effects(block), _refusing_draws_on_host():
                 given = self._loop.call(block, (hidden, *self._rest), self._kwargs, True)
             self._tree, tensors = Tree.split(given)
             if len(tensors) != 1 or not self._tree.is_plain():
