@@ -140,7 +140,7 @@ def test_refuses_what_is_too_large_without_allocating_it(tmp_path):
     assert run.returncode == 1, run.stderr
     assert run.stdout.startswith("Does not fit on v5e-8: at least 24 GiB of 16 GiB on each device.")
     assert "8 GiB  3 x f32 [65536, 32768], whole, shaped like weight" in run.stdout
-    assert "SpmdFullyShardedDataParallel" in run.stdout
+    assert "podling.parallelize" in run.stdout
     assert "Only the temporaries" not in run.stdout
     assert "uses 1 of the 8 devices" in run.stdout
 
