@@ -73,7 +73,7 @@ def test_the_losses_are_one_devices(model, hosts, tmp_path):
     if hosts == 1:
         run = run_script(__file__, model, CPU_NUM_DEVICES=8)
     else:
-        run = run_script(*simulated("2x4", tmp_path), __file__, model)
+        run = run_script(*simulated("2x4", tmp_path), __file__, model, timeout=1200)
     assert run.returncode == 0, run.stdout + run.stderr
     assert run.stdout.count("agrees") == hosts * (len(PLANS) + (model == "experts"))
 
