@@ -71,10 +71,10 @@ def _compute(block: nn.Module, args: Any, kwargs: Any, in_loop: bool) -> Any:
 
 def _without_cache(module: nn.Module, args: Any, kwargs: Any) -> Any:
     """A forward pre-hook. By default, Transformers fills a cache in training too."""
+    if not _trains(module) or kwargs.get("use_cache") is not None:
+        return None
     given = inspect.signature(module.forward).bind_partial(*args).arguments
-    if _trains(module) and "use_cache" not in given and kwargs.get("use_cache") is None:
-        return args, kwargs | {"use_cache": False}
-    return None
+    return None if "use_cache" in given else (args, kwargs | {"use_cache": False})
 
 
 def install_blocks(

@@ -53,8 +53,8 @@ def _by_arithmetic(work: Workload, target: Target) -> list[Plan]:
     """Those that may fit, the fastest first, but loops before the rest."""
     plans, room = plan_costs.plans(work, target.devices), _USABLE * target.memory_bytes
     fitting = [it for it in plans if plan_costs.memory_bytes(work, it) <= room]
-    fitting.sort(key=lambda it: plan_costs.cost(work, it).seconds(target.rates))
-    return sorted(fitting, key=lambda it: not it.loop)
+    rates = target.rates
+    return sorted(fitting, key=lambda it: (not it.loop, plan_costs.cost(work, it).seconds(rates)))
 
 
 def _name(plan: Plan) -> str:
