@@ -36,6 +36,7 @@ class Signature:
     aliased: list[int]
     undecided: list[int]
     has_status: bool
+    only_copies: bool
     product_flops: float
 
 class DeviceInfo:

@@ -133,7 +133,7 @@ std::optional<Step> Device::prepare(Step step) {
     if (!group_->partitioned()) output.data->place(nullptr);
   }
   if (step.outputs.empty() && step.check_sites.empty() && !step.communicates) return std::nullopt;
-  return step;
+  return stacks_.prepare(std::move(step));
 }
 
 void Device::cut(Recording recording, Cut cut) {
@@ -255,8 +255,8 @@ DataPtr Device::compute(const ValuePtr& value) {
     if (!data) flush(std::move(recording), "read");
   }
   if (!data) data = this->data(*value);
-  executor_.progress().wait(data->step);
-  raise_failure(data->step);
+  executor_.progress().wait(data->whole().step);
+  raise_failure(data->whole().step);
   if (const FailurePtr failure = data->failure()) failure->refuse();
   return data;
 }
@@ -278,7 +278,9 @@ runtime::HostArray Device::read(const ValuePtr& value) {
   }
 
   const Stopwatch stopwatch;
-  runtime::HostArray host = group->download(data->buffers(), data->type, sharding);
+  runtime::Buffers buffers = data->buffers();
+  if (buffers.empty()) buffers = resident(*data, *group);
+  runtime::HostArray host = group->download(buffers, data->type, sharding);
   stopwatch.sample("TransferFromDeviceTime", host.type.bytes());
   sample("InboundData", static_cast<double>(host.type.bytes()));
   return host;

@@ -3,6 +3,7 @@
 #include "graph/execution/executor.h"
 #include "graph/recording/boundaries.h"
 #include "graph/recording/tape.h"
+#include "graph/stacks/stacks.h"
 
 namespace podling::graph {
 
@@ -112,6 +113,7 @@ class Device {
   // Whether the host has been reading one value after another, as when it generates text.
   bool reads_cut_ = false;
   Boundaries boundaries_;
+  Stacks stacks_;
   Executor executor_;
   std::unique_ptr<Negotiator> negotiator_;
 };

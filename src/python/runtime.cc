@@ -107,6 +107,7 @@ void bind_compiling(py::module_& module) {
       .def_readonly("aliased", &Signature::aliased)
       .def_readonly("undecided", &Signature::undecided)
       .def_readonly("has_status", &Signature::has_status)
+      .def_readonly("only_copies", &Signature::only_copies)
       .def_readonly("product_flops", &Signature::product_flops);
   py::class_<runtime::CompileOptions>(module, "CompileOptions")
       .def(py::init([](std::vector<int> devices, bool partitioned, bool tupled) {

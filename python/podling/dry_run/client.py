@@ -73,6 +73,20 @@ class Executable:
         return [[it] * len(self._devices) for it in results]
 
 
+class _Copy:
+    """Moves a row into or out of a stack. It is in no report, and XLA need not see it."""
+
+    temporary_bytes = 0
+
+    def __init__(self, signature: _engine.Signature) -> None:
+        self._aliased, (self._result,) = signature.aliased, arrays.arrays_of(signature.results)
+
+    def run(self, arguments: list[list[Buffer]], _keep: list[int]) -> list[list[Buffer]]:
+        for i in self._aliased:
+            arguments[i][0].consumed = True
+        return [[Buffer(self._result.dtype, self._result.shape, self._result.shard_bytes)]]
+
+
 def _placeholder(dtype: str, value: float) -> bytes:
     if dtype in _FLOATS:
         element = torch.tensor([value], dtype=torch.float64, device="cpu").to(_FLOATS[dtype])
@@ -127,6 +141,8 @@ class Client:
 
     def compile(
         self, module: str, options: bytes, device_ids: list[int], signature: _engine.Signature
-    ) -> Executable:
+    ) -> Executable | _Copy:
+        if signature.only_copies:
+            return _Copy(signature)
         devices = [i for i, it in enumerate(self.local_devices) if it.id in device_ids]
         return Executable(self, self.programs.add(module, options, signature), devices)

@@ -448,7 +448,7 @@ bool is_from_host(const at::TensorBase& tensor) {
     return false;
   }
   const graph::DataPtr data = graph::device(tensor.device().index()).data(*cell.value);
-  return data && data->step == 0;
+  return data && data->whole().step == 0;
 }
 
 }  // namespace podling::aten

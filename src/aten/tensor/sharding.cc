@@ -68,8 +68,12 @@ graph::DataPtr make_resident(const at::Tensor& tensor) {
   const graph::ValuePtr value = read_value(begin_op(tensor.device()).tape, tensor);
   graph::Device& device = device_of(tensor);
   graph::DataPtr data = raising_as_pytorch([&] { return device.compute(value); });
-  resident(*data, *device.group());
-  return data;
+  runtime::Buffers buffers = resident(*data, *device.group());
+  if (!data->row.stack) return data;
+  const auto copy = std::make_shared<graph::Data>(data->type);
+  copy->place(data->sharding().value_or(nullptr));
+  copy->fill(std::move(buffers));
+  return copy;
 }
 
 void prefetch(const at::Tensor& tensor) {

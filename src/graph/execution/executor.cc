@@ -9,6 +9,7 @@
 #include "graph/hooks.h"
 #include "graph/metrics.h"
 #include "graph/program/undo.h"
+#include "graph/stacks/copies.h"
 #include "runtime/process.h"
 
 namespace podling::graph {
@@ -41,6 +42,14 @@ int64_t donatable_bytes(const Step& step) {
   return bytes;
 }
 
+void make_copies(Step& step) {
+  try {
+    for (DataPtr& copy : step.copies) resident(*std::exchange(copy, nullptr), *step.group);
+  } catch (const hlo::Error&) {
+    step.copies.clear();  // they keep their parts, and whatever needs one raises this
+  }
+}
+
 // Later steps are looked up by the shardings of their inputs, before this one has run.
 void place_outputs(const Step& step, const Program& program) {
   program.for_each_output(step,
@@ -70,6 +79,17 @@ void log_execution(const Program& program, const DeviceGroup& group) {
 }  // namespace
 
 runtime::Buffers resident(Data& data, const DeviceGroup& group) {
+  const std::vector<DataPtr> parts = data.whole().parts();
+  if (const auto& [stack, index] = data.row; stack) {
+    return parts.empty() ? copy_row(resident(*stack, group), data.type.dtype, index, group)
+                         : resident(*parts[index], group);
+  }
+  if (!parts.empty()) {
+    std::vector<runtime::Buffers> rows;
+    rows.reserve(parts.size());
+    for (const DataPtr& part : parts) rows.push_back(resident(*part, group));
+    data.fill(rows.size() == 1 ? rows[0] : copy_into_stack(rows, data.type.dtype, group));
+  }
   runtime::Buffers buffers = data.buffers();
   // What a failed check has spoiled still has buffers, and other replicas may wait for this step.
   if (buffers.size() == group.devices().size()) return buffers;
@@ -120,6 +140,7 @@ void Executor::submit_parts(Step step, ProgramPtr program, const char* cause, bo
     return;
   }
   count("SplitStep");
+  parts[0].copies = std::move(step.copies);
   for (Step& part : parts) {
     ProgramPtr its_program = programs_.find(part);
     // The replicas have cut this one alike, and might not do so again.
@@ -188,6 +209,7 @@ void Executor::run(const Job& job) {
   // The step is finished once this function and the program have both let go of this.
   const std::shared_ptr<void> finish(nullptr,
                                      [this, id = job.id](void*) { progress_.finish_step(id); });
+  make_copies(*job.step);
   FailurePtr failure;
   if (!job.program) {
     failure = attempt(job);

@@ -83,7 +83,8 @@ class Executor {
   std::thread worker_;
 };
 
-// The buffers of `data`, which is uploaded now if it is still on the host.
+// The buffers of `data`, which is uploaded or copied now if that is yet to be done. Those of a row
+// are a new copy.
 runtime::Buffers resident(Data& data, const DeviceGroup& group);
 
 }  // namespace podling::graph

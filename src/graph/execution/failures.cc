@@ -37,7 +37,10 @@ uint64_t FailureLog::add_step(uint64_t id, std::shared_ptr<const Step> step) {
   Entry entry{.id = id, .step = std::move(step)};
   entry.inputs.reserve(entry.step->inputs.size());
   entry.outputs.reserve(entry.step->outputs.size());
-  for (const Step::Input& input : entry.step->inputs) entry.inputs.emplace_back(input.data);
+  for (const Step::Input& input : entry.step->inputs) {
+    entry.inputs.emplace_back(input.data && input.data->row.stack ? input.data->row.stack
+                                                                  : input.data);
+  }
   for (const Step::Output& output : entry.step->outputs) entry.outputs.emplace_back(output.data);
   const std::scoped_lock lock(mutex_);
   entry.generation = generation_;

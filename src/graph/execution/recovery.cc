@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "graph/execution/executor.h"
+#include "graph/stacks/stack_ops.h"
 
 namespace podling::graph {
 namespace {
@@ -60,8 +61,7 @@ Recovery::Recovery(const Step& failed, bool is_out_of_memory, bool undoes_all) {
     } else if (is_spoiled[version]) {
       lost.push_back(output.data);
     } else {
-      const auto copy = [](const hlo::Values& x) { return x[0]; };
-      with_copies.append(make_op({output.data->type}, copy), std::array{version});
+      with_copies.append(copy_op(output.data->type), std::array{version});
       copies.push_back(static_cast<Ref>(is_spoiled.size() + copies.size()));
       copied.push_back(output.data);
     }
@@ -72,6 +72,12 @@ Recovery::Recovery(const Step& failed, bool is_out_of_memory, bool undoes_all) {
 
 bool restore(Data& output, const Step::Input& input, const DeviceGroup& group) {
   if (input.data->failure()) return false;
+  // There has been no room for the stack, and the tensors must not lose their rows for that.
+  if (std::vector<DataPtr> parts = input.data->parts(); parts.size() > 1) {
+    output.place(input.sharding().value_or(nullptr));
+    output.copy_from(std::move(parts));
+    return true;
+  }
   runtime::Buffers buffers = resident(*input.data, group);
   if (std::ranges::any_of(buffers, &runtime::Buffer::is_consumed)) return false;
   // What still holds the input must not lose it to the next step.

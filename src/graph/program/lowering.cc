@@ -15,7 +15,7 @@ std::vector<std::optional<hlo::ShardingPtr>> output_shardings(const Step& step,
     marks.resize(marks.size() + op->fragment.results.size(), module.use(op->sharding));
   }
   std::vector<std::optional<hlo::ShardingPtr>> shardings;
-  for (const auto& [slot, alias, data, undo] : step.outputs) {
+  for (const auto& [slot, alias, data, undo, value] : step.outputs) {
     auto& sharding = shardings.emplace_back(data->sharding());
     if (!sharding && marks[slot] != nullptr) sharding = at_boundary(marks[slot], data->type.shape);
     if (!sharding && alias >= 0) sharding = step.inputs[alias].sharding();
@@ -44,7 +44,7 @@ hlo::Module write(const Step& step, const std::vector<bool>& only, Program& prog
   hlo::Values results;
   std::vector<int32_t> alias_of_input(inputs.size(), -1);
   for (size_t i = 0; i < step.outputs.size(); ++i) {
-    const auto& [slot, alias, data, undo] = step.outputs[i];
+    const auto& [slot, alias, data, undo, value] = step.outputs[i];
     if (slots[slot].id < 0) continue;
     const bool offloaded = data->offloaded;
     if (alias >= 0 && shardings[i].value_or(nullptr) == sharding_of(alias) &&

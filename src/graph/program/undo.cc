@@ -17,7 +17,7 @@ Undoing::Undoing(const Step& step, const hlo::Values& inputs, const hlo::Value& 
   for (size_t op = 0; op < step.ops.size(); ++op) {
     if (step.ops[op]->fragment.communicates) last_exchange_ = op;
   }
-  for (const auto& [slot, alias, data, undo] : step.outputs) {
+  for (const auto& [slot, alias, data, undo, value] : step.outputs) {
     if (undo.earlier != kNoRef) fallbacks_[slot] = undo.earlier;
     if (undo.to_input) fallbacks_[undo.earlier != kNoRef ? undo.earlier : slot] = ~alias;
   }

@@ -66,7 +66,7 @@ Cutter::Cutter(const Step& step)
   for (size_t op = 0; op < step.ops.size(); ++op) {
     if (!step.ops[op]->fragment.checks.empty()) sites_[op] = *site++;
   }
-  for (const auto& [slot, alias, data, undo] : step.outputs) {
+  for (const auto& [slot, alias, data, undo, value] : step.outputs) {
     wanted_[slot] = {data, true, alias, undo != Step::Undo()};
   }
 }

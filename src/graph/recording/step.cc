@@ -78,8 +78,13 @@ Step Step::ancestors(std::span<const Ref> slots) const {
     for (Ref i = 0; i < std::ssize(op.results); ++i) renamed[first + i] = next_slot++;
   });
   for (const Ref slot : slots) part.outputs.push_back({renamed[slot], -1, nullptr});
-  part.check_sites = check_sites;
-  std::erase_if(part.check_sites, [&](const CheckSite& site) { return !needed[site.position]; });
+  part.check_sites.clear();
+  auto site = check_sites.begin();
+  for (size_t index = 0; index < ops.size(); ++index) {
+    if (ops[index]->fragment.checks.empty()) continue;
+    if (needed[index]) part.check_sites.push_back(*site);
+    ++site;
+  }
   return part;
 }
 

@@ -30,6 +30,7 @@ struct Step {
     DataPtr data;  // null for a scalar
     Scalar scalar;
     bool donatable = false;
+    std::weak_ptr<Value> value;
 
     hlo::Type type() const { return data ? data->type : hlo::Type{scalar.dtype, {}}; }
     std::optional<hlo::ShardingPtr> sharding() const { return data ? data->sharding() : nullptr; }
@@ -49,6 +50,7 @@ struct Step {
     int32_t alias;  // the input whose memory it takes over, or -1
     DataPtr data;
     Undo undo = {};
+    std::weak_ptr<Value> value;
   };
 
   // Where on its tape an op with checks was recorded, and by whom.
@@ -111,6 +113,8 @@ struct Step {
   DeviceGroupPtr group;
   // Nothing is launched until it has finished, and has freed its inputs.
   bool runs_alone = false;
+  // These are filled from their parts before it runs.
+  std::vector<DataPtr> copies;
 
   // The rest serves to undo it. See undo.h, failures.h and recovery.h.
   uint64_t epoch = 0;                  // of its tape

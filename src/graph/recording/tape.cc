@@ -49,7 +49,7 @@ Ref Tape::use(const ValuePtr& value) {
 Ref Tape::add_input(const ValuePtr& value) {
   value->epoch = epoch_;
   value->ref = ~static_cast<Ref>(step_.inputs.size());
-  step_.inputs.push_back({.data = value->data});
+  step_.inputs.push_back({.data = value->data, .value = value});
   input_values_.push_back(value);
   return value->ref;
 }
@@ -241,7 +241,7 @@ Step Tape::take_all(bool keep_pins) {
     value->data = std::make_shared<Data>(*slot_types_[value->ref]);
     value->data->offloaded = std::exchange(value->offloads, false);
     value->overwritten = false;
-    step.outputs.push_back({value->ref, -1, value->data});
+    step.outputs.push_back({value->ref, -1, value->data, {}, value});
   }
   // Backwards, so that of several versions of a tensor the last takes over its memory.
   for (auto output = step.outputs.rbegin(); output != step.outputs.rend(); ++output) {
@@ -250,6 +250,7 @@ Step Tape::take_all(bool keep_pins) {
     taken[input] = true;
     output->alias = input;
     if (step.inputs[input].is_offloaded()) output->data->offloaded = true;
+    output->data->stays_apart = step.inputs[input].data->stays_apart;
     step.inputs[input].donatable = !is_held(input_values_[input]);
   }
   for (Step::Output& output : step.outputs) output.undo = undo_of(output);

@@ -1,7 +1,9 @@
 #include "graph/recording/value.h"
 
+#include <algorithm>
 #include <cstring>
 
+#include "graph/stacks/stack_ops.h"
 #include "hlo/ir/error.h"
 
 namespace podling::graph {
@@ -29,6 +31,18 @@ void Data::fill(runtime::Buffers buffers) {
   const std::scoped_lock lock(mutex_);
   buffers_ = std::move(buffers);
   host_.reset();
+  parts_.clear();
+}
+
+void Data::copy_from(std::vector<DataPtr> parts) {
+  const std::scoped_lock lock(mutex_);
+  for (const DataPtr& part : parts) step = std::max(step, part->whole().step);
+  parts_ = std::move(parts);
+}
+
+std::vector<DataPtr> Data::parts() const {
+  const std::scoped_lock lock(mutex_);
+  return parts_;
 }
 
 bool Data::hand_over(runtime::Client& client, int device) {
@@ -42,6 +56,7 @@ bool Data::hand_over(runtime::Client& client, int device) {
 }
 
 std::optional<hlo::ShardingPtr> Data::sharding() const {
+  if (row.stack) return of_row(row.stack->sharding().value_or(nullptr));
   const std::scoped_lock lock(mutex_);
   return sharding_;
 }
@@ -52,6 +67,7 @@ void Data::place(hlo::ShardingPtr sharding) {
 }
 
 FailurePtr Data::failure() const {
+  if (row.stack) return row.stack->failure();
   if (!failed_) return nullptr;
   const std::scoped_lock lock(mutex_);
   return failure_;

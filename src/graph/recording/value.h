@@ -25,6 +25,12 @@ using FailurePtr = std::shared_ptr<const Failure>;
 // Elements that are not on a tape: a host copy awaiting its first use, or a step's result.
 class Data {
  public:
+  // See graph/stacks/stacks.h.
+  struct Row {
+    std::shared_ptr<Data> stack;
+    int64_t index = 0;
+  };
+
   explicit Data(runtime::HostArray host, hlo::ShardingPtr sharding = nullptr)
       : type(std::move(host.type)), host_(std::move(host.bytes)), sharding_(sharding) {}
   explicit Data(hlo::Type type) : type(std::move(type)) {}
@@ -36,6 +42,12 @@ class Data {
   void fill(runtime::Buffers buffers);
   // Makes the host copy itself its buffer, if the client can and nothing else shares that copy.
   bool hand_over(runtime::Client& client, int device);
+
+  // Until it is filled: the rows of which it is the stack, or the one row that it is a copy of.
+  void copy_from(std::vector<std::shared_ptr<Data>> parts);
+  std::vector<std::shared_ptr<Data>> parts() const;
+  // What has its buffers, its step and its failure: itself, or its stack.
+  const Data& whole() const { return row.stack ? *row.stack : *this; }
 
   // How it is split. For a partitioned step's result, unknown until the step has a program.
   std::optional<hlo::ShardingPtr> sharding() const;
@@ -49,11 +61,15 @@ class Data {
   uint64_t step = 0;
   // Its buffers lie in the host's memory, as do those of whatever replaces it.
   std::atomic<bool> offloaded = false;
+  // It was written apart from the other layers' like it, as whatever replaces it will be.
+  bool stays_apart = false;
+  Row row;
 
  private:
   mutable std::mutex mutex_;
   std::shared_ptr<std::byte> host_;
   runtime::Buffers buffers_;
+  std::vector<std::shared_ptr<Data>> parts_;
   std::optional<hlo::ShardingPtr> sharding_;
   FailurePtr failure_;
   std::atomic<bool> failed_ = false;

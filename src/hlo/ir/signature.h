@@ -17,6 +17,7 @@ struct Signature {
   Ints aliased;              // the arguments whose memory a result takes over
   Ints undecided;            // the results that the compiler may split as it likes
   bool has_status = false;   // the last result tells whether a check has failed
+  bool only_copies = false;  // it is no step, but moves a row of a stack on one device
   double product_flops = 0;  // as recorded, before the work is split over devices
 };
 
