@@ -20,7 +20,7 @@ LONG := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m long
 export PATH := $(BIN):$(PATH)
 
 LONG_SUITES := test-pod test-storage test-frameworks test-compile test-kernels test-diagnostics \
-  test-libraries test-spmd test-schedulers test-install conformance
+  test-libraries test-spmd test-schedulers test-install test-tensorflow conformance
 .PHONY: build demo wheel lint test test-all $(LONG_SUITES) sanitize test-pretrained tpu-compile \
   bench bench-streaming bench-buckets bench-fit bench-plans bench-programs gpu-kit gpu-check
 .DELETE_ON_ERROR:
@@ -92,6 +92,18 @@ $(VENV)/.libraries: $(VENV)/.frameworks
 
 test-libraries: build $(VENV)/.libraries
 	$(LONG) tests/libraries $(ARGS)
+
+# In a folder of its own, as TensorFlow pins protobuf and ml_dtypes, and TensorBoard and other
+# libraries act differently where they find it.
+TENSORFLOW := $(abspath $(VENV))/tensorflow
+$(VENV)/.tensorflow: | build
+	$(PIP) install --quiet --upgrade --no-warn-conflicts --target $(TENSORFLOW) tensorflow-cpu==2.22.1
+	touch $@
+
+# With no network, so that TensorFlow can ask no cloud for credentials.
+test-tensorflow: build $(VENV)/.tensorflow
+	PYTHONPATH=$(TENSORFLOW) unshare --map-root-user --net \
+	  $(BIN)/python -m pytest tests/export/saved_models.py -m long $(ARGS)
 
 $(VENV)/.schedulers: | build
 	$(PIP) install --quiet 'ray[train]==2.61.0'

@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ import torch.nn.functional as F
 from torch._higher_order_ops.scan import scan
 
 from support.exports import Function, call, export, run_in_jax
-from support.parity import compiled_modules, compiles, run_python
+from support.parity import assert_parity, compiled_modules, compiles, run_python
 from torch_xla import stablehlo
+from torch_xla.experimental.xla_mlir_debuginfo import write_mlir_debuginfo
 from torch_xla.stablehlo import StableHLOGraphModule
 
 long = pytest.mark.long
@@ -258,6 +260,47 @@ def test_metadata_and_text_are_optional():
     assert __file__.encode() not in export(Function(model), x).get_stablehlo_bytecode()
     module = export(model, x, export_node_metadata=True)
     text = module.get_stablehlo_text()
-    location = re.search(r"stablehlo.logistic .* loc\((#loc\d*)\)", text)[1]
-    assert "activation.Sigmoid" in re.search(f"^{location} = .*", text, re.MULTILINE)[0]
+    assert re.search(r"stablehlo.logistic .* loc\(.*activation.Sigmoid", text)
     torch.testing.assert_close(call(module, x), model(x))
+
+
+@long
+@pytest.mark.parametrize("strict", [False, True])
+def test_debuginfo_is_the_location_of_the_ops_that_made_its_tensor(strict):
+    odd = 'é") loc("\\\n\0 %0 = {}'
+
+    def function(x):
+        x = write_mlir_debuginfo(x @ x, "product").exp()
+        write_mlir_debuginfo(x, "dropped")
+        x = write_mlir_debuginfo(x.sort()[0], "first of two").sin()
+        x = write_mlir_debuginfo(x.flatten(), "view").cos()
+        x = torch.cond(
+            x[0] > 0, lambda x: write_mlir_debuginfo(x.tanh(), "branch") + 1, torch.abs, (x,)
+        )
+        return write_mlir_debuginfo(x.floor(), odd)
+
+    x = torch.randn(3, 3)
+    program = torch.export.export(Function(function), (x,), strict=strict)
+    module = stablehlo.exported_program_to_stablehlo(program)
+    torch.testing.assert_close(call(module, x), function(x))
+    text = module.get_stablehlo_text()
+    found = dict(re.findall(r'stablehlo\.(\w+) .* loc\("([^"]*)"\)$', text, re.MULTILINE))
+    expected = {"dot_general": "product", "exponential": "dropped", "tanh": "branch"}
+    assert found.items() >= expected.items()
+    assert not found.keys() & {"sine", "cosine"}
+    assert {"first of two", "view"} <= set(found.values())
+    assert re.sub(rb"\\(\\|..)", unescape, found["floor"].encode()).decode() == odd
+    assert odd.encode() in module.get_stablehlo_bytecode()
+    assert_parity(lambda x: write_mlir_debuginfo(x, "elsewhere") * x, x.requires_grad_())
+
+
+def unescape(match):
+    return b"\\" if match[1] == b"\\" else bytes.fromhex(match[1].decode())
+
+
+def test_a_saved_model_without_tensorflow(monkeypatch, tmp_path):
+    from torch_xla.tf_saved_model_integration import save_torch_module_as_tf_saved_model
+
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install tensorflow"):
+        save_torch_module_as_tf_saved_model(torch.nn.ReLU(), (torch.ones(1),), tmp_path)

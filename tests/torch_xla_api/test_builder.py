@@ -106,3 +106,34 @@ def test_a_computation_is_built_from_parameters():
     torch.testing.assert_close(found.cpu(), (x * 16).flatten().tanh())
     with pytest.raises(NotImplementedError, match="sizes are fixed"):
         xb.mkshape(xb.Type.F32, [2], [True])
+
+
+def test_a_size_that_is_set_at_run_time():
+    def rows(x, count):
+        x = x.set_dimension_size(count, 0)
+        assert x.shape().dynamic_dimensions == (True, False)
+        x, zero = x.exp() + x, xb.Op.zero(x.builder())
+        return xb.Op.tuple(
+            [
+                x,
+                x.get_dimension_size(0),
+                x.reduce_all(zero, lambda a, b: a + b),
+                x.reduce(zero, lambda a, b: a + b, [1]),
+            ]
+        )
+
+    builder, x = xb.create_builder("rows"), torch.randn(5, 3)
+    shapes = xb.tensor_shape([x, torch.tensor(0)])
+    built = rows(*(xb.mkparam(builder, i, it) for i, it in enumerate(shapes))).build("rows")
+    for opfn, count in (rows, 2), (rows, 0), (rows, 9), (built, 3):
+        y = (x.exp() + x)[:count]
+        expected = [y, torch.tensor(len(y), dtype=torch.int32), y.sum(), y.sum(1)]
+        check(opfn, expected, x, torch.tensor(count))
+
+    given, count = x.to("xla").requires_grad_(), torch.tensor(2).to("xla")
+    xor.register("rows", rows)(given, count)[2].backward()
+    torch.testing.assert_close(given.grad.cpu(), F.pad(x[:2].exp() + 1, (0, 0, 0, 3)))
+    with pytest.raises(NotImplementedError, match=r"Op\.rev: only element-wise"):
+        xor.register("rev", lambda x, n: x.set_dimension_size(n, 0).rev([0]))(given, count)
+    with pytest.raises(ValueError, match="a dimension below 2"):
+        xor.register("third", lambda x, n: x.set_dimension_size(n, 2))(given, count)

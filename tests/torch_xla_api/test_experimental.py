@@ -12,6 +12,7 @@ import torch_xla
 from podling.runtime import plugins
 from support.jobs import run_script
 from support.parity import assert_parity, no_fallback, run_python
+from torch_xla.distributed.spmd.xla_sharding import EinsumLinear
 from torch_xla.experimental import custom_kernel, splash_attention
 from torch_xla.experimental.assume_pure import (
     PureModule,
@@ -21,6 +22,7 @@ from torch_xla.experimental.assume_pure import (
 )
 from torch_xla.experimental.pytreeify import pytreeify
 from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
+from torch_xla.experimental.xla_marker import deserialize_composite_attr, serialize_composite_attr
 
 long = pytest.mark.long
 ops = torch.ops.xla
@@ -232,6 +234,68 @@ torch_xla.launch(main, start_method="fork")
 """)
     done = run_script(tmp_path / "script.py", PJRT_DEVICE="MINE")
     assert done.stdout.split() == ["2", "2.0", "Mine", "True"], done.stderr
+
+
+@long
+@pytest.mark.parametrize(
+    "start", ["xmp.spawn(main, nprocs=1)", "torch_xla.launch(main, debug_single_process=True)"]
+)
+def test_an_installed_plugin_is_configured_for_a_single_process(start, tmp_path):
+    (record := tmp_path / "vendor-1.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: vendor\nVersion: 1.0\n")
+    (record / "entry_points.txt").write_text("[torch_xla.plugins]\nmine = vendor:Mine\n")
+    (tmp_path / "vendor.py").write_text(f"""
+from torch_xla.experimental import plugins
+
+class Mine(plugins.DevicePlugin):
+    def library_path(self):
+        return {plugins._PLUGINS["CPU"].find()!r}
+
+    def configure_single_process(self):
+        print("single")
+        self.count = 1
+
+    def client_create_options(self):
+        return {{"cpu_device_count": self.count}}
+""")
+    (tmp_path / "script.py").write_text(f"""
+import torch, torch_xla
+import torch_xla.distributed.xla_multiprocessing as xmp
+from torch_xla.experimental import plugins
+
+def main(ordinal):
+    print((torch.ones(1).to("xla") + 1).item(), type(plugins.default()).__name__)
+
+plugins.register_installed_plugins()
+{start}
+""")
+    done = run_script(tmp_path / "script.py", PJRT_DEVICE="MINE")
+    assert done.stdout.split() == ["single", "2.0", "Mine"], done.stderr
+
+
+@long
+def test_a_composites_attributes_come_back():
+    attr = {"scale": 0.5, "heads": 2, "kind": 'a"b', "causal": True, "dims": [0, 1]}
+    assert repr(deserialize_composite_attr(serialize_composite_attr(attr))) == repr(attr)
+    assert deserialize_composite_attr(serialize_composite_attr(None)) is None
+
+    def scaled(x):
+        return x * deserialize_composite_attr(serialize_composite_attr({"scale": 0.5}))["scale"]
+
+    check(scaled, torch.full((3,), 0.5), torch.ones(3))
+
+
+@long
+@pytest.mark.parametrize("bias", [False, True])
+def test_einsum_linear(bias):
+    layer, plain = EinsumLinear(4, 3, bias=bias), nn.Linear(4, 3, bias=bias)
+    layer.load_state_dict(plain.state_dict())
+
+    def with_gradients(x):
+        model = layer.to("xla") if x.is_xla else plain
+        return (y := model(x)).detach(), torch.autograd.grad(y.sin().sum(), [*model.parameters()])
+
+    assert_parity(with_gradients, torch.randn(2, 5, 4))
 
 
 @long

@@ -69,7 +69,9 @@ def serialize(text: str, names: Sequence[str] | None) -> bytes:
 
 def to_text(bytecode: bytes, with_locations: bool) -> str:
     with _context():
-        return str(_deserialize(bytecode).operation.get_asm(enable_debug_info=with_locations))
+        # In a local scope, a location is on its op's line, where programs search for it.
+        options = {"enable_debug_info": with_locations, "use_local_scope": with_locations}
+        return str(_deserialize(bytecode).operation.get_asm(**options))
 
 
 def _type(signature: VariableSignature) -> str:

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from podling.compile.control.cond import cond
-from podling.export import padding
+from podling.export import locations, padding
 
 aten = torch.ops.aten
 
@@ -54,14 +54,6 @@ def _explain(node: Node, error: Exception) -> ExportError:
     place = f" in the module {path[0]!r}" if any(path) else ""
     trace = f"\nThe model calls it here:\n{node.stack_trace}" if node.stack_trace else ""
     return ExportError(f"Cannot export {name}{place}: {reason}.{trace}")
-
-
-def _metadata(node: Node) -> str:
-    modules = node.meta.get("nn_module_stack", {}).values()
-    return json.dumps(
-        {"name": node.name, "stack_trace": node.stack_trace, "nn_module_stack": list(modules)},
-        default=str,
-    )
 
 
 def _custom_call(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -116,7 +108,7 @@ def _live_nodes(graph: torch.fx.Graph) -> set[Node]:
 
 class Interpreter(torch.fx.Interpreter):
     def __init__(
-        self, module: GraphModule, custom: Collection[str], locate: Callable[[str], None] | None
+        self, module: GraphModule, custom: Collection[str], locate: Callable[[Node], None] | None
     ) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -126,7 +118,7 @@ class Interpreter(torch.fx.Interpreter):
     def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
         found = super().get_attr(target, args, kwargs)
         if isinstance(found, GraphModule):
-            return lambda *given: Interpreter(found, self._custom, self._locate).run(*given)
+            return lambda *given: Interpreter(found, self._custom, None).run(*given)
         return found.to("xla") if isinstance(found, torch.Tensor) else found
 
     def run_node(self, n: Node) -> Any:
@@ -135,9 +127,11 @@ class Interpreter(torch.fx.Interpreter):
         if n.op != "call_function" or n.target is operator.getitem:
             return super().run_node(n)
         if self._locate:
-            self._locate(_metadata(n))
+            self._locate(n)
         given = self.fetch_args_kwargs_from_env(n)
         args, kwargs = tree_map_only(torch.device, lambda _: torch.device("xla"), given)
+        if locations.is_mark(n):
+            return args[0].clone()  # a view has no op until it is read
         call = functools.partial(self._call, n)
         try:
             if padding.concerns(n):

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from podling import _engine
-from podling.export import bytecode, padding, trees
+from podling.export import bytecode, locations, padding, trees
 from podling.export.bundle import (
     Convention,
     InputLocation,
@@ -59,6 +59,9 @@ class _Lowering:
         self._program, self._options = program, options
         self._in_spec = trees.dumps(program.call_spec.in_spec)
         self._convention = Convention()
+        self._locates = options.export_node_metadata or any(
+            locations.marks_in(program.graph_module)
+        )
         self._results: list[torch.Tensor] = []
         # By placeholder: its location, its name for people, and what stands for it.
         self._inputs: dict[str, tuple[InputLocation, str, Any]] = {}
@@ -90,10 +93,12 @@ class _Lowering:
 
     def _record(self, locate: Callable[[str], None]) -> list[torch.Tensor]:
         program, options, convention = self._program, self._options, self._convention
+
+        def at(node: Node) -> None:
+            locate(locations.of(node, options.export_node_metadata))
+
         interpreter = Interpreter(
-            program.graph_module,
-            options.custom_ops_allowed_in_graph,
-            locate if options.export_node_metadata else None,
+            program.graph_module, options.custom_ops_allowed_in_graph, at if self._locates else None
         )
         values = interpreter.run(*(value for _, _, value in self._inputs.values()))
         nodes = program.graph.output_node().args[0]
@@ -142,17 +147,17 @@ class _Lowering:
             self._convention.seed = 0
             tensors.append((InputLocation.constant(0), "seed", constants[0]))
         arguments = [tensors[i] for i in used]
-        locations = [location for location, _, _ in arguments]
+        places = [location for location, _, _ in arguments]
         meta = StableHLOFunctionMeta(
             name="forward",
             stablehlo_version=bytecode.VERSION,
             input_signature=[signature_of(value) for _, _, value in arguments],
             output_signature=list(map(signature_of, self._results)),
-            input_locations=locations,
+            input_locations=places,
             unused_inputs=[
                 (location, signature_of(value))
                 for location, _, value in inputs
-                if location.type_ == VariableType.INPUT_ARG and location not in locations
+                if location.type_ == VariableType.INPUT_ARG and location not in places
             ],
             input_pytree_spec=self._in_spec,
             output_pytree_spec=trees.dumps(self._program.call_spec.out_spec),
@@ -161,8 +166,8 @@ class _Lowering:
             meta, bytecode.serialize(text, [it[1] for it in arguments]), None, self._convention
         )
         if options.include_human_readable_text:
-            function.text = bytecode.to_text(function.bytecode, options.export_node_metadata)
-        names = [it.name for it in locations if it.name and options.export_weights]
+            function.text = bytecode.to_text(function.bytecode, self._locates)
+        names = [it.name for it in places if it.name and options.export_weights]
         return StableHLOModelBundle({it: self._weight(it) for it in names}, constants, [function])
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from torch_xla.core import _builder_bounds as bounds
 from torch_xla.core import _builder_primitives as primitives
 from torch_xla.core import xla_op_registry
 
@@ -37,7 +38,7 @@ class Shape:
     dtype: str = ""
     sizes: tuple[int, ...] = ()
     parts: tuple["Shape", ...] | None = None
-    dynamic_dimensions = None
+    dynamic_dimensions: tuple[bool, ...] | None = None
 
     @classmethod
     def create(cls, dtype: str, sizes: Ints, dynamic_dimensions: Any = None) -> "Shape":
@@ -52,7 +53,7 @@ class Shape:
         return {"type": self.dtype, "sizes": self.sizes}
 
     def is_dynamic(self) -> bool:
-        return False
+        return self.dynamic_dimensions is not None
 
     @property
     def rank(self) -> int:
@@ -181,6 +182,27 @@ def _noting(method: Computation) -> Computation:
     return run
 
 
+def _bounding(name: str, method: Computation) -> Computation:
+    """The method, also for ops that descend from `set_dimension_size`."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        ops = [it for it in leaves if isinstance(it, Op)]
+        sizes = {dim: size for it in ops for dim, size in bounds.parts(it.op)[1].items()}
+        if not sizes or name in bounds.AWARE:
+            return method(*args, **kwargs)
+        if name not in bounds.ELEMENTWISE:
+            raise NotImplementedError(
+                f"Op.{name}: only element-wise ops and reductions can follow set_dimension_size. "
+                "Set the size after this op."
+            )
+        plain = [Op(bounds.parts(it.op)[0]) if isinstance(it, Op) else it for it in leaves]
+        args, kwargs = jax.tree.unflatten(tree, plain)
+        return Op(bounds.Bounded(method(*args, **kwargs).op, sizes))
+
+    return run
+
+
 def _method(function: Any) -> Callable[..., "Op"]:
     """`function` takes the array, then the method's arguments with arrays for their ops."""
 
@@ -201,7 +223,9 @@ class Op:
             return Op(self.op.type).shape()
         if isinstance(self.op, tuple):
             return Shape(parts=tuple(Op(it).shape() for it in self.op))
-        return Shape(_TYPES[self.op.dtype.name], self.op.shape)
+        array, sizes = bounds.parts(self.op)
+        dynamic = tuple(dim in sizes for dim in range(array.ndim)) if sizes else None
+        return Shape(_TYPES[array.dtype.name], array.shape, dynamic_dimensions=dynamic)
 
     def builder(self) -> _Builder | None:
         return self.op.builder if isinstance(self.op, _Noted) else None
@@ -292,7 +316,7 @@ class Op:
         for it in (lax.dynamic_slice, lax.dynamic_update_slice)
     )
     pad = _method(lambda x, value, config: lax.pad(x, value, config))
-    get_dimension_size = _method(lambda x, dimension: jnp.int32(x.shape[dimension]))
+    get_dimension_size, set_dimension_size = map(_method, (bounds.get_size, bounds.set_size))
     get_tuple_element = _method(lambda x, index: x[index])
     dynamic_reshape = _method(lambda x, sizes: x.reshape(sizes))
 
@@ -308,10 +332,10 @@ class Op:
     sort, map = (staticmethod(_method(it)) for it in (primitives.sort, primitives.map_elements))
 
     def reduce(self, init_value: "Op", computation: Computation, dimensions: Ints) -> "Op":
-        return Op(lax.reduce(self.op, init_value.op, _computation(computation), dimensions))
+        return Op(bounds.reduce(self.op, init_value.op, _computation(computation), dimensions))
 
     def reduce_all(self, init_value: "Op", computation: Computation) -> "Op":
-        return self.reduce(init_value, computation, range(self.op.ndim))
+        return self.reduce(init_value, computation, range(self.shape().rank))
 
     def reduce_window(
         self,
@@ -394,5 +418,5 @@ class Op:
 _MAKE_NO_OP = {"__init__", "build", "builder", "make_computation", "shape", "wrap_function"}
 for _name, _member in list(vars(Op).items()):
     if callable(_member) and _name not in _MAKE_NO_OP:
-        _noted = _noting(_member)
+        _noted = _noting(_bounding(_name, _member))
         setattr(Op, _name, staticmethod(_noted) if isinstance(_member, staticmethod) else _noted)

@@ -22,8 +22,11 @@ class Op:
         importing.require(self._name)
         import jax
 
+        from torch_xla.core._builder_bounds import Bounded, narrow
+
         with jax.enable_x64(True):  # XLA's ops keep 64 bits
             results = call(self._name, self._lower, args, kwargs)
+        results = jax.tree.map(narrow, results, is_leaf=lambda it: isinstance(it, Bounded))
         if not isinstance(results, tuple):
             return results
         return results[0] if len(results) == 1 else list(results)
