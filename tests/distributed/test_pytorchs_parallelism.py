@@ -190,7 +190,7 @@ def test_fully_shard_in_mixed_precision():
 
 
 @job
-def test_a_sharded_model_is_saved_whole_or_refused():
+def test_a_sharded_model_is_saved_whole():
     model = sharded(make_model(), init_device_mesh("xla", (4,)))
     expected, file = make_model().state_dict(), io.BytesIO()
     xm.save(model.state_dict(), file, master_only=False)
@@ -201,8 +201,6 @@ def test_a_sharded_model_is_saved_whole_or_refused():
     set_model_state_dict(model, {} if start() else dict(doubled), options=options)
     whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     torch.testing.assert_close(whole, doubled, check_device=False)
-    with tempfile.TemporaryDirectory() as own, pytest.raises(TypeError, match="is a DTensor"):
-        CheckpointManager(everyone(own)[0], 1).save(1, model.state_dict())
 
 
 @job
@@ -269,6 +267,46 @@ def test_a_checkpoint_resumes_under_another_split():
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
         train(step_of(model, optimizer), start() // 2, 2, range(3, STEPS))
+
+
+@job
+def test_the_checkpoint_manager_takes_dtensors():
+    rank, line = start(), init_device_mesh("xla", (4,))
+    with tempfile.TemporaryDirectory() as own:
+        manager = CheckpointManager(everyone(own)[0], 1)
+        model = sharded(make_model(), line)
+        step = step_of(model, optimizer := adam(model))
+        train(step, rank, 4, range(3))
+        manager.save_async(3, {"model": model, "optimizer": optimizer})
+        train(step, rank, 4, range(3, 4))
+
+        model = in_two_dimensions()
+        state = {"model": model, "optimizer": (optimizer := adam(model))}
+        manager.restore(3, state)
+        train(step_of(model, optimizer), rank // 2, 2, range(3, 6))
+        manager.save(6, state)
+
+        model = sharded(make_model(), line)
+        manager.restore(6, {"model": model, "optimizer": (optimizer := adam(model))})
+        train(step_of(model, optimizer), rank, 4, range(6, STEPS))
+
+        # A rank with no row, copies, and two meshes that hold different values.
+        square, rows = init_device_mesh("xla", (2, 2), mesh_dim_names=("a", "b")), torch.eye(3)
+        state = {
+            "uneven": distribute_tensor(rows, line, [Shard(0)]),
+            "copies": distribute_tensor(rows, square, [Replicate(), Shard(1)]),
+            "own": distribute_tensor(rows + rank // 2, square["b"], [Shard(0)]),
+        }
+        manager.save(7, state)
+        expected = {"uneven": rows, "copies": rows, "own": rows + rank // 2}
+        manager.restore(7, whole := {})
+        torch.testing.assert_close(whole, expected)
+        manager.restore(7, state := {name: torch.zeros_like(it) for name, it in state.items()})
+        torch.testing.assert_close({k: it.full_tensor().cpu() for k, it in state.items()}, expected)
+        with pytest.raises(TypeError, match="no Partial placement"):
+            manager.save(8, {"sum": DTensor.from_local(rows.to("xla"), line, [Partial()])})
+        assert manager.all_steps() == [3, 6, 7]
+        everyone(None)  # before the folder goes
 
 
 def train_in_stages(schedule_type):

@@ -1,4 +1,4 @@
-"""SavedModels, which run in a process that has only TensorFlow. `make test-tensorflow` runs this."""
+"""SavedModels, also in a process that has only TensorFlow. `make test-tensorflow` runs this."""
 
 import subprocess
 import sys

@@ -100,6 +100,8 @@ class SPMDSavePlanner(DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
         if shard := self._shards.pop(write_item.index, None):
             return shard.download()
+        if shards.is_dtensor(value := self.state_dict[write_item.index.fqn]):
+            return value.to_local().detach().to("cpu", copy=True)
         return self._values.get(write_item.index.fqn) or super().resolve_data(write_item)
 
     def _processes_holding(self, item: WriteItem) -> list[int] | None:

@@ -142,7 +142,8 @@ class Restore:
 
     def _match_entry(self, have: Any, name: str, path: Path) -> Apply:
         saved = self._described[name]
-        if not (isinstance(saved, TensorStorageMetadata) and shards.is_plain(have)):
+        is_dense = shards.is_plain(have) or shards.is_dtensor(have)
+        if not (isinstance(saved, TensorStorageMetadata) and is_dense):
             if _needs_data(have):
                 raise self._refuse(path, "holds another kind of value there")
             self._values[name] = None
@@ -291,7 +292,8 @@ class Restore:
         state = dict(state)
         params = [param for group in optimizer.param_groups for param in group["params"]]
         for i, param in enumerate(params):
-            if i in state or not (is_xla(param) and _engine.sharding_of(param)):
+            is_split = shards.is_dtensor(param) or (is_xla(param) and _engine.sharding_of(param))
+            if i in state or not is_split:
                 continue
             parts = saved.get(str(i), (None, {}))[1] or {}
             names = {key: it for key, (_, it) in parts.items() if isinstance(it, str)}

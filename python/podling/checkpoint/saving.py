@@ -78,18 +78,24 @@ class Save:
         labelled, tree = structure.describe(structure.unpack(state))
         planner.set_up_planner(labelled)
         entries = planner.state_dict
+        # Ranks of different meshes may hold different values under one name.
+        meshes = {
+            name: tuple(it.device_mesh.mesh.flatten().tolist())
+            for name, it in entries.items()
+            if shards.is_dtensor(it)
+        }
         for name, value in entries.items():
-            if torch.is_tensor(value) and not shards.is_plain(value):
+            if torch.is_tensor(value) and not shards.is_plain(value) and name not in meshes:
                 raise TypeError(
                     f"CheckpointManager.save: expected dense tensors with data, but {name} is a "
-                    f"{type(value).__name__} with layout {value.layout} on {value.device}. Save "
-                    "DTensors with torch.distributed.checkpoint."
+                    f"{type(value).__name__} with layout {value.layout} on {value.device}. A "
+                    "DTensor must have no Partial placement, and this rank in its mesh."
                 )
         items = planner.create_local_plan().items
-        found = dict.fromkeys(entries)
+        found = dict.fromkeys(entries) | meshes
         if len(self._coordinator.members) > 1:
             # Under SPMD the hosts hold one tensor between them.
-            whole = {it.index.fqn for it in items if not planner._processes_holding(it)}
+            whole = {it.index.fqn for it in items if not planner._processes_holding(it)} - {*meshes}
             own = {name: it for name, it in entries.items() if name in whole}
             found |= digests.of_entries(own, self._is_in_loop and not ranks.is_spmd())
         return f"save {self._folder.of(self._step)}", tree, found
@@ -112,6 +118,8 @@ class Save:
 
         def is_own(item: WriteItem) -> bool:
             name = item.index.fqn
+            if shards.is_dtensor(value := planner.state_dict[name]):
+                return shards.is_first_holder(value)
             turn = turns.get(name, 0)
             if processes := planner._processes_holding(item):
                 return processes[turn % len(processes)] == _engine.process_index()

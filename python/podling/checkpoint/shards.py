@@ -9,6 +9,7 @@ import torch
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.tensor import DTensor
 
 from podling import _engine
 from podling.job import topology
@@ -25,6 +26,22 @@ def is_plain(value: Any) -> bool:
         torch.Tensor,
         torch.nn.Parameter,
     )
+
+
+def is_dtensor(value: Any) -> bool:
+    """Whether it is a DTensor of which this rank holds a plain shard, and no partial sum."""
+    return (
+        isinstance(value, DTensor)
+        and is_plain(value._local_tensor)
+        and value.device_mesh.get_coordinate() is not None
+        and not any(it.is_partial() for it in value.placements)
+    )
+
+
+def is_first_holder(tensor: Any) -> bool:
+    """Among the ranks that hold the same shard of a DTensor."""
+    places = zip(tensor.device_mesh.get_coordinate(), tensor.placements, strict=True)
+    return not any(index for index, placement in places if placement.is_replicate())
 
 
 @dataclass(frozen=True)
@@ -117,11 +134,13 @@ class ShardLoader:
                 f"{name} has shape {list(tensor.shape)}, but was saved with {list(saved.size)}. "
                 "Build it as it was then, or leave it out of the state dict."
             )
+        self._chunks = [_whole(tensor)]
+        if isinstance(tensor, DTensor):
+            self._chunks, tensor = tensor.__create_chunk_list__(), tensor.to_local()
         self._tensor = tensor.detach()
         mark = _engine.sharding_of(tensor) if is_xla(tensor) else None
         sharding = _engine.at_boundary(mark, tensor.shape)
         self._tiles: list[_Tile] = []
-        self._chunks = [_whole(tensor)]
         if sharding:
             self._tiles, self._shape = _local_tiles(sharding), shard_shape(sharding, saved.size)
             self._chunks = [_or_first_element(it.chunk(sharding, saved.size)) for it in self._tiles]

@@ -92,6 +92,9 @@ class Snapshot:
             self._parts += parts
             if not torch.is_tensor(value):
                 self._add_probe(parts)
+        if any(map(shards.is_dtensor, self._parts)):
+            # The state_dict() of `fully_shard` swaps the weights, which the loop may be using.
+            raise ChangedError("DTensors are saved only by the loop")
         if not self._probes:
             self._add_probe(self._parts)
         self._versions = list(map(_version, self._parts))
