@@ -6,6 +6,7 @@
 #include <ranges>
 #include <utility>
 
+#include "hlo/ops/control_flow.h"
 #include "hlo/ops/uneven.h"
 
 namespace podling::passes {
@@ -42,6 +43,16 @@ Rule guessed_rule(const Instruction& it) {
 ShardingPtr mark_of(const Instruction& it) {
   const bool marks = it.form() == Form::kConstraint || it.form() == Form::kToGlobal;
   return marks ? *it.detail<ShardingPtr>() : nullptr;
+}
+
+bool is_scan(const Instruction& it) {
+  const auto* marker = it.detail<Marker>();
+  return marker != nullptr && marker->kind == Marker::kLoop && marker->number != Marker::kNone;
+}
+
+// What a scan keeps for its backward pass may be local, while all else that it gives is not.
+bool is_stacked_by(const Instruction& user, const Instruction* definition) {
+  return is_scan(user) && definition != nullptr && definition->form() == Form::kUpdateSlice;
 }
 
 }  // namespace
@@ -108,12 +119,16 @@ void Propagation::classify(const Fragment& main) {
     bool local = it.form() == Form::kToLocal;
     for (const Value& operand : it.operands) {
       computed |= is_computed_[operand.id];
-      local |= is_local_[operand.id];
+      local |= is_local_[operand.id] && !is_stacked_by(it, graph_.definition[operand.id]);
     }
     for (const Value& result : it.results) {
       axes_[result.id].resize(result.rank());
       is_computed_[result.id] = computed;
       is_local_[result.id] = local && it.form() != Form::kToGlobal;
+    }
+    for (size_t i = 0; is_scan(it) && i < it.results.size(); ++i) {
+      const Value& next = it.operands[it.operands.size() - it.results.size() + i];
+      if (is_local_[next.id]) is_local_[it.results[i].id] = true;
     }
   }
 }

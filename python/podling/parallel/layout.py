@@ -63,6 +63,14 @@ class Layout:
             spec[dim] = self._dividing(shape[dim], axes)
         return spec
 
+    def of_tokens(self, count: int) -> Spec:
+        """The axes that split a flat batch of tokens: those before `expert`, that, and the rest."""
+        spec: Spec = []
+        for axes in _BATCH[:-1], ["expert"], ["context", "tensor"]:
+            spec.append(self._dividing(count, axes))
+            count //= self.parts(spec[-1])
+        return spec
+
     def pin(self, x: Any, has_tokens: bool) -> Any:
         """An activation, split by its batch and perhaps along its second dimension."""
         if not is_xla(x) or x.dim() == 0 or x.numel() == 0:

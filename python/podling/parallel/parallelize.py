@@ -12,6 +12,7 @@ from torch import nn
 from podling import _engine
 from podling.parallel import offloading, recomputation, structure, unfilled
 from podling.parallel.blocks import install_blocks
+from podling.parallel.experts import install_experts
 from podling.parallel.layout import Layout, is_marked
 from podling.runtime import memory, ranks
 from podling.spmd import sharding
@@ -99,6 +100,7 @@ def apply(model: nn.Module, plan: Plan) -> Layout:
     stateful = [name for name in hows if recomputation.has_side_effects(blocks[name])]
     refused = [name for name in stateful if hows[name] in ("cheap", "all")]
     install_blocks(model, hows | dict.fromkeys(stateful, "none"), plan, layout, room)
+    install_experts(model, layout)
     if "optimizer" in plan.offload:
         offloading.offload_state(model.parameters())
     if refused:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from podling import _engine
 from podling.compile import rematerialization
 
 _aten = torch.ops.aten
@@ -37,12 +38,14 @@ class _Products(TorchDispatchMode):
 
     def __enter__(self) -> Any:
         self._next = {op: iter(results) for op, results in self._kept.items()}
+        self._tracer = _engine.Tracer.innermost()
         return super().__enter__()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # Recording it again costs the device nothing, and moves the generator on as before.
         result = op(*args, **kwargs or {})
-        if op not in self._kept:
+        # Nothing can leave the body of a loop or a branch.
+        if op not in self._kept or _engine.Tracer.innermost() is not self._tracer:
             return result
         if self._is_replay:
             return tree_map_only(torch.Tensor, self._copy, next(self._next[op]))

@@ -27,10 +27,8 @@ class _ToLocal(torch.autograd.Function):
         # Devices that got copies of one shard each hold a part of its gradient.
         shape, partitions, axes = _arguments(ctx.sharding)
         spare = _spare_axes(ctx.sharding)
-        if not spare:
-            return torch.ops.podling.to_global(grad, shape, partitions, axes), None
-        parts = torch.ops.podling.to_global(grad[None], shape, partitions, [spare, *axes])
-        return parts.sum(0), None
+        axes = [spare, *axes] if spare else axes
+        return torch.ops.podling.to_global(grad, shape, partitions, axes), None
 
 
 class _ToGlobal(torch.autograd.Function):

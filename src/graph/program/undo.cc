@@ -1,6 +1,7 @@
 #include "graph/program/undo.h"
 
 #include "hlo/ops/collective.h"
+#include "hlo/ops/local_checks.h"
 
 namespace podling::graph {
 
@@ -16,6 +17,7 @@ Undoing::Undoing(const Step& step, const hlo::Values& inputs, const hlo::Value& 
   set_status(earlier_status % Status::kKinds);
   for (size_t op = 0; op < step.ops.size(); ++op) {
     if (step.ops[op]->fragment.communicates) last_exchange_ = op;
+    has_local_values_ |= step.ops[op]->fragment.has(hlo::Form::kToLocal);
   }
   for (const auto& [slot, alias, data, undo, value] : step.outputs) {
     if (undo.earlier != kNoRef) fallbacks_[slot] = undo.earlier;
@@ -42,7 +44,9 @@ void Undoing::after_op(size_t op, Step::Replayed& replayed) {
     const bool is_index = check.assertion.kind == hlo::DeviceAssert::kIndexError;
     const int64_t code = std::ssize(assertions_) * Status::kKinds +
                          Status::of(is_index ? Failure::kIndexError : Failure::kRuntimeError);
-    set_status(select(is_well_ & ~hlo::Value{check.holds, {hlo::kBool, {}}}, code, status_));
+    const hlo::Value holds =
+        has_local_values_ ? holds_everywhere(check) : hlo::Value{check.holds, {hlo::kBool, {}}};
+    set_status(select(is_well_ & ~holds, code, status_));
   }
   if (op >= first_exchange_ && op < last_exchange_) return;
   if (op == last_exchange_ && replayed.token) share_status(*replayed.token);

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "hlo/ops/local_checks.h"
 #include "hlo/ops/ops.h"
 
 namespace podling::hlo {
@@ -73,7 +74,7 @@ Values all_true(const Fragment& body) {
 Values take_checks() {
   Values holds;
   for (const Check& check : Builder::current().take_checks()) {
-    holds.push_back({check.holds, {kBool, {}}});
+    holds.push_back(holds_everywhere(check));
   }
   return holds;
 }

@@ -26,8 +26,12 @@ LOWER("to_local", kWithoutMeta)(Value x, Ints shape, Ints partitions, std::vecto
   return is_one_device(partitions) ? x : to_local(x, *intern({{shape, partitions, {}}, axes}));
 };
 
+// With an entry too many, the devices along the first one's axes hold addends.
 LOWER("to_global", kWithoutMeta)(Value x, Ints shape, Ints partitions, std::vector<Ints> axes) {
-  return is_one_device(partitions) ? x : to_global(x, *intern({{shape, partitions, {}}, axes}));
+  if (is_one_device(partitions)) return x;
+  const Sharding& sharding = *intern({{shape, partitions, {}}, axes});
+  if (std::ssize(axes) == x.rank()) return to_global(x, sharding);
+  return narrow_sum(to_global(unsqueeze(x, 0), sharding), {0});
 };
 
 }  // namespace
