@@ -1,4 +1,5 @@
-"""What `podling fit --search` costs for Llama 3, and what a loop over its blocks saves.
+"""What `podling fit --search` costs for Llama 3, and what a loop over its blocks and an axis for
+Mixtral's experts save.
 
 It needs the extra `cuda`. Memory is summed over the command, the script and the compiler.
 """
@@ -14,8 +15,10 @@ import torch
 import podling
 import torch_xla
 from fit import run_measured
+from podling.dry_run import targets
+from podling.dry_run.cost import cost_of
 from podling.dry_run.journal import Settings
-from podling_cli.fit import command
+from podling_cli.fit import command, findings
 
 LENGTH, WORDS = 8192, 128256
 # Layers, width, inner width, heads and devices, each of which gets one row.
@@ -23,12 +26,12 @@ SIZES = {"8B": (32, 4096, 14336, 32, 8), "70B": (80, 8192, 28672, 64, 64)}
 MOST_BYTES, MOST_SECONDS, MOST_RATIO = 8e9, 900, 2
 
 
-def train(size: str, layers: int | None, optimizes: bool) -> None:
+def train(size: str, layers: int | None, kind: str, clips: bool) -> None:
     """Prints the seconds that each step takes to record and compile."""
     import transformers
 
     depth, width, inner, heads, rows = SIZES[size]
-    config = transformers.LlamaConfig(
+    config = getattr(transformers, f"{kind}Config")(
         vocab_size=WORDS,
         hidden_size=width,
         intermediate_size=inner,
@@ -38,15 +41,17 @@ def train(size: str, layers: int | None, optimizes: bool) -> None:
         max_position_embeddings=LENGTH,
     )
     with torch.device("xla"):
-        model = transformers.LlamaForCausalLM(config)
+        model = getattr(transformers, f"{kind}ForCausalLM")(config)
     podling.parallelize(model)
-    optimizer = torch.optim.AdamW((model if optimizes else model.lm_head).parameters())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=clips or None)
     for _ in range(6):
         start, ids = time.perf_counter(), torch.randint(WORDS, (rows, LENGTH)).to("xla")
         model.zero_grad()
         with torch.autocast("xla", torch.bfloat16):
             loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
+        if clips:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         torch_xla.sync(wait=True)
         print("seconds", time.perf_counter() - start)
@@ -70,35 +75,54 @@ def search(size: str) -> bool:
     return peak < MOST_BYTES and seconds < MOST_SECONDS
 
 
-def second_step(layers: int, optimizes: bool) -> float:
+def second_step(layers: int, clips: bool) -> float:
     job = [sys.executable, __file__, "--train", "70B", f"--layers={layers}"]
-    job += ["--head-only"] * (not optimizes)
+    job += ["--clip"] * clips
     plan = podling.Plan(recompute="all", loop=True)
     with command.dry_run(job, Settings("h100-64", False, 0), plan, False) as (journal, _):
         lines = command.last_output(journal).splitlines()
     return [float(it.split()[-1]) for it in lines if "| seconds" in it][1]
 
 
-def compare_depths(optimizes: bool) -> bool:
-    shallow, deep = (second_step(it, optimizes) for it in (8, 80))
-    name = "All weights" if optimizes else "The head"
+def compare_depths(clips: bool) -> bool:
+    shallow, deep = (second_step(it, clips) for it in (8, 80))
+    name = "Fused, with clipping" if clips else "Default"
     print(f"| {name} | {shallow:.1f} | {deep:.1f} | {deep / shallow:.1f} |", flush=True)
     return deep <= MOST_RATIO * shallow
+
+
+def show_experts(axis: str) -> None:
+    job = [sys.executable, __file__, "--train", "8B", "--layers=2", "--kind=Mixtral"]
+    plan, target = podling.Plan(recompute="all", **{axis: 8}), targets.parse("h100-8")
+    settings = Settings(target.name, False, 0, keeps_hlo=True)
+    with command.dry_run(job, settings, plan, False) as (journal, events):
+        found = findings.draw(events, target, "")
+        (number,) = findings.step_programs(events, found["step"]["number"])
+        cost = cost_of(journal.hlo_path(number).read_text(encoding="utf-8"), target.rates)
+    print(
+        f"| {axis} 8 | {found['memory']['peak_bytes'] / 2**30:.1f} | {cost.network / 1e9:.1f} "
+        f"| {cost.seconds(target.rates):.3f} |",
+        flush=True,
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--train", choices=list(SIZES), help="be the script that is asked about")
     parser.add_argument("--layers", type=int)
-    parser.add_argument("--head-only", action="store_true", help="the optimizer gets no block")
+    parser.add_argument("--kind", default="Llama", choices=["Llama", "Mixtral"])
+    parser.add_argument("--clip", action="store_true", help="with the defaults of Trainer")
     args = parser.parse_args()
     if args.train:
-        return train(args.train, args.layers, not args.head_only)
+        return train(args.train, args.layers, args.kind, args.clip)
     print("| Model | Target | Winner | GiB a device | Modelled step, s | Host GB | Wall s |")
     print("|---|---|---|---|---|---|---|")
     results = [search(size) for size in SIZES]
-    print("\n| AdamW has | 8 layers, s | 80 layers, s | Ratio |\n|---|---|---|---|")
+    print("\n| AdamW | 8 layers, s | 80 layers, s | Ratio |\n|---|---|---|---|")
     results += [compare_depths(it) for it in (False, True)]
+    print("\n| Plan | GiB a device | Network, GB | Modelled step, s |\n|---|---|---|---|")
+    for axis in "fsdp", "expert":
+        show_experts(axis)
     if not all(results):
         sys.exit(f"missed: {MOST_BYTES / 1e9:g} GB, {MOST_SECONDS} s or a ratio of {MOST_RATIO}")
 

@@ -94,7 +94,7 @@ def measure(depth: int, scans: bool, autocast: bool, adam: bool) -> tuple[float,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--adam", action="store_true", help="with AdamW, which is in no loop")
+    parser.add_argument("--adam", action="store_true", help="with AdamW")
     parser.add_argument("--target", help="such as h100-1, which needs the extra `cuda`")
     options = parser.parse_args()
     if options.target:

@@ -97,9 +97,29 @@ Ints Propagation::local_shape(const Value& x) const {
   return shard_shape(&sharding, x.shape());
 }
 
+// A recomputation takes its weights from behind a barrier, and through the choice that undoes
+// writes after a failed check. Both also wait for activations.
+Value Propagation::unfenced(Value x) const {
+  while (const Instruction* it = graph_.definition[x.id]) {
+    const Instruction* condition =
+        it->is(Primitive::kSelect) ? graph_.definition[it->operands[0].id] : nullptr;
+    if (it->operation->name == "stablehlo.optimization_barrier") {
+      x = it->operands[x.id - it->results[0].id];
+    } else if (it->form() == Form::kConstraint || it->is(Primitive::kConvert)) {
+      x = it->operands[0];
+    } else if (condition != nullptr && condition->form() == Form::kBroadcast &&
+               condition->operands[0].rank() == 0) {
+      x = it->operands[1];
+    } else {
+      break;
+    }
+  }
+  return x;
+}
+
 int Propagation::weight_operand(const Instruction& it) const {
   if (it.form() == Form::kBroadcast || it.form() == Form::kGather) {
-    return is_stored(it.operands[0]) ? 0 : -1;
+    return is_stored(unfenced(it.operands[0])) ? 0 : -1;
   }
   if (!is_product(it)) return -1;
   const Rule& rule = it.operation->rule;

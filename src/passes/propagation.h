@@ -39,6 +39,7 @@ class Propagation {
   int weight_operand(const Instruction& it) const;
 
  private:
+  Value unfenced(Value x) const;
   void classify(const Fragment& main);
   Values mark(const Module& module);
   void flood(Values pending);

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import tempfile
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ import torch_xla.runtime as xr
 from podling import _engine
 from support.jobs import Job
 from support.parity import compiled_modules, no_fallback
+from support.ranks import everyone
+from torch_xla.experimental.distributed_checkpoint import CheckpointManager
 from torch_xla.experimental.scan_layers import scan_layers
 
 pytestmark = pytest.mark.long
@@ -191,6 +194,22 @@ def test_random_programs():
 
 
 @alone
+def test_a_step_that_does_not_fit_changes_nothing():
+    for earlier_steps in 0, 2:
+        ours = on_device(theirs := Model(4))
+        pairs = [(it, optim.AdamW(it.parameters())) for it in (ours, theirs)]
+        for pair in pairs * earlier_steps:
+            train(*pair)
+        torch_xla.sync()
+        with pytest.raises(torch.OutOfMemoryError):
+            train(*pairs[0], torch.arange(1 << 46, device="xla") % 5)
+            torch_xla.sync(wait=True)
+        for pair in pairs * 2:
+            train(*pair)
+        assert_same(ours.state_dict(), theirs.state_dict())
+
+
+@alone
 def test_a_logged_gradient_keeps_no_other():
     check_memory()
 
@@ -221,3 +240,25 @@ def test_one_host_may_read_a_row():
         if xr.process_index() == 0:
             assert_same(ours.layers[1][0].bias.cpu(), theirs.layers[1][0].bias)
     assert_same(*([x.cpu() for x in it.parameters()] for it in (ours, theirs)))
+
+
+@hosts
+def test_rows_are_saved_while_training_goes_on_and_restored():
+    first, second = on_device(theirs := Model(3)), on_device(Model(3))
+    pairs = [(it, optim.AdamW(it.parameters())) for it in (first, second, theirs)]
+    for pair in pairs * 2:
+        train(*pair)
+    train(*pairs[1])
+    states = [{"model": it.state_dict(), "optimizer": own.state_dict()} for it, own in pairs]
+    with tempfile.TemporaryDirectory() as own:
+        manager = CheckpointManager(everyone(own)[0], 1)
+        manager.save_async(2, states[0])
+        for _ in range(3):
+            train(*pairs[0])
+        manager.join()
+        manager.restore(2, states[1])
+        everyone(None)
+    for pair in pairs[1:] * 3:
+        train(*pair)
+    for model in first, second:
+        assert_same(*([x.cpu() for x in it.parameters()] for it in (model, theirs)))

@@ -55,10 +55,8 @@ def experts():
 def test_no_device_sorts_all_tokens():
     for plan, most in (Plan(), 32), (Plan(expert=2, tensor=2), 64):
         program = compare(mixtral(num_hidden_layers=1), plan)
-        assert (
-            max(map(int, re.findall(r"\}\) \{?[^\n]*: \(tensor<(\d+)x\w+>, tensor<\1x", program)))
-            == most
-        )
+        sorts = re.findall(r"is_stable = true\} : \(tensor<(\d+)x\w+>", program)
+        assert max(map(int, sorts)) == most
 
 
 @eight

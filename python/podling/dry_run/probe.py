@@ -27,6 +27,7 @@ def _sizes(model: nn.Module, blocks: list[nn.Module], hidden: torch.Tensor) -> d
         "length": hidden.size(1) if hidden.dim() == 3 else 1,
         "hidden_bytes": hidden.numel() * element,
         "product_bytes": sum(recomputation.product_bytes(it, hidden) for it in blocks or [model]),
+        "expert_parameters": sum(it.numel() for it in experts),
     }
 
 

@@ -155,8 +155,8 @@ class _Forward:
         own = (functools.partial(self._own_experts, compute) if by_expert else compute)(
             *tokens, *weights
         )
-        own = own.view(1, 1, self.layout.parts(across), -1, own.size(1))
-        total = to_global(own, mesh, (by_expert, outer, (), inner, ())).sum(0, dtype=own.dtype)
+        own = own.view(1, self.layout.parts(across), -1, own.size(1))
+        total = to_global(own, mesh, (outer, (), inner, ()), summed=by_expert)
         return (
             mark_both_ways(total, mesh, (outer, across, inner, ())).flatten(0, 2).to(hidden.dtype)
         )

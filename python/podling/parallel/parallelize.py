@@ -87,8 +87,9 @@ def apply(model: nn.Module, plan: Plan) -> Layout:
     for observer in observers:
         observer(model, list(blocks.values()))
     unfilled.move_to_device(model)
-    # A trained weight also has a gradient, and Adam's two moments. A loop stacks the first two.
-    copies = 2 + 2 * ("optimizer" not in plan.offload) + 2 * plan.loop
+    # A trained weight also has a gradient, and Adam's two moments. Where those are offloaded, a
+    # loop has to stack the first two in each step.
+    copies = 2 if "optimizer" in plan.offload and not plan.loop else 4
     needed = _split_weights(model, layout, blocks, copies)
     if get_global_mesh() is None:
         set_global_mesh(layout.mesh)

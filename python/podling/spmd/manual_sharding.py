@@ -16,6 +16,11 @@ def _arguments(sharding: _engine.Sharding) -> tuple[Any, ...]:
     return sharding.mesh_shape, sharding.partitions, sharding.axes
 
 
+def _join(x: torch.Tensor, sharding: _engine.Sharding, summed: list[int]) -> Any:
+    shape, partitions, axes = _arguments(sharding)
+    return torch.ops.podling.to_global(x, shape, partitions, [summed, *axes] if summed else axes)
+
+
 class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, sharding: _engine.Sharding) -> torch.Tensor:
@@ -25,24 +30,22 @@ class _ToLocal(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         # Devices that got copies of one shard each hold a part of its gradient.
-        shape, partitions, axes = _arguments(ctx.sharding)
-        spare = _spare_axes(ctx.sharding)
-        axes = [spare, *axes] if spare else axes
-        return torch.ops.podling.to_global(grad, shape, partitions, axes), None
+        return _join(grad, ctx.sharding, _spare_axes(ctx.sharding)), None
 
 
 class _ToGlobal(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, sharding: _engine.Sharding) -> torch.Tensor:
-        ctx.sharding = sharding
-        return torch.ops.podling.to_global(x, *_arguments(sharding))
+    def forward(ctx: Any, x: torch.Tensor, sharding: _engine.Sharding, summed: list[int]) -> Any:
+        ctx.sharding, ctx.summed = sharding, summed
+        return _join(x, sharding, summed)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
         local = torch.ops.podling.to_local(grad, *_arguments(ctx.sharding))
         # Devices that gave copies of one shard share its gradient.
-        copies = len(ctx.sharding.partitions) // math.prod(ctx.sharding.tile_counts())
-        return local / copies if copies > 1 else local, None
+        spare = set(_spare_axes(ctx.sharding)).difference(ctx.summed)
+        copies = math.prod(ctx.sharding.mesh_shape[axis] for axis in spare)
+        return local / copies if copies > 1 else local, None, None
 
 
 def _spare_axes(sharding: _engine.Sharding) -> list[int]:
@@ -69,10 +72,14 @@ def to_local(x: torch.Tensor, mesh: Mesh | None, spec: PartitionSpec) -> torch.T
     return _ToLocal.apply(x, sharding)
 
 
-def to_global(x: torch.Tensor, mesh: Mesh | None, spec: PartitionSpec) -> torch.Tensor:
+def to_global(
+    x: torch.Tensor, mesh: Mesh | None, spec: PartitionSpec, summed: Sequence[str] = ()
+) -> torch.Tensor:
+    """The devices along the `summed` axes hold addends of one shard."""
     op = "disable_manual_sharding"
     x = unwrap(op, x)
-    return _ToGlobal.apply(x, _sharding(op, x, mesh, spec))
+    sharding = _sharding(op, x, mesh, spec)
+    return _ToGlobal.apply(x, sharding, [sharding.axis_names.index(it) for it in summed])
 
 
 def enable_manual_sharding(

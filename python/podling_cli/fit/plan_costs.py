@@ -30,6 +30,7 @@ class Workload:
     length: int
     hidden_bytes: int  # between two blocks
     product_bytes: int  # of all blocks
+    expert_parameters: int = 0
 
 
 def batch_parts(plan: Plan) -> int:
@@ -60,14 +61,19 @@ def _sent(parts: int) -> float:
     return (parts - 1) / parts
 
 
+def _gathered(work: Workload, plan: Plan) -> tuple[float, float]:
+    """The bytes of the experts' weights that a device uses, and of the others."""
+    experts = work.expert_parameters * work.element_bytes
+    return experts / plan.expert, (work.parameters * work.element_bytes - experts) / plan.tensor
+
+
 def _shares(work: Workload, plan: Plan) -> tuple[int, float, float, float, float]:
     """The devices; and the bytes on each of all state, of the weights once they are gathered, of
     what lies between two blocks, and of the products."""
     devices = math.prod(getattr(plan, it) for it in AXES)
-    # With gradients and Adam's two moments. A loop also has a stack of the weights.
-    copies = (1 + plan.loop) * work.weight_bytes + 3 * work.trained_bytes
-    state = copies * (plan.data or 1) / devices
-    weights = work.parameters * work.element_bytes / plan.tensor
+    # With gradients and Adam's two moments.
+    state = (work.weight_bytes + 3 * work.trained_bytes) * (plan.data or 1) / devices
+    weights = sum(_gathered(work, plan))
     hidden = work.hidden_bytes * plan.tensor / devices
     return devices, state, weights, hidden, work.product_bytes / devices
 
@@ -83,9 +89,11 @@ def cost(work: Workload, plan: Plan) -> Cost:
     data, blocks = plan.data or 1, max(work.blocks, 1)
     _, arithmetic, touched = _RECOMPUTING[str(plan.recompute)]
     passes = 3 if plan.recompute == "all" else 2
-    network = 3 * weights * _sent(devices // data // plan.tensor)
+    experts, others = _gathered(work, plan)
+    network = 3 * others * _sent(devices // data // plan.tensor)
+    network += 3 * experts * _sent(devices // data // plan.expert)
     network += 2 * work.trained_bytes * data / devices * _sent(data)
     network += blocks * hidden * passes * 4 * _sent(plan.tensor)
-    network += blocks * hidden / plan.tensor * passes * 2 * (plan.context - 1)
+    network += blocks * hidden / plan.tensor * passes * 2 * (plan.context + plan.expert - 2)
     flops = 6 * work.parameters * work.rows * work.length * arithmetic / devices
     return Cost(flops, 2 * state + 3 * weights + touched * products, network)
