@@ -4,8 +4,8 @@
 
 #include "hlo/ir/composite.h"
 #include "hlo/ops/ops.h"
-#include "passes/propagation.h"
 #include "passes/row_region.h"
+#include "passes/spmd/propagation.h"
 
 namespace podling::passes {
 namespace {

@@ -121,11 +121,8 @@ void offload_boundary(Module& module) {
   }
   for (const Instruction* it : later) rewriter.keep(*it, rewriter.begin(*it));
 
-  Values results;
-  for (size_t i = 0; i < main.results.size(); ++i) {
-    const Value& x = rewriter[{main.result_ids[i], main.results[i]}];
-    results.push_back(module.results_on_host.contains(i) ? place(x, Memory::kHost) : x);
-  }
+  Values results = rewriter.results();
+  for (const size_t i : module.results_on_host) results[i] = place(results[i], Memory::kHost);
   main = Builder::current().finish(results);
 }
 

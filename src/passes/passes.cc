@@ -5,10 +5,10 @@
 #include "passes/chunking.h"
 #include "passes/nesting.h"
 #include "passes/offloading.h"
-#include "passes/padding.h"
-#include "passes/partition.h"
 #include "passes/rewriter.h"
 #include "passes/shifted_writes.h"
+#include "passes/spmd/padding.h"
+#include "passes/spmd/partition.h"
 #include "passes/unflatten.h"
 
 namespace podling::passes {

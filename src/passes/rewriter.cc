@@ -26,10 +26,10 @@ void Rewriter::replace(const Instruction& instruction, const Values& results) {
   }
 }
 
-Fragment Rewriter::finish() {
+Values Rewriter::results() const {
   Values results;
   for (const int32_t id : fragment_.result_ids) results.push_back(values_[id]);
-  return builder_.finish(results);
+  return results;
 }
 
 DefUse::DefUse(const Fragment& fragment)

@@ -18,7 +18,9 @@ class Rewriter {
   // Writes it unchanged, but for these operands.
   void keep(const Instruction& instruction, Values operands);
   void replace(const Instruction& instruction, const Values& results);
-  Fragment finish();
+  // What has taken the place of the fragment's results.
+  Values results() const;
+  Fragment finish() const { return builder_.finish(results()); }
 
  private:
   const Fragment& fragment_;

@@ -64,9 +64,11 @@ def on_device(model):
     return model
 
 
-def train(model, optimizer, ids=IDS):
+def train(model, optimizer, ids=IDS, clips=False):
     optimizer.zero_grad()
     model(ids).backward()
+    if clips:
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
 
 
@@ -81,9 +83,9 @@ def check_programs():
             ours = on_device(theirs := Model(depth))
             optimizers = [make(it.parameters()) for it in (ours, theirs)]
             for step in range(5):
-                train(theirs, optimizers[1])
+                train(theirs, optimizers[1], clips="fused" in name)
                 with compiled_modules() as modules, no_fallback():
-                    train(ours, optimizers[0])
+                    train(ours, optimizers[0], clips="fused" in name)
                     optimizers[0].zero_grad()
                     torch_xla.sync(wait=True)
                 assert not (modules and step > 1), name

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from torch.nn.utils import parametrize
 
 import podling
 import torch_xla
@@ -79,6 +80,15 @@ def test_experts_with_biases_or_frozen():
     frozen = mixtral(num_hidden_layers=1)
     frozen.model.layers[0].mlp.experts.requires_grad_(False)
     compare(frozen, Plan(expert=2))
+
+
+@eight
+def test_weights_that_are_parametrized_later_as_by_peft():
+    def loss(module, step, device):
+        parametrize.register_parametrization(module, "down_proj", torch.nn.Tanh())
+        return layer_loss(torch.arange(256).view(128, 2) % 3)(module, step, device)
+
+    compare(experts(), Plan(expert=4), loss, rtol=1e-4, atol=1e-4)
 
 
 @eight

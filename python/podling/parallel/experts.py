@@ -5,7 +5,6 @@ the `expert` axis the tokens are gathered instead of the weights. Each device pi
 for its experts, and the results are summed and scattered back. No token is dropped.
 """
 
-import copy
 import functools
 import inspect
 import math
@@ -15,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from podling.compile.control.while_loop import while_loop
 from podling.parallel.layout import Layout
@@ -69,6 +69,17 @@ class _Overflow(torch.autograd.Function):
         return None, None, None, None, incoming, *(next(sums) if it else None for it in needed)
 
 
+def _stacked_weights(experts: nn.Module) -> dict[str, Tensor]:
+    """Empty unless it holds nothing but weights for each expert. PEFT parametrizes them."""
+    names = [name for name, _ in experts.named_parameters(recurse=False)]
+    names += getattr(experts, "parametrizations", ())
+    children = [it for name, it in experts.named_children() if name != "parametrizations"]
+    if [*experts.buffers(recurse=False)] or any(it.state_dict() for it in children):
+        return {}
+    weights = {name: getattr(experts, name) for name in names}
+    return weights if {len(it) for it in weights.values()} == {experts.num_experts} else {}
+
+
 @dataclass(eq=False)
 class _Forward:
     """Takes the place of the `forward` of Transformers' experts."""
@@ -82,9 +93,9 @@ class _Forward:
 
     def _with_weights(self, names: list[str], *arguments: Tensor) -> Tensor:
         """The experts' own code, for the three arguments of theirs and then these weights."""
-        own, weights = copy.copy(self.experts), arguments[3:]
-        vars(own).update(_parameters=dict(zip(names, weights, strict=True)))
-        vars(own).update(num_experts=len(weights[0]))
+        own, weights = object.__new__(type_before_parametrizations(self.experts)), arguments[3:]
+        vars(own).update(vars(self.experts), num_experts=len(weights[0]))
+        vars(own).update(zip(names, weights, strict=True))
         result: Tensor = type(own).forward(own, *arguments[:3])
         return result
 
@@ -122,12 +133,13 @@ class _Forward:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = [*self.__signature__.bind(*args, **kwargs).arguments.values()]
-        config: Any = self.experts.config
+        implementation = getattr(self.experts.config, "_experts_implementation", None)
         if (
             torch.compiler.is_compiling()
-            or config._experts_implementation not in ("auto", "grouped_mm", "batched_mm")
+            or implementation not in ("auto", "grouped_mm", "batched_mm")
             or [is_xla(it) and it.dim() == 2 and it.numel() > 0 for it in given] != [True] * 3
             or not self._is_worth_it(*given[:2])
+            or not (named := _stacked_weights(self.experts))
         ):
             return self._plain(*args, **kwargs)
 
@@ -146,7 +158,6 @@ class _Forward:
             ).flatten(0, 2)
             for x in map(Tensor.contiguous, (narrow(hidden), ids, scores))
         ]
-        named = dict(self.experts.named_parameters())
         weights = [
             to_local(narrow(x) if x.dim() > 2 else x, mesh, (by_expert, *[()] * (x.dim() - 1)))
             for x in named.values()
@@ -162,19 +173,9 @@ class _Forward:
         )
 
 
-def _has_stacked_experts(module: nn.Module) -> bool:
-    """Whether it has Transformers' interface, and nothing but weights for each expert."""
-    weights = dict(module.named_parameters())
-    return (
-        hasattr(module, "_apply_gate")
-        and hasattr(getattr(module, "config", None), "_experts_implementation")
-        and "forward" not in vars(module)
-        and not any(True for _ in module.buffers())
-        and {len(it) for it in weights.values()} == {getattr(module, "num_experts", None)}
-        and not any("." in name for name in weights)
-    )
-
-
 def install_experts(model: nn.Module, layout: Layout) -> None:
-    for module in filter(_has_stacked_experts, model.modules() if layout.mesh.size() > 1 else ()):
-        vars(module).update(forward=_Forward(module, layout))
+    """In the modules that have Transformers' interface for experts."""
+    for module in model.modules() if layout.mesh.size() > 1 else ():
+        is_known = hasattr(module, "_apply_gate") and hasattr(module, "config")
+        if is_known and "forward" not in vars(module):
+            vars(module).update(forward=_Forward(module, layout))

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "aten/control/tracer.h"
+#include "aten/dispatch/record.h"
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "graph/cache.h"
@@ -202,9 +203,7 @@ std::vector<at::Tensor> run_op(const OpPtr& op, const std::vector<Operand>& oper
       results.push_back(tensor_of(tape.hold(first + static_cast<Ref>(i)), shape, dtype, device));
     }
   }
-  if (graph::eager.load(std::memory_order_relaxed) && ScratchTape::innermost() == nullptr) {
-    raising_as_pytorch([&] { target.flush("eager"); });
-  }
+  flush_if_eager(device);
   return results;
 }
 

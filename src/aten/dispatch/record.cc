@@ -158,6 +158,12 @@ void record(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (!has_live_counts() || !record_in_bucket(route, *stack)) record_exactly(route, *stack);
 }
 
+void flush_if_eager(c10::Device device) {
+  if (graph::eager.load(std::memory_order_relaxed) && ScratchTape::innermost() == nullptr) {
+    raising_as_pytorch([&] { graph::device(device.index()).flush("eager"); });
+  }
+}
+
 void record_exactly(const Route& route, torch::jit::Stack& stack) {
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, route.arguments.size());
   const Signature signature(route, values);
@@ -178,9 +184,7 @@ void record_exactly(const Route& route, torch::jit::Stack& stack) {
     return;
   }
   if (plan->op) append_to_tape(route, signature, *plan, results);
-  if (graph::eager.load(std::memory_order_relaxed) && ScratchTape::innermost() == nullptr) {
-    raising_as_pytorch([&] { graph::device(signature.device.index()).flush("eager"); });
-  }
+  flush_if_eager(signature.device);
   return_results(route, std::move(results), stack);
 }
 

@@ -12,6 +12,8 @@ struct Route;
 void record(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 // The same for the sizes that the tensors have, whatever buckets hold their rows.
 void record_exactly(const Route& route, torch::jit::Stack& stack);
+// After each op.
+void flush_if_eager(c10::Device device);
 
 // While one lives, the calls on this thread pass equal numbers through one run-time input.
 struct SharedScalars : hlo::Scoped<SharedScalars> {

@@ -42,6 +42,9 @@ Columns::Columns(const Step& step, const Wiring& wiring)
     if (step.ops[op]->name == "unstack") add_unstacking(op);
   }
   for (int column = 0; column < std::ssize(columns_); ++column) follow_uses(column);
+  for (size_t op = 0; op < step.ops.size(); ++op) {
+    if (step.ops[op]->name == "cat" && roles_[op].kind == Role::kAlone) add_picking(op);
+  }
 }
 
 hlo::Type Columns::type(Ref ref) const {
@@ -95,6 +98,20 @@ void Columns::add_unstacking(size_t op) {
     const OpPtr copy = copy_op(fragment.parameters[i / count]);
     roles_[op].indices.push_back(add({consecutive(wiring_.first_slot[op] + i, count), copy}));
   }
+}
+
+// A vector of one number from each weight, as of the norms that clipping takes.
+void Columns::add_picking(size_t op) {
+  const hlo::Fragment& fragment = step_.ops[op]->fragment;
+  const auto count = std::ssize(fragment.parameters);
+  const hlo::Type element{fragment.results[0].dtype, {1}};
+  if (fragment.results[0].shape != hlo::Ints{count} ||
+      std::ranges::count(fragment.parameters, element) != count) {
+    return;
+  }
+  std::vector<int> columns;
+  for (const Ref ref : wiring_.operands[op]) columns.push_back(ref < 0 ? kNone : place(ref).column);
+  if (std::ranges::max(columns) != kNone) roles_[op] = {Role::kPicks, std::move(columns)};
 }
 
 // The n-th time that an op takes the first row goes with the n-th time that it takes each other.

@@ -35,9 +35,9 @@ class Columns {
 
   // What has become of an op.
   struct Role {
-    enum Kind : uint8_t { kAlone, kBundled, kStacks, kUnstacks };
+    enum Kind : uint8_t { kAlone, kBundled, kStacks, kUnstacks, kPicks };
     Kind kind = kAlone;
-    // Its bundle, or else the column of each stack that it gives or takes.
+    // Its bundle, or the column of each stack that it gives or takes, or of each operand.
     std::vector<int> indices;
   };
 
@@ -59,6 +59,7 @@ class Columns {
   void add_kept_stacks();
   void add_stacking(size_t op);
   void add_unstacking(size_t op);
+  void add_picking(size_t op);
   void follow_uses(int column);
   // These give kNone unless all goes well. The first then leaves nothing behind.
   int attempt(const std::vector<Ref>& rows);

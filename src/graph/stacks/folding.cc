@@ -10,6 +10,7 @@
 namespace podling::graph {
 namespace {
 
+using Role = Columns::Role;
 constexpr int kNone = Columns::kNone;
 
 class Folder {
@@ -195,11 +196,12 @@ class Folder {
       if (ref >= 0) is_wanted_[ref] = true;
     };
     for (size_t op = 0; op < step_.ops.size(); ++op) {
-      const Columns::Role::Kind kind = columns_.role(op).kind;
-      for (size_t i = 0; i < wiring_.operands[op].size() && kind != Columns::Role::kStacks; ++i) {
-        if (kind != Columns::Role::kBundled || columns_.bundle(op).operands[i] == kNone) {
-          want(wiring_.operands[op][i]);
-        }
+      const auto& [kind, indices] = columns_.role(op);
+      for (size_t i = 0; i < wiring_.operands[op].size() && kind != Role::kStacks; ++i) {
+        const int column = kind == Role::kBundled ? columns_.bundle(op).operands[i]
+                           : kind == Role::kPicks ? indices[i]
+                                                  : kNone;
+        if (column == kNone) want(wiring_.operands[op][i]);
       }
     }
     for (const Column& column : columns_.all()) {
@@ -259,25 +261,49 @@ class Folder {
     return known = append(join, refs);
   }
 
+  Ref pick(std::span<const Ref> given) {
+    std::vector<Ref> operands;
+    std::vector<hlo::Type> types;
+    std::map<Ref, int64_t> starts;
+    hlo::Ints positions;
+    int64_t length = 0;
+    for (const Ref ref : given) {
+      const auto [column, row] = ref < 0 ? Columns::Place() : columns_.place(ref);
+      const int64_t count = column == kNone ? 1 : std::ssize(rows(column));
+      const Ref whole = column == kNone ? row_of(ref) : stack_of(column);
+      if (starts.try_emplace(whole, length).second) {
+        operands.push_back(whole);
+        types.push_back(column == kNone ? columns_.type(ref) : stacked(columns_.type(ref), count));
+        length += count;
+      }
+      positions.push_back(starts[whole] + row);
+    }
+    return append(pick_op(types, positions), operands);
+  }
+
   void write_op() {
     const auto& [kind, indices] = columns_.role(op_);
     const std::span<const Ref> given = wiring_.operands[op_];
     const std::vector<hlo::Type>& results = step_.ops[op_]->fragment.results;
     const Ref first = wiring_.first_slot[op_];
     std::vector<Ref> operands;
-    if (kind == Columns::Role::kAlone) {
+    if (kind == Role::kAlone) {
       for (const Ref ref : given) operands.push_back(row_of(ref));
       const Ref now = append(step_.ops[op_], operands);
       for (Ref i = 0; i < std::ssize(results); ++i) slots_[first + i] = now + i;
       return;
     }
-    if (kind == Columns::Role::kStacks) {
+    if (kind == Role::kPicks) {
+      slots_[first] = pick(given);
+      return;
+    }
+    if (kind == Role::kStacks) {
       for (Ref i = 0; i < std::ssize(results); ++i) {
         slots_[first + i] = append(copy_op(results[i]), std::array{stack_of(indices[i])});
       }
       return;
     }
-    if (kind == Columns::Role::kUnstacks) {
+    if (kind == Role::kUnstacks) {
       for (size_t i = 0; i < indices.size(); ++i) {
         stacks_[indices[i]] = append(columns_.all()[indices[i]].op, std::array{row_of(given[i])});
       }

@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t kMostOps = 1 << 12;
 
-enum Kind : uint8_t { kJoin, kRow, kCopy, kBatched };
+enum Kind : uint8_t { kJoin, kRow, kPick, kCopy, kBatched };
 
 template <typename Make>
 OpPtr memoised(const hlo::Ints& key, Make make) {
@@ -48,6 +48,19 @@ OpPtr row_op(const hlo::Type& stack) {
   return memoised(key_of(kRow, stack), [&] {
     return make_op({stack, {hlo::kI32, {}}}, [](const hlo::Values& x) {
       return squeeze(dynamic_slice_in_dim(x[0], 0, x[1], 1), 0);
+    });
+  });
+}
+
+OpPtr pick_op(const std::vector<hlo::Type>& operands, const hlo::Ints& positions) {
+  hlo::Ints key = {kPick};
+  for (const hlo::Type& type : operands) {
+    key = hlo::concat(hlo::concat(key, key_of(kPick, type)), {-1});
+  }
+  return memoised(hlo::concat(key, positions), [&] {
+    return make_op(operands, [&](hlo::Values parts) {
+      for (hlo::Value& x : parts) x = reshape(x, {x.numel()});
+      return gather(concatenate(parts, 0), {0}, {hlo::literal(positions, hlo::kI32)});
     });
   });
 }

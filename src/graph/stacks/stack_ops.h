@@ -12,6 +12,8 @@ hlo::ShardingPtr of_row(hlo::ShardingPtr stack);
 OpPtr join_op(const hlo::Type& row, int64_t count);
 // It takes the stack and an int32. With a run-time number, all rows have one program or kernel.
 OpPtr row_op(const hlo::Type& stack);
+// Gives the elements at these positions, among those of all its operands.
+OpPtr pick_op(const std::vector<hlo::Type>& operands, const hlo::Ints& positions);
 OpPtr copy_op(const hlo::Type& type);
 // Null if the op cannot be done to all rows at once.
 OpPtr batched_op(const Op& op, const std::vector<bool>& is_stack, int64_t count);

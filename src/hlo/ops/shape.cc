@@ -167,7 +167,7 @@ Value pad(const Value& x, const Operand& fill, const Ints& low, const Ints& high
   require_rank(x, {low.size(), high.size(), interior.size()});
   if (low == none && high == none && interior == none) return x;
   Ints shape;
-  Ints spread_and_shifted;  // its detail, for passes/safeguards.h
+  Ints spread_and_shifted;  // its detail, for passes/spmd/safeguards.h
   for (const int64_t i : all_dims(x)) {
     if (interior[i] != 0 && low[i] != 0) spread_and_shifted.push_back(i);
     const int64_t gaps = std::max<int64_t>(x.size(i) - 1, 0);

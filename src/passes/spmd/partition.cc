@@ -1,4 +1,4 @@
-#include "passes/partition.h"
+#include "passes/spmd/partition.h"
 
 #include <algorithm>
 #include <map>
@@ -6,10 +6,10 @@
 
 #include "hlo/ops/ops.h"
 #include "hlo/ops/uneven.h"
-#include "passes/gathered_weights.h"
-#include "passes/safeguards.h"
-#include "passes/site.h"
-#include "passes/stationary_weights.h"
+#include "passes/spmd/gathered_weights.h"
+#include "passes/spmd/safeguards.h"
+#include "passes/spmd/site.h"
+#include "passes/spmd/stationary_weights.h"
 
 namespace podling::passes {
 namespace {

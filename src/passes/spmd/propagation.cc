@@ -1,4 +1,4 @@
-#include "passes/propagation.h"
+#include "passes/spmd/propagation.h"
 
 #include <algorithm>
 #include <map>

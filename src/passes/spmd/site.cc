@@ -1,4 +1,4 @@
-#include "passes/site.h"
+#include "passes/spmd/site.h"
 
 #include <algorithm>
 #include <numeric>

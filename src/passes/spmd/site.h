@@ -2,7 +2,7 @@
 
 #include "hlo/ir/composite.h"
 #include "passes/passes.h"
-#include "passes/propagation.h"
+#include "passes/spmd/propagation.h"
 
 namespace podling::passes {
 

@@ -1,4 +1,4 @@
-#include "passes/safeguards.h"
+#include "passes/spmd/safeguards.h"
 
 #include <algorithm>
 #include <map>

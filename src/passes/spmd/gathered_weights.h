@@ -3,7 +3,7 @@
 #include <map>
 
 #include "hlo/ir/target.h"
-#include "passes/propagation.h"
+#include "passes/spmd/propagation.h"
 
 namespace podling::passes {
 

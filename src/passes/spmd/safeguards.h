@@ -4,7 +4,7 @@
 #include <array>
 
 #include "hlo/ir/target.h"
-#include "passes/propagation.h"
+#include "passes/spmd/propagation.h"
 
 namespace podling::passes {
 

@@ -1,4 +1,4 @@
-#include "passes/gathered_weights.h"
+#include "passes/spmd/gathered_weights.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "passes/padding.h"
+#include "passes/spmd/padding.h"
 
 #include <algorithm>
 
@@ -31,9 +31,9 @@ void pad_boundary(Module& module) {
         constrain(slice(rewriter[x], Ints(x.rank()), x.shape()), *module.parameters[x.id].sharding);
   }
   for (const Instruction& it : main.instructions) rewriter.keep(it, rewriter.begin(it));
-  Values results;
+  Values results = rewriter.results();
   for (size_t i = 0; i < main.results.size(); ++i) {
-    Value& x = results.emplace_back(rewriter[{main.result_ids[i], main.results[i]}]);
+    Value& x = results[i];
     const ShardingPtr sharding = sharding_of_result(i);
     if (is_even(sharding, x.shape())) continue;
     Ints added = padded_shape(sharding, x.shape());

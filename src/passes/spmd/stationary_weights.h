@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "passes/propagation.h"
+#include "passes/spmd/propagation.h"
 
 namespace podling::passes {
 

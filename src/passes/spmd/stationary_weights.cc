@@ -1,4 +1,4 @@
-#include "passes/stationary_weights.h"
+#include "passes/spmd/stationary_weights.h"
 
 #include <algorithm>
 
