@@ -193,3 +193,14 @@ def test_each_host_loads_its_rows_of_an_uneven_sequence():
     (batch,) = MpDeviceLoader([own], "xla", input_sharding=spec)
     assert podling.sharding_report(batch).tensors[0].shard_shape == (2, 3)
     assert torch.equal((batch + 1).cpu(), grid(4, 5) + 1)
+
+
+@four
+def test_a_slice_that_shortens_no_shard():
+    xr.use_spmd()
+    whole, part = grid(8, 8).to("xla"), grid(8, 7).to("xla")
+    xs.mark_sharding(whole, square(), ("x", "y"))
+    xs.mark_sharding(part, square(), ("x", None))
+    whole[:, :-1] = 2 * part
+    again = xs.mark_sharding(whole[:, :-1].clone(), square(), ("x", None))
+    assert torch.equal(again.cpu(), 2 * grid(8, 7))

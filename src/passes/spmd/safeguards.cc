@@ -34,8 +34,16 @@ Values Safeguards::operands(const Instruction& it, Values given) const {
       for (size_t i = 0; i < given.size(); ++i) given[i] = for_scatter(it, i, given[i]);
       return given;
     default:
-      return given;
+      // It takes a slice that shortens no shard for its operand, whose gathered copy is too long.
+      return keeps_shards(it) ? optimization_barrier(given) : given;
   }
+}
+
+bool Safeguards::keeps_shards(const Instruction& it) const {
+  if (it.operation->name != "stablehlo.slice") return false;
+  const Sharding sharding = sharding_of(it.operands[0]);
+  return shard_shape(&sharding, it.operands[0].shape()) ==
+         shard_shape(&sharding, it.results[0].shape());
 }
 
 Value Safeguards::result(const Instruction& it, const Value& given) const {

@@ -17,6 +17,7 @@ class Safeguards {
   Value result(const Instruction& it, const Value& given) const;
 
  private:
+  bool keeps_shards(const Instruction& it) const;
   Value for_fourier(const Instruction& it, const Value& x) const;
   Value with_whole_images(const Instruction& it, const Value& x) const;
   Value for_scatter(const Instruction& it, size_t operand, const Value& x) const;
