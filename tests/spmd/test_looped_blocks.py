@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import podling
@@ -78,6 +79,19 @@ def test_blocks_may_give_tuples():
         return x
 
     assert compare(Model(run, lambda _, y: (y, None), depth=4)) == (2, "")
+
+
+@four
+def test_a_block_may_parametrize_a_weight_for_one_call():
+    def as_peft_does(block, y):
+        parametrize.register_parametrization(block.linear, "bias", nn.Tanh())
+        y = block.linear(y)
+        parametrize.remove_parametrizations(block.linear, "bias", leave_parametrized=False)
+        return y
+
+    model = Model(effect=as_peft_does)
+    assert compare(model) == (2, "")
+    assert not [*model.buffers()]
 
 
 @four

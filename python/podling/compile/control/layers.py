@@ -54,8 +54,8 @@ class _Layer:
     def __init__(self, layer: nn.Module) -> None:
         self.modules = dict(layer.named_modules())
         self.tensors: dict[str, Tensor] = {}
-        # For each of those, the tables that hold it and its names there. Tied ones have several.
-        self.places: dict[str, list[tuple[dict[str, Any], str]]] = {}
+        # For each of those, the modules and tables that hold it and its names. Tied ones have several.
+        self.places: dict[str, list[tuple[nn.Module, dict[str, Any], str]]] = {}
         names: dict[int, str] = {}
         for path, module in self.modules.items():
             for table in (module._parameters, module._buffers):
@@ -63,11 +63,14 @@ class _Layer:
                     if tensor is not None:
                         name = names.setdefault(id(tensor), f"{path}.{key}" if path else key)
                         self.tensors[name] = tensor
-                        self.places.setdefault(name, []).append((table, key))
+                        self.places.setdefault(name, []).append((module, table, key))
 
     def hold(self, tensors: dict[str, Tensor]) -> None:
         for name, places in self.places.items():
-            for table, key in places:
+            for module, table, key in places:
+                # A parametrization that is removed again, as by PEFT, makes a buffer of a row.
+                if table is not module._buffers:
+                    module._buffers.pop(key, None)
                 table[key] = tensors[name]
 
 
@@ -222,9 +225,10 @@ def scan_layers(
         first.hold(first.tensors | tensors)
         result = call(layers[0], carry)
         for name, tensor in tensors.items():  # as after `self.count = self.count + 1`
-            table, key = first.places[name][0]
-            if table[key] is not tensor and not tensor.requires_grad:
-                tensor.copy_(table[key].detach())
+            module, table, key = first.places[name][0]
+            now = table[key] if key in table else module._buffers[key]
+            if now is not tensor and not tensor.requires_grad:
+                tensor.copy_(now.detach())
         return result, None
 
     try:
