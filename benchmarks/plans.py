@@ -91,16 +91,16 @@ def compare_depths(clips: bool) -> bool:
     return deep <= MOST_RATIO * shallow
 
 
-def show_experts(axis: str) -> None:
+def show_experts(plan: podling.Plan, name: str) -> None:
     job = [sys.executable, __file__, "--train", "8B", "--layers=2", "--kind=Mixtral"]
-    plan, target = podling.Plan(recompute="all", **{axis: 8}), targets.parse("h100-8")
+    target = targets.parse("h100-8")
     settings = Settings(target.name, False, 0, keeps_hlo=True)
     with command.dry_run(job, settings, plan, False) as (journal, events):
         found = findings.draw(events, target, "")
         (number,) = findings.step_programs(events, found["step"]["number"])
         cost = cost_of(journal.hlo_path(number).read_text(encoding="utf-8"), target.rates)
     print(
-        f"| {axis} 8 | {found['memory']['peak_bytes'] / 2**30:.1f} | {cost.network / 1e9:.1f} "
+        f"| {name} | {found['memory']['peak_bytes'] / 2**30:.1f} | {cost.network / 1e9:.1f} "
         f"| {cost.seconds(target.rates):.3f} |",
         flush=True,
     )
@@ -121,8 +121,8 @@ def main() -> None:
     print("\n| AdamW | 8 layers, s | 80 layers, s | Ratio |\n|---|---|---|---|")
     results += [compare_depths(it) for it in (False, True)]
     print("\n| Plan | GiB a device | Network, GB | Modelled step, s |\n|---|---|---|---|")
-    for axis in "fsdp", "expert":
-        show_experts(axis)
+    show_experts(podling.Plan(fsdp=8, recompute="all"), "fsdp 8")
+    show_experts(podling.Plan(expert=8, recompute="all"), "expert 8")
     if not all(results):
         sys.exit(f"missed: {MOST_BYTES / 1e9:g} GB, {MOST_SECONDS} s or a ratio of {MOST_RATIO}")
 

@@ -73,7 +73,8 @@ def test_weights_gradients_and_activations_stay_split():
     assert_same_gradients(ours, theirs)
     assert tiles(out)[0] == 2
     assert tiles(ours[1].up.weight.grad) == [2, 2]
-    assert "(tensor<1x32x16xf32>, tensor<1x32x16xf32>, " in modules[-1]  # not along a split
+    # The stack is an argument, and split as its rows are.
+    assert re.search(r'tensor<3x32x16xf32> \{[^%]*\[\{\}, \{"a1"\}, \{"a0"\}\]', modules[-1])
     forward = modules[-1].split("stablehlo.while")[1]
     assert re.search(r'constraint.*\[\{"a0"\}, \{\}, \{"a1"\}\].*4x8x32', forward)
 

@@ -72,6 +72,12 @@ def train(model, optimizer, ids=IDS, clips=False):
     optimizer.step()
 
 
+def train_to_the_end(model, optimizer, *batches):
+    for ids in batches:
+        train(model, optimizer, ids)
+    torch_xla.sync(wait=True)
+
+
 def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, check_device=False, rtol=1e-6, atol=1e-7)
 
@@ -132,9 +138,7 @@ def check_random_programs(seeds):
         for layer in it.model.layers:
             layer[0].weight.data.mul_(0.875)
         with pytest.raises(IndexError):
-            train(it.model, it.optimizer, IDS + 1)
-            train(it.model, it.optimizer)
-            torch_xla.sync(wait=True)
+            train_to_the_end(it.model, it.optimizer, IDS + 1, IDS)
         it.optimizer.zero_grad()
 
     actions = [
@@ -204,8 +208,7 @@ def test_a_step_that_does_not_fit_changes_nothing():
             train(*pair)
         torch_xla.sync()
         with pytest.raises(torch.OutOfMemoryError):
-            train(*pairs[0], torch.arange(1 << 46, device="xla") % 5)
-            torch_xla.sync(wait=True)
+            train_to_the_end(*pairs[0], torch.arange(1 << 46, device="xla") % 5)
         for pair in pairs * 2:
             train(*pair)
         assert_same(ours.state_dict(), theirs.state_dict())

@@ -22,7 +22,7 @@ from podling.runtime.devices import is_xla
 from podling.spmd.manual_sharding import to_global, to_local
 from podling.spmd.sharding import mark_both_ways
 
-# Of a device's even share of the rows: how many it computes at once, and then in each further round.
+# Of a device's even share of the rows: how many it computes at once, and in each further round.
 _FIRST_ROWS, _LATER_ROWS = 9 / 8, 1 / 4
 
 # Takes the first row and the number of rows, then the operands. Gives each row's token and result.
@@ -93,7 +93,8 @@ class _Forward:
 
     def _with_weights(self, names: list[str], *arguments: Tensor) -> Tensor:
         """The experts' own code, for the three arguments of theirs and then these weights."""
-        own, weights = object.__new__(type_before_parametrizations(self.experts)), arguments[3:]
+        own: Any = object.__new__(type_before_parametrizations(self.experts))
+        weights = arguments[3:]
         vars(own).update(vars(self.experts), num_experts=len(weights[0]))
         vars(own).update(zip(names, weights, strict=True))
         result: Tensor = type(own).forward(own, *arguments[:3])

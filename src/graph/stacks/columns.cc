@@ -74,7 +74,9 @@ void Columns::add_stacking(size_t op) {
   const hlo::Fragment& fragment = step_.ops[op]->fragment;
   const size_t count = fragment.parameters.size() / fragment.results.size();
   for (size_t i = 0; i < fragment.parameters.size(); ++i) {
-    if (stacked(fragment.parameters[i], count) != fragment.results.at(i / count)) return;
+    if (stacked(fragment.parameters[i], static_cast<int64_t>(count)) !=
+        fragment.results.at(i / count))
+      return;
   }
   roles_[op].kind = Role::kStacks;
   for (size_t i = 0; i < fragment.results.size(); ++i) {

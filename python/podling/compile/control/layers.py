@@ -54,7 +54,7 @@ class _Layer:
     def __init__(self, layer: nn.Module) -> None:
         self.modules = dict(layer.named_modules())
         self.tensors: dict[str, Tensor] = {}
-        # For each of those, the modules and tables that hold it and its names. Tied ones have several.
+        # For each of those, its module, table and name there. Tied ones have several.
         self.places: dict[str, list[tuple[nn.Module, dict[str, Any], str]]] = {}
         names: dict[int, str] = {}
         for path, module in self.modules.items():
@@ -226,7 +226,7 @@ def scan_layers(
         result = call(layers[0], carry)
         for name, tensor in tensors.items():  # as after `self.count = self.count + 1`
             module, table, key = first.places[name][0]
-            now = table[key] if key in table else module._buffers[key]
+            now: Any = table[key] if key in table else module._buffers[key]
             if now is not tensor and not tensor.requires_grad:
                 tensor.copy_(now.detach())
         return result, None
