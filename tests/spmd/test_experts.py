@@ -9,7 +9,9 @@ from torch.nn.utils import parametrize
 
 import podling
 import torch_xla
+import torch_xla.distributed.spmd as xs
 from podling import Plan
+from podling.spmd.manual_sharding import to_global, to_local
 from spmd.test_plans import language_model, token_loss
 from support.jobs import Job
 from support.parity import compiled_modules, no_fallback
@@ -58,6 +60,23 @@ def test_no_device_sorts_all_tokens():
         program = compare(mixtral(num_hidden_layers=1), plan)
         sorts = re.findall(r"is_stable = true\} : \(tensor<(\d+)x\w+>", program)
         assert max(map(int, sorts)) == most
+
+
+@eight
+def test_recomputed_activations_stay_split_by_their_batch():
+    for model in language_model(), mixtral():
+        program = compare(model, Plan(recompute="all"))
+        assert re.search(r'\[\{"a0", \?\}, \{\?\}, \{\?\}\].*8x16x32', program)
+        assert not re.search(r'\[\{\?\}, \{\?\}, \{"a0", \?\}\].*8x16x32', program)
+
+
+@eight
+def test_a_check_that_fails_on_one_device_is_raised():
+    mesh = xs.get_1d_mesh("x")
+    ids = to_local(torch.tensor([0, 1, 2, 3, 0, 1, 9, 3]).to("xla"), mesh, ("x",))
+    found = to_global(torch.arange(4.0).to("xla")[ids], mesh, ("x",))
+    with pytest.raises(IndexError):
+        found.cpu()
 
 
 @eight

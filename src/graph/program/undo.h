@@ -38,8 +38,8 @@ class Undoing {
 
   const Step& step_;
   const hlo::Values& inputs_;
-  // Between these ops it is unknown whether all replicas have got so far.
   bool has_local_values_ = false;
+  // Between these ops it is unknown whether all replicas have got so far.
   size_t first_exchange_;
   size_t last_exchange_ = 0;
   std::map<Ref, Ref> fallbacks_;  // of the slots that have yet to be guarded
