@@ -37,20 +37,23 @@ target_include_directories(hlo SYSTEM PUBLIC ${TORCH_DIR}/include) # for fmt
 target_compile_definitions(hlo PUBLIC FMT_HEADER_ONLY)
 target_compile_options(hlo PUBLIC -Wall)
 
+# Parsing the headers that a layer's files share takes about half of their time.
 add_layer(passes hlo)
+target_precompile_headers(passes PRIVATE <hlo/ops/ops.h>)
 
 add_layer(runtime hlo ${CMAKE_DL_LIBS} Threads::Threads)
 target_include_directories(runtime SYSTEM PRIVATE ${PJRT_INCLUDE_DIR})
 
 add_layer(graph passes runtime)
+target_precompile_headers(graph PRIVATE <graph/recording/step.h>)
 
 add_layer(ops hlo)
 # A lowering runs once per signature, so its build time matters more than its speed.
 target_compile_options(ops PRIVATE -Og)
+target_precompile_headers(ops PRIVATE <ops/core/lowering.h>)
 
 add_layer(aten graph ops ${TORCH_DIR}/lib/libc10.so ${TORCH_DIR}/lib/libtorch_cpu.so)
 target_compile_definitions(aten PUBLIC AT_PER_OPERATOR_HEADERS)
-# Parsing these takes most of a file's time.
 target_precompile_headers(aten PRIVATE <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h>
                           <torch/library.h>)
 
