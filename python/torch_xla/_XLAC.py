@@ -90,6 +90,6 @@ def _xla_set_use_full_mat_mul_precision(use_full_mat_mul_precision: bool = True)
 def __getattr__(name: str) -> Any:
     raise AttributeError(
         f"torch_xla._XLAC has no {name!r}: it stands in for the private extension of PyTorch/XLA. "
-        "Podling's docs/reference/torch-xla.md lists the public names. To see a program's text, "
+        "Podling's docs/reference/torch-xla.md says what is left out. To see a program's text, "
         "set XLA_SAVE_TENSORS_FILE."
     )

@@ -1,4 +1,4 @@
-"""Each name in the tables of docs/reference/torch-xla.md exists, with the signature shown."""
+"""Each name in names.txt exists, with the signature shown."""
 
 import functools
 import inspect
@@ -9,8 +9,8 @@ import pytest
 
 import torch_xla
 
-PAGE = (Path(__file__).parents[2] / "docs/reference/torch-xla.md").read_text()
-SECTIONS = dict(re.findall(r"^## `(torch_xla\S*)`\n(.*?)(?=^## )", PAGE, re.MULTILINE | re.DOTALL))
+NAMES = Path(__file__).with_name("names.txt").read_text()
+SECTIONS = dict(re.findall(r"^(torch_xla\S*)\n((?:    .*\n)*)", NAMES, re.MULTILINE))
 
 
 def parameters(function):
@@ -22,14 +22,21 @@ def parameters(function):
     ]
 
 
-def test_the_page_is_read():
-    assert len(SECTIONS) == PAGE.count("\n## `") > 10
+def test_the_list_is_read():
+    assert len(SECTIONS) == NAMES.count("\n\n") > 10
+
+
+def test_the_pages_notes_are_about_listed_names():
+    page = (Path(__file__).parents[2] / "docs/reference/torch-xla.md").read_text()
+    cells = re.findall(r"^\| (`.*?`) \|", page.partition("## What is left out")[0], re.MULTILINE)
+    noted = re.findall("`(.*?)`", " ".join(cells))
+    assert len(noted) > 50
+    assert [it for it in noted if not re.search(rf"[ .]{re.escape(it)}\b", NAMES)] == []
 
 
 @pytest.mark.parametrize("module", SECTIONS)
 def test_names_and_signatures(module):
-    cells = re.findall(r"^\| (`.*?`) \|", SECTIONS[module], re.MULTILINE)
-    entries = re.findall("`(.*?)`", " ".join(cells))
+    entries = [line.strip() for line in SECTIONS[module].splitlines()]
     assert entries
     for entry in entries:
         name, is_call, shown = entry.removesuffix(")").partition("(")
