@@ -43,7 +43,7 @@ def start() -> None:
         if _monitor is None:
             if job.has_given_rank() and not variable("PODLING_STORE"):
                 supervisor.label_output(job.process().rank)
-            _monitor = Monitor(join())
+            _monitor = Monitor(*join())
             _engine.admit_by(_monitor.admit)
             if job.mode() != _engine.Mode.SPMD:
                 store = dist.PrefixStore("negotiation", job.current().connect())

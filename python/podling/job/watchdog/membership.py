@@ -35,13 +35,6 @@ class Member:
         return False
 
 
-@dataclass(frozen=True)
-class Membership:
-    members: list[Member]
-    own: Member
-    listener: socket.socket
-
-
 def list_members(members: list[Member]) -> str:
     """Such as "ranks 0, 1 on a and rank 2 on b"."""
     by_host: dict[str, list[str]] = {}
@@ -77,7 +70,8 @@ def _difference(members: list[Member]) -> str | None:
     return None
 
 
-def join() -> Membership:
+def join() -> tuple[list[Member], socket.socket]:
+    """All, by rank, and this one's listener."""
     process, store, address = job.process(), job.store(), job.own_address()
     listener = network.listen(address, 0)
     own = Member(process.rank, job.host_name(), address, listener.getsockname()[1], _facts())
@@ -101,4 +95,4 @@ def join() -> Membership:
     except signing.ForgedError:
         await_readers(store, process.count, 5)
         raise
-    return Membership([known[rank] for rank in range(process.count)], own, listener)
+    return [known[rank] for rank in range(process.count)], listener

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import sys
 import threading
 import time
@@ -24,7 +25,7 @@ from podling.job.watchdog.detector import (
     Replica,
 )
 from podling.job.watchdog.device_status import DeviceStatus
-from podling.job.watchdog.membership import Member, Membership, list_members
+from podling.job.watchdog.membership import Member, list_members
 from podling_host.base import supervisor
 
 _INTERVAL = 0.5
@@ -56,20 +57,19 @@ class _TimedStore:
 
 
 class Monitor:
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, members: list[Member], listener: socket.socket) -> None:
         self.pid = os.getpid()
-        self._membership, self._timeout = membership, network.timeout()
+        self._members, self._own = members, members[job.process().rank]
+        self._listener, self._timeout = listener, network.timeout()
         self._detector = HangDetector(self._timeout, network.stall_timeout(), self._warn)
         self._status = DeviceStatus()
         self.waiting = self._status.waiting
         self._store: Any = _TimedStore(dist.PrefixStore("watch", job.current().connect()))
-        self._heartbeat = _engine.Heartbeat(
-            job.current().connect(), f"watch/beat/{membership.own.rank}"
-        )
+        self._heartbeat = _engine.Heartbeat(job.current().connect(), f"watch/beat/{self._own.rank}")
 
         # It stands still while this process does, so that it never blames others for that.
         self._clock = 0.0
-        self._beats = {member.rank: (b"", 0.0) for member in membership.members}
+        self._beats = {member.rank: (b"", 0.0) for member in members}
         self._changed = threading.Condition()
         self._agreed = self._admitting = 0
         self._is_over = False
@@ -108,7 +108,7 @@ class Monitor:
     def report_failure(self, error: BaseException) -> None:
         summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0]
         with self._changed:
-            self._own_failure = f"{self._membership.own} has failed: {summary[:300]}"
+            self._own_failure = f"{self._own} has failed: {summary[:300]}"
             self._wake.set()
             self._changed.wait_for(lambda: self._is_over, 2)
 
@@ -139,25 +139,24 @@ class Monitor:
             shutdown.leave_now(1)
 
     def _silence(self, members: list[Member]) -> str:
-        own = self._membership.own
         return (
-            f"{list_members(members)} has not answered {own} for {self._timeout} s "
+            f"{list_members(members)} has not answered {self._own} for {self._timeout} s "
             "(PODLING_TIMEOUT): it is frozen, or they are cut off from each other."
         )
 
     def _keep_time(self) -> None:
-        self._membership.listener.settimeout(_INTERVAL)
+        self._listener.settimeout(_INTERVAL)
         while not self._is_over:
             start = time.monotonic()
             with contextlib.suppress(OSError):
-                self._membership.listener.accept()[0].close()
+                self._listener.accept()[0].close()
             passed = min(time.monotonic() - start, 2 * _INTERVAL)
             self._clock += passed
             self._store.seconds += passed
             # Between calls it is this process that keeps the others waiting.
             extra = 0 if self._store.is_in_call else self._detector.stall_timeout
             if self._store.seconds > self._timeout + extra:
-                self._end(self._silence(self._membership.members[:1]))
+                self._end(self._silence(self._members[:1]))
 
     def _lost(self, members: list[Member]) -> str | None:
         """What is wrong with those whose heartbeats have stopped."""
@@ -175,7 +174,7 @@ class Monitor:
         return self._silence(silent) if silent else None
 
     def _review(self) -> None:
-        members = self._membership.members
+        members = self._members
         keys = [f"status/{member.rank}" for member in members]
         if not self._store.check(keys):
             return
@@ -195,10 +194,10 @@ class Monitor:
         self._store.compare_set("outcome", "", json.dumps([error, has_culprit, fails]))
 
     def _exchange(self) -> None:
-        members, is_first = self._membership.members, self._membership.own.rank == 0
+        members, is_first = self._members, self._own.rank == 0
         _engine.offer_if_idle()
         statuses = self._status.take(self._agreed)
-        self._store.set(f"status/{self._membership.own.rank}", json.dumps(statuses))
+        self._store.set(f"status/{self._own.rank}", json.dumps(statuses))
         if self._own_failure:
             self._announce(self._own_failure, True)
         elif lost := self._lost(members[1:] if is_first else members[:1]):
@@ -214,7 +213,7 @@ class Monitor:
                 )
 
     def _poll(self) -> None:
-        is_counted, waited = False, 0.0
+        is_first, is_counted, waited = self._own.rank == 0, False, 0.0
         try:
             while not self._is_over:
                 has_finished = self._status.has_finished
@@ -224,21 +223,17 @@ class Monitor:
                 if self._store.check(["outcome"]):
                     outcome = json.loads(self._store.get("outcome"))
                     seconds = 3 * _INTERVAL + (self._timeout if outcome[0] is None else 0)
-                    is_first = self._membership.own.rank == 0
-                    await_readers(self._store, len(self._membership.members), seconds * is_first)
+                    await_readers(self._store, len(self._members), seconds * is_first)
                     return self._end(*outcome)
+                agreed = self._store.add("agreed", 0)
                 with self._changed:
                     is_urgent = self._admitting or has_finished
-                self._agree(self._store.add("agreed", 0))
+                    self._agreed = agreed
+                    self._changed.notify_all()
                 # Quick while something waits for the answer, unless that goes on for long.
                 pause = min(_INTERVAL, _SHORT_INTERVAL + waited / 10) if is_urgent else _INTERVAL
                 waited = waited + pause if is_urgent else 0
                 if self._wake.wait(pause):
                     self._wake.clear()
         except dist.DistError:
-            self._end(f"{self._membership.members[0]} has died, and the job's store with it.")
-
-    def _agree(self, count: int) -> None:
-        with self._changed:
-            self._agreed = count
-            self._changed.notify_all()
+            self._end(f"{self._members[0]} has died, and the job's store with it.")
