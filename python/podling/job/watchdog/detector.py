@@ -1,6 +1,6 @@
 """Decides, from the status of every replica, whether the job can go on. It does no I/O."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -66,38 +66,34 @@ class DivergenceError(JobError):
     """What the job has computed is wrong, even if all have finished."""
 
 
-def _table(replicas: list[Replica], describe: Callable[[Replica], str]) -> str:
+_Launches = list[tuple[Member, CollectiveLaunch]]
+
+
+def _table(rows: Iterable[tuple[Member, str]]) -> str:
     groups: dict[str, list[Member]] = {}
-    for replica in replicas:
-        if replica.member not in (group := groups.setdefault(describe(replica), [])):
-            group.append(replica.member)
+    for member, text in rows:
+        if member not in (group := groups.setdefault(text, [])):
+            group.append(member)
     return "".join(f"\n  {list_members(who)}: {text}" for text, who in groups.items())
 
 
-def _programs(
-    replicas: list[Replica], number: int, digest: Callable[[CollectiveLaunch], int]
-) -> str | None:
+def _programs(launches: _Launches, digest: Callable[[CollectiveLaunch], int]) -> str | None:
     """A table of who ran what, if they differ."""
-    launches = {id(it): launch for it in replicas if (launch := it.launch(number))}
-    if len({digest(launch) for launch in launches.values()}) < 2:
+    if len({digest(it) for _, it in launches}) < 2:
         return None
     return _table(
-        [it for it in replicas if id(it) in launches],
-        lambda it: (
-            f"program {digest(launches[id(it)]) % 16**8:08x}, cut at {launches[id(it)].line}"
-        ),
+        (member, f"program {digest(it) % 16**8:08x}, cut at {it.line}") for member, it in launches
     )
 
 
-def _compare_uploads(replicas: list[Replica], number: int) -> None:
+def _compare_uploads(launches: _Launches, number: int) -> None:
     first: dict[str, tuple[Member, int]] = {}
-    for replica in replicas:
-        launch = replica.launch(number) or CollectiveLaunch(0, 0, "")
+    for member, launch in launches:
         for place, what, digest in launch.uploads:
-            other, expected = first.setdefault(place, (replica.member, digest))
+            other, expected = first.setdefault(place, (member, digest))
             if digest != expected:
                 raise DivergenceError(
-                    f"{other} and {replica.member} give different values for {what} in step "
+                    f"{other} and {member} give different values for {what} in step "
                     f"{number}, cut at {launch.line}. Under SPMD, hosts must agree on all that "
                     "they both hold. Call torch.manual_seed with one seed on every host before "
                     "building the model, and load the same rows wherever the mesh repeats them."
@@ -123,13 +119,14 @@ class HangDetector:
         reached = min(it.count for it in replicas)
         oldest = min(it.count - len(it.latest) for it in replicas)
         for number in range(max(self.agreed, oldest) + 1, reached + 1):
-            if table := _programs(replicas, number, lambda it: it.collectives):
+            launches = [(it.member, launch) for it in replicas if (launch := it.launch(number))]
+            if table := _programs(launches, lambda it: it.collectives):
                 raise JobError(
                     f"the ranks run different programs as their step {number}:{table}\n"
                     f"{_SAME_CALLS}"
                 )
-            _compare_uploads(replicas, number)
-            if table := _programs(replicas, number, lambda it: it.with_ancestors):
+            _compare_uploads(launches, number)
+            if table := _programs(launches, lambda it: it.with_ancestors):
                 self._warn_once(
                     "ancestors",
                     f"the ranks compute the inputs of their collectives differently in step "
@@ -148,7 +145,7 @@ class HangDetector:
         behind = [it for it in replicas if it.count < ahead]
 
         def where() -> str:
-            return _table(replicas, Replica.describe)
+            return _table((it.member, it.describe()) for it in replicas)
 
         def is_blocked(it: Replica) -> bool:
             waits_for_others = it.doing == "device" and it.count > self.agreed
