@@ -50,9 +50,7 @@ class Cluster(ABC):
         It raises if they are gone for good."""
         return False
 
-    def release(self) -> None:  # noqa: B027 (most clusters hold nothing)
-        """Called at every exit, after a failure or an interrupt too, and perhaps twice."""
-
-    def is_gone(self) -> bool:
-        """After `release`: whether the hosts no longer exist, and so run nothing."""
+    def release(self) -> bool:
+        """Whether the hosts no longer exist, and so run nothing. It is called at every exit, after
+        a failure or an interrupt too, and perhaps twice."""
         return False

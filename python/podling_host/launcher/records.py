@@ -65,9 +65,7 @@ class Record:
         if cluster:
             self._write("cluster.pickle", pickle.dumps(cluster))
             known["cluster"] = str(cluster)
-        if "hosts" in facts:
-            facts["hosts"] = [asdict(host) for host in facts["hosts"]]
-        self._write(path.name, json.dumps(known | facts, indent=1).encode())
+        self._write(path.name, json.dumps(known | facts, indent=1, default=asdict).encode())
 
     def hosts(self) -> list[Host]:
         return [Host(it["name"], it["shell"] and tuple(it["shell"])) for it in self["hosts"]]
@@ -82,8 +80,7 @@ class Record:
                 "is. To delete a TPU that it created: podling run --tpu NAME --delete-after -- true"
             )
             return False
-        cluster.release()
-        return cluster.is_gone()
+        return cluster.release()
 
     def supervise(self) -> None:
         """Say that this process runs the job, until it ends or calls `finish`."""

@@ -82,14 +82,12 @@ class ExistingMachines(Cluster):
             raise CommandError(found.obstacle, LOST)
         return False
 
-    def is_gone(self) -> bool:
-        return self._is_gone
-
-    def release(self) -> None:
+    def release(self) -> bool:
         if not self._released:
             self._released = True
             self._gcloud = dataclasses.replace(self._gcloud, deadline=math.inf)
             self._leave()
+        return self._is_gone
 
     def _leave(self) -> None:
         """Says what still bills."""
