@@ -14,6 +14,10 @@ from podling_host.launcher.options import Options, parse_variables
 
 # Whatever follows the command's first word is the command's own.
 SETTINGS = {"allow_interspersed_args": False}
+_IN_CLOUD = (
+    *("zone", "project", "create", "spot", "queued", "flex_start", "reservation"),
+    *("compute_engine", "internal_ips", "delete_after", "runtime_version"),
+)
 
 Job = Annotated[str | None, typer.Argument(help="The job's name, or a part of it.")]
 
@@ -36,6 +40,7 @@ def read_plan(path: Path) -> Plan:
 
 
 def run(
+    context: typer.Context,
     command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...")] = None,
     simulate: Annotated[
         str | None,
@@ -115,19 +120,7 @@ def run(
     if sum(where is not None for where in (simulate, hosts, hostfile, tpu)) > 1:
         raise CommandError("give only one of --simulate, --hosts, --hostfile and --tpu.")
     _only_with("--hosts or --hostfile", hosts or hostfile, ssh_config=ssh_config)
-    in_cloud: dict[str, Any] = {
-        "zone": zone,
-        "project": project,
-        "create": create,
-        "spot": spot,
-        "queued": queued,
-        "flex_start": flex_start,
-        "reservation": reservation,
-        "compute_engine": compute_engine,
-        "internal_ips": internal_ips,
-        "delete_after": delete_after,
-        "runtime_version": runtime_version,
-    }
+    in_cloud = {name: context.params[name] for name in _IN_CLOUD}
     _only_with("--tpu", tpu, **in_cloud)
     planned = {"PODLING_PLAN": read_plan(plan).to_json()} if plan else {}
     options = Options(
