@@ -95,11 +95,14 @@ class Record:
 
     def supervisor(self) -> int | None:
         with (self.folder / "lock").open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return int(self["supervisor"])
-        return None
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    return None
+                except BlockingIOError:
+                    if pid := self["supervisor"]:
+                        return int(pid)
+                time.sleep(0.01)  # it has the lock, and is about to give its pid
 
     def may_be_running(self) -> bool:
         return self["status"] is None and bool(self["is_detached"] or self.supervisor())
