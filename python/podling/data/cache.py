@@ -15,6 +15,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import IO
 
 from podling_host.base.environment import variable
 from podling_host.base.sizes import decimal_size, parse_size
@@ -155,8 +156,8 @@ class Cache:
             raise
 
     @contextlib.contextmanager
-    def open(self, key: str, size: int, fill: Fill, what: str) -> Iterator[int]:
-        """The entry's file descriptor. Hold one at a time and briefly: others may need its room."""
+    def open(self, key: str, size: int, fill: Fill, what: str) -> Iterator[IO[bytes]]:
+        """The entry's file. Hold one at a time and briefly: others may need its room."""
         while True:
             with contextlib.ExitStack() as held:
                 try:
@@ -166,12 +167,12 @@ class Cache:
                 if descriptor >= 0 and os.fstat(descriptor).st_nlink:
                     with contextlib.suppress(PermissionError):  # another user's download
                         os.utime(descriptor)
-                    yield descriptor
+                    yield held.enter_context(open(descriptor, "rb", closefd=False))
                     return
             self.fetch(key, size, fill, what)
 
     def read(self, key: str, size: int, fill: Fill, what: str) -> bytes:
-        with self.open(key, size, fill, what) as entry, open(entry, "rb", closefd=False) as file:
+        with self.open(key, size, fill, what) as file:
             return file.read()
 
     def read_url(self, key: str, size: int, url: str) -> bytes:
@@ -187,8 +188,7 @@ class Cache:
             return None
 
     def discard(self, key: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.remove(self._path(key))
+        Path(self._path(key)).unlink(missing_ok=True)
 
     def counts(self) -> dict[str, int]:
         """The sample counts of shards without an index. They are kept when the shards are not."""

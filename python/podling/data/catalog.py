@@ -219,15 +219,6 @@ def find(source: Source, split: str | None, cache: Cache) -> Catalog:
     return Catalog(_counted(shards, cache), classes, (), levels, is_held_out)
 
 
-def _sha256_of(shard: Shard, cache: Cache) -> str:
-    digest = hashlib.sha256()
-    with shard.open(cache) as file:
-        file.seek(0)
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
-
-
 def write_index(url: Source, split: str = "train") -> None:
     """Reads WebDataset shards once, and stores their counts and checksums in their folder, which
     then opens as one that `podling pack` made. The shards themselves are not changed."""
@@ -239,11 +230,14 @@ def write_index(url: Source, split: str = "train") -> None:
     if index is None and urls.exists(urls.join(folder, layout.INDEX)):
         raise FileExistsError(f"write_index: {folder} has another tool's {layout.INDEX}. Move it.")
     for shard in itertools.starmap(_unindexed, files):
+        digest = hashlib.sha256()
         with shard.open(cache) as file:
+            while piece := file.read(1 << 20):
+                digest.update(piece)
             table, count = layout.table_of(file, shard.url)
         urls.write(layout.table_url(shard.url), table)
         sizes = (shard.url.rpartition("/")[2], shard.size, shard.tar_size, count)
-        digests = (_sha256_of(shard, cache), len(table), layout.sha256(table))
+        digests = (digest.hexdigest(), len(table), layout.sha256(table))
         entries.append(layout.Entry(*sizes, *digests))
     index = index or layout.Index({})
     layout.write_index(folder, dataclasses.replace(index, splits={**index.splits, split: entries}))

@@ -6,7 +6,6 @@ import gzip
 import json
 import os
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,13 +13,11 @@ from podling.data import layout
 from podling.data.cache import Cache, key_of
 from podling_host.storage import urls
 
-GZIP_SUFFIXES = (".gz", ".tgz")
-
 _PIECE = 1 << 20
 
 
 def is_gzipped(url: str) -> bool:
-    return url.lower().partition("?")[0].endswith(GZIP_SUFFIXES)
+    return url.lower().partition("?")[0].endswith((".gz", ".tgz"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,20 +59,11 @@ class Shard:
         if self.is_cached:
             cache.fetch(self.key, self.tar_size, self._fill, self.url, wait=False)
 
-    @contextlib.contextmanager
-    def _descriptor(self, cache: Cache) -> Iterator[int]:
-        if self.is_cached:
-            with cache.open(self.key, self.tar_size, self._fill, self.url) as descriptor:
-                yield descriptor
-        else:
-            with open(self.url, "rb", buffering=0) as file:
-                yield file.fileno()
-
-    @contextlib.contextmanager
-    def open(self, cache: Cache) -> Iterator[IO[bytes]]:
+    def open(self, cache: Cache) -> contextlib.AbstractContextManager[IO[bytes]]:
         """As a plain tar file."""
-        with self._descriptor(cache) as it, open(it, "rb", closefd=False) as file:
-            yield file
+        if self.is_cached:
+            return cache.open(self.key, self.tar_size, self._fill, self.url)
+        return open(self.url, "rb")
 
     def _stored_table(self, cache: Cache, entry: layout.Entry) -> bytes:
         url, key = layout.table_url(self.url), key_of(entry.table_sha256)
@@ -114,8 +102,8 @@ class Shard:
         """The sample's members, by field."""
         start, size = row["start"], row["end"] - row["start"]
         for _ in range(2):
-            with self._descriptor(cache) as descriptor:
-                span = os.pread(descriptor, min(size, self.tar_size), start)
+            with self.open(cache) as file:
+                span = os.pread(file.fileno(), min(size, self.tar_size), start)
             if len(span) == size and ("crc32" not in row or zlib.crc32(span) == row["crc32"]):
                 places = row["members"].items()
                 return {field: span[at - start : at - start + n] for field, (at, n) in places}
