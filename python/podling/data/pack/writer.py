@@ -29,6 +29,8 @@ MOST_SHARD_BYTES = 2 * 10**9  # a few are in memory at a time
 _THREADS = min(32, 8 + (os.cpu_count() or 1))  # for a mounted drive's delays, and for decoding
 _TAR_OVERHEAD = 1792  # two headers, a label, and padding
 
+_Summary = tuple[layout.Entry, list[str]]  # of a stored shard, with the files that were skipped
+
 
 @dataclasses.dataclass(frozen=True)
 class _Shard:
@@ -60,6 +62,13 @@ def _shards(files: list[File], numbers: dict[str, int], options: Options) -> Ite
             yield _Shard(
                 f"{split}-{number:06d}.tar", members, key_of(layout.VERSION, sides, content)
             )
+
+
+def _summary(name: str, table: bytes) -> _Summary:
+    notes = json.loads(table)
+    sizes = (notes["size"], notes["size"], len(notes["samples"]))
+    entry = layout.Entry(name, *sizes, notes["sha256"], len(table), layout.sha256(table))
+    return entry, notes["skipped"]
 
 
 class _Packer:
@@ -101,16 +110,16 @@ class _Packer:
                     archive.addfile(header, io.BytesIO(content))
         return buffer, notes
 
-    def store(self, shard: _Shard, buffer: io.BytesIO, notes: dict[str, Any]) -> bytes:
+    def store(self, shard: _Shard, buffer: io.BytesIO, notes: dict[str, Any]) -> _Summary:
         url, content = urls.join(self.dest, shard.name), buffer.getvalue()
         digest = layout.sha256(content)
         table, _ = layout.table_of(buffer, url, **notes, size=len(content), sha256=digest)
         urls.write(url, content)
         urls.write(layout.table_url(url), table)
-        return table
+        return _summary(shard.name, table)
 
-    def finished(self, shard: _Shard, present: dict[str, urls.Details]) -> bytes | None:
-        """The table of a shard that an earlier run has written."""
+    def finished(self, shard: _Shard, present: dict[str, urls.Details]) -> _Summary | None:
+        """If an earlier run has written this shard."""
         name = layout.table_url(shard.name)
         if name not in present:
             return None
@@ -122,7 +131,7 @@ class _Packer:
         except (ValueError, KeyError):
             return None
         is_same = is_same and ("levels" not in notes or notes["levels"] == self._levels())
-        return table if is_same else None
+        return _summary(shard.name, table) if is_same else None
 
 
 class _Destination:
@@ -171,27 +180,15 @@ class _Destination:
         urls.remove(urls.join(self.url, UNFINISHED))
 
 
-def _summary(name: str, table: bytes) -> tuple[layout.Entry, list[str]]:
-    notes = json.loads(table)
-    sizes = (notes["size"], notes["size"], len(notes["samples"]))
-    entry = layout.Entry(name, *sizes, notes["sha256"], len(table), layout.sha256(table))
-    return entry, notes["skipped"]
-
-
 def _write_shards(
     packer: _Packer, shards: list[_Shard], destination: _Destination
-) -> list[tuple[layout.Entry, list[str]]]:
-    def found(shard: _Shard) -> tuple[layout.Entry, list[str]] | None:
-        table = None if destination.is_stale else packer.finished(shard, destination.present)
-        return _summary(shard.name, table) if table else None
-
-    def store(shard: _Shard, buffer: io.BytesIO, notes: dict[str, Any]) -> None:
-        done[shard.name] = _summary(shard.name, packer.store(shard, buffer, notes))
-
+) -> list[_Summary]:
+    usable = {} if destination.is_stale else destination.present
     readers, writers = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(2)
-    uploads: collections.deque[Future[None]] = collections.deque()
+    uploads: collections.deque[Future[_Summary]] = collections.deque()
     try:
-        done = {summary[0].name: summary for summary in readers.map(found, shards) if summary}
+        found = readers.map(lambda shard: packer.finished(shard, usable), shards)
+        done = {summary[0].name: summary for summary in found if summary}
         if done:
             log(f"{len(done):,} of {len(shards):,} shards are there already.")
         missing = [shard for shard in shards if shard.name not in done]
@@ -200,9 +197,10 @@ def _write_shards(
                 built = packer.build(shard, readers, advance)
                 if shard is missing[0]:
                     destination.clear(missing, readers)
-                uploads.append(writers.submit(store, shard, *built))
+                uploads.append(writers.submit(packer.store, shard, *built))
                 while len(uploads) > 2 or (uploads and shard is missing[-1]):
-                    uploads.popleft().result()
+                    summary = uploads.popleft().result()
+                    done[summary[0].name] = summary
     finally:
         readers.shutdown(cancel_futures=True)
         writers.shutdown()
