@@ -85,15 +85,11 @@ class _Plugin:
     files: tuple[tuple[str, str], ...]
     has_hardware: Callable[[], bool]
     options: Callable[[], Options] = dict
-    path_variable: str | None = None
-    # For one that a program has registered
-    path: Callable[[], str] | None = None
-    chip_count: Callable[[], int] | None = None
+    path: Callable[[], str | None] = lambda: None  # one that the user has given
+    chip_count: Callable[[], int] | None = None  # of one that a program has registered
 
     def find(self) -> str | None:
-        if self.path:
-            return self.path()
-        if self.path_variable and (path := variable(self.path_variable)):
+        if path := self.path():
             return path
         for package, name in self.files:
             top, _, rest = package.partition(".")
@@ -111,7 +107,7 @@ _PLUGINS = {
         (("libtpu", "libtpu.so"),),
         tpu_host.has_tpu,
         _tpu_options,
-        path_variable="TPU_LIBRARY_PATH",
+        path=lambda: variable("TPU_LIBRARY_PATH"),
     ),
     "CUDA": _Plugin(
         "'podling[cuda]'",
