@@ -29,7 +29,7 @@ class _Closure:
 
 class _Closures(threading.local):
     def __init__(self) -> None:
-        self.queued: deque[_Closure] = deque()
+        self.queued: list[_Closure] = []
         self.running: deque[Future[Any]] = deque()
         self.background: ThreadPoolExecutor | None = None
 
@@ -38,8 +38,9 @@ class _Closures(threading.local):
         while self.running and (self.running[0].done() or len(self.running) > leave):
             self.running.popleft().result()
 
-    def run(self, count: int) -> None:
-        for closure in [self.queued.popleft() for _ in range(count)]:
+    def run(self) -> None:
+        closures, self.queued = self.queued, []
+        for closure in closures:
             if not closure.run_async:
                 closure.function(*closure.args)
                 continue
@@ -77,11 +78,11 @@ def queued_closures() -> int:
 
 
 def run_closures() -> None:
-    _closures.run(len(_closures.queued))
+    _closures.run()
 
 
 def drop_closures_after(position: Position) -> None:
-    _closures.queued = deque(it for it in _closures.queued if it.position <= position)
+    _closures.queued = [it for it in _closures.queued if it.position <= position]
 
 
 def _at_exit(finish: Callable[[], None]) -> None:
