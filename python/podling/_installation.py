@@ -13,16 +13,10 @@ def _release(version: str) -> str:
     return version.partition("+")[0]
 
 
-def _original_torch_xla() -> str | None:
-    for distribution in metadata.distributions(name="torch_xla"):
-        if "podling" not in distribution.version:
-            return distribution.version
-    return None
-
-
 def check_installation() -> str:
     """Return Podling's version, or raise ImportError."""
-    if original := _original_torch_xla():
+    versions = (it.version for it in metadata.distributions(name="torch_xla"))
+    if original := next((it for it in versions if "podling" not in it), None):
         raise ImportError(
             f"torch-xla {original} is installed beside Podling, and both provide `torch_xla`. "
             f"Remove it, then restore the files that they shared:\n"

@@ -1,5 +1,6 @@
 """Finds the shards that a URL names, and how many samples each holds."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -182,13 +183,6 @@ def _counted(shards: list[Shard], cache: Cache) -> list[Shard]:
     return [it if it.entry else dataclasses.replace(it, samples=known[it.key]) for it in shards]
 
 
-def _index_beside(folder: str) -> layout.Index | None:
-    try:
-        return layout.read_index(folder)
-    except (OSError, ValueError):  # only the shards were asked for
-        return None
-
-
 def find(source: Source, split: str | None, cache: Cache) -> Catalog:
     if isinstance(source, str | os.PathLike) and len(named := _expand(os.fspath(source))) == 1:
         folder = named[0].removesuffix(f"/{layout.INDEX}")
@@ -206,7 +200,9 @@ def find(source: Source, split: str | None, cache: Cache) -> Catalog:
     if split:
         raise ValueError(f"{source} has no index, so no split {split!r}. Name that split's shards.")
     folders = {url.rpartition("/")[0] for url, _ in files}
-    index = _index_beside(min(folders)) if len(folders) == 1 else None
+    index = None
+    with contextlib.suppress(OSError, ValueError):  # only the shards were asked for
+        index = layout.read_index(min(folders)) if len(folders) == 1 else None
     entries = itertools.chain(*index.splits.values()) if index else ()
     listed = {(entry.name, entry.size): entry for entry in entries}
     shards = []

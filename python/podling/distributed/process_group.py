@@ -185,13 +185,6 @@ class ProcessGroupXla(dist.ProcessGroup):
         collectives.update(copies, lambda alike: _ops.all_reduce(alike, *arguments))
         return copies
 
-    def _from_root(self, tensors: Tensors, options: Any) -> Tensors:
-        groups = self._groups()
-        roots = [group[0 if options is None else options.rootRank] for group in groups[0]]
-        copies = [_on_device(tensor).clone() for tensor in tensors]
-        collectives.update(copies, lambda alike: _ops.broadcast(alike, roots, *groups))
-        return copies
-
     def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
         if job.current().is_dry_run and not is_xla(tensor):  # it would come back as a placeholder
             return torch.stack([tensor] * self.size())
@@ -217,7 +210,11 @@ class ProcessGroupXla(dist.ProcessGroup):
             is_xla(t) and t.is_floating_point() for t in tensors
         ):
             return _recorded(tensors)
-        return _fill(tensors, self._from_root(tensors, options))
+        groups = self._groups()
+        roots = [group[0 if options is None else options.rootRank] for group in groups[0]]
+        copies = [_on_device(tensor).clone() for tensor in tensors]
+        collectives.update(copies, lambda alike: _ops.broadcast(alike, roots, *groups))
+        return _fill(tensors, copies)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, options: Any = None) -> Any:
         for parts, tensor in zip(outputs, inputs, strict=True):
@@ -272,9 +269,8 @@ class ProcessGroupXla(dist.ProcessGroup):
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Any:
         """Only the hosts together know the largest part."""
-        torch.zeros(1).to(
-            "xla"
-        ).cpu()  # a read, which cuts nothing: no replay may skip the exchange
+        # A read, which cuts nothing: no replay may skip the exchange.
+        torch.zeros(1).to("xla").cpu()
         own = json.dumps([[it.numel() for it in parts] for parts in (inputs, outputs)]).encode()
         said = exchange.gather("all_to_all", own, self._members)
         order = sorted(self._members)
