@@ -75,10 +75,8 @@ class _Feed:
 
     def _put(self, device: torch.device, item: Any) -> None:
         while not self.stopped.is_set():
-            try:
+            with contextlib.suppress(queue.Full):
                 return self.queues[device].put(item, timeout=_POLL_SECONDS)
-            except queue.Full:
-                continue
 
     def _fill(self, dealt: Iterator[tuple[torch.device, Any]]) -> None:
         error = None
