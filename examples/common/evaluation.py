@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, default_collate
 
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -14,20 +14,11 @@ import torch_xla.runtime as xr
 from common.streaming import PackedImages
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-
-class _Padded(Dataset[Any]):
-    """Past its end, samples have a label that no prediction equals."""
-
-    def __init__(self, data: Dataset[Any], count: int) -> None:
-        self.data, self.count = data, count
-
-    def __getitem__(self, index: int) -> Any:
-        image, label = self.data[min(index, self.count - 1)]
-        return image, int(label) if index < self.count else -1
+NO_LABEL = -1  # for padding, since no prediction equals it
 
 
 def _with_padding_unlabelled(samples: list[Any]) -> Any:
-    return default_collate([(image, label if real else -1) for image, label, real in samples])
+    return default_collate([(image, label if real else NO_LABEL) for image, label, real in samples])
 
 
 @torch.no_grad()
@@ -45,7 +36,8 @@ def accuracy(
     elif input_sharding:  # the hosts run one program, so the last batch is as large as the others
         rows = input_sharding.local_rows(batch_size)
         batches = [[start + row for row in rows] for start in range(0, len(data), batch_size)]
-        loader = DataLoader(_Padded(data, len(data)), batch_sampler=batches)
+        padding: Any = [(data[0][0], NO_LABEL)] * batch_size
+        loader = DataLoader(ConcatDataset([data, padding]), batch_sampler=batches)
     else:  # no collective runs here, so the replicas' shares need not be equal
         share = range(xr.global_ordinal(), len(data), xr.world_size())
         loader = DataLoader(data, batch_size, sampler=share)
