@@ -1,5 +1,6 @@
 """Finds the shards that a URL names, and how many samples each holds."""
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -182,13 +183,6 @@ def _counted(shards: list[Shard], cache: Cache) -> list[Shard]:
     return [it if it.entry else dataclasses.replace(it, samples=known[it.key]) for it in shards]
 
 
-def _index_beside(folder: str) -> layout.Index | None:
-    try:
-        return layout.read_index(folder)
-    except (OSError, ValueError):  # only the shards were asked for
-        return None
-
-
 def find(source: Source, split: str | None, cache: Cache) -> Catalog:
     if isinstance(source, str | os.PathLike) and len(named := _expand(os.fspath(source))) == 1:
         folder = named[0].removesuffix(f"/{layout.INDEX}")
@@ -206,7 +200,9 @@ def find(source: Source, split: str | None, cache: Cache) -> Catalog:
     if split:
         raise ValueError(f"{source} has no index, so no split {split!r}. Name that split's shards.")
     folders = {url.rpartition("/")[0] for url, _ in files}
-    index = _index_beside(min(folders)) if len(folders) == 1 else None
+    index = None
+    with contextlib.suppress(OSError, ValueError):  # only the shards were asked for
+        index = layout.read_index(min(folders)) if len(folders) == 1 else None
     entries = itertools.chain(*index.splits.values()) if index else ()
     listed = {(entry.name, entry.size): entry for entry in entries}
     shards = []
@@ -217,15 +213,6 @@ def find(source: Source, split: str | None, cache: Cache) -> Catalog:
     classes, levels = (index.classes, index.levels) if index else (None, None)
     is_held_out = all(_is_held_out(shard.url) for shard in shards)
     return Catalog(_counted(shards, cache), classes, (), levels, is_held_out)
-
-
-def _sha256_of(shard: Shard, cache: Cache) -> str:
-    digest = hashlib.sha256()
-    with shard.open(cache) as file:
-        file.seek(0)
-        while piece := file.read(1 << 20):
-            digest.update(piece)
-    return digest.hexdigest()
 
 
 def write_index(url: Source, split: str = "train") -> None:
@@ -239,11 +226,14 @@ def write_index(url: Source, split: str = "train") -> None:
     if index is None and urls.exists(urls.join(folder, layout.INDEX)):
         raise FileExistsError(f"write_index: {folder} has another tool's {layout.INDEX}. Move it.")
     for shard in itertools.starmap(_unindexed, files):
+        digest = hashlib.sha256()
         with shard.open(cache) as file:
+            while piece := file.read(1 << 20):
+                digest.update(piece)
             table, count = layout.table_of(file, shard.url)
         urls.write(layout.table_url(shard.url), table)
         sizes = (shard.url.rpartition("/")[2], shard.size, shard.tar_size, count)
-        digests = (_sha256_of(shard, cache), len(table), layout.sha256(table))
+        digests = (digest.hexdigest(), len(table), layout.sha256(table))
         entries.append(layout.Entry(*sizes, *digests))
     index = index or layout.Index({})
     layout.write_index(folder, dataclasses.replace(index, splits={**index.splits, split: entries}))
