@@ -158,6 +158,25 @@ def test_nested_tensors_are_converted_at_once_and_checked():
         xm.check_view_sharing([moved, moved["b"][1:]])
 
 
+def test_batches_that_make_their_tensors_anew_keep_their_own():
+    class Rows(xu.DataWrapper):
+        def __init__(self, matrix):
+            self.matrix = matrix
+
+        def get_tensors(self):
+            return list(self.matrix.unbind())
+
+        def from_tensors(self, tensors):
+            return Rows(torch.stack(tensors))
+
+    whole = torch.arange(48).view(8, 2, 3)
+    batches = list(map(Rows, whole))
+    arena = xm.ToXlaTensorArena(lambda tensors: [-it for it in tensors], torch.is_tensor)
+    rewritten = xu.for_each_instance_rewrite(batches, torch.is_tensor, torch.neg)
+    for found in rewritten, arena.transform(batches):
+        assert torch.stack([it.matrix for it in found]).equal(-whole)
+
+
 def test_loaders_can_be_stepped_by_hand():
     samples = xu.FnDataGenerator(torch.neg, 2, torch.ones, count=3)
     assert samples.next()[1].tolist() == [[-1], [-1]]

@@ -68,8 +68,9 @@ class ToXlaTensorArena:
     def transform(self, inputs: Any) -> Any:
         found: list[Any] = []
         for_each_instance(inputs, self._select, found.append)
-        converted = dict(zip(map(id, found), found and self._convert(found), strict=True))
-        return for_each_instance_rewrite(inputs, self._select, lambda it: converted[id(it)])
+        # By their order, as a DataWrapper may give other tensors the second time.
+        pairs = iter(list(zip(found, found and self._convert(found), strict=True)))
+        return for_each_instance_rewrite(inputs, self._select, lambda _: next(pairs)[1])
 
 
 def check_view_sharing(obj: Any) -> None:

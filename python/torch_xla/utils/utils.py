@@ -94,10 +94,12 @@ class Cleaner:
 def for_each_instance_rewrite(value: Any, select_fn: Function, fn: Function) -> Any:
     """A copy of nested containers and objects, with `fn` of each part that is selected."""
     done: dict[int, Any] = {}
+    alive = []  # a DataWrapper may make its tensors anew, and the next would get their ids
 
     def visit(it: Any) -> Any:
         if id(it) in done:
             return done[id(it)]
+        alive.append(it)
         done[id(it)] = it  # a cycle leads back to the original
         if select_fn(it):
             done[id(it)] = fn(it)
