@@ -8,7 +8,7 @@ import torch
 
 from podling import _engine
 from podling.distributed import exchange
-from podling.integrations.import_hooks import on_import, patch, wrap
+from podling.integrations.import_hooks import patch
 from podling.runtime import ranks
 
 _CONVERSIONS = (
@@ -63,21 +63,17 @@ class _ThreadLocalRank:
         return str(int(self))
 
 
-def _give_threads_their_ranks(name: str, module: Any) -> None:
+def _give_thread_its_rank(module: str, original: Any, strategy: Any) -> None:
     # Lightning keeps one rank for a process. Unless replica 0 set it last, none would log or save.
-    def set_up(original: Any, strategy: Any) -> None:
-        original(strategy)
-        if len(_engine.local_devices()) > 1:
-            module.rank_zero_only.rank = _ThreadLocalRank()
-
-    kind = getattr(module, name)
-    is_trainers = "setup_distributed" in vars(kind)
-    wrap(kind, "setup_distributed" if is_trainers else "setup_environment", set_up)
+    original(strategy)
+    if len(_engine.local_devices()) > 1:
+        import_module(module).rank_zero_only.rank = _ThreadLocalRank()
 
 
 def _adapt_strategy(module: str, name: str) -> None:
+    set_up = "setup_environment" if "fabric" in module else "setup_distributed"
+    patch(module, f"{name}.{set_up}")(functools.partial(_give_thread_its_rank, module))
     patch(module, f"{name}.broadcast")(_broadcast)
-    on_import(module, functools.partial(_give_threads_their_ranks, name))
 
 
 for _package in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning", "lightning_fabric"):
