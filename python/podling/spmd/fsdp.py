@@ -1,7 +1,7 @@
 """Fully sharded data parallelism as SPMD marks. XLA adds the gathers and the scatters."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -127,24 +127,3 @@ def wrap_children(
         wrap_children(child, kind, policy, wrap)
         if policy(module=child, recurse=False, unwrapped_params=_unwrapped_count(child, kind)):
             setattr(module, name, wrap(child))
-
-
-def transformer_auto_wrap_policy(
-    module: nn.Module, recurse: bool, unwrapped_params: int, transformer_layer_cls: Any
-) -> bool:
-    return recurse or isinstance(module, tuple(transformer_layer_cls))
-
-
-def size_based_auto_wrap_policy(
-    module: nn.Module,
-    recurse: bool,
-    unwrapped_params: int,
-    min_num_params: int = 10**8,
-    force_leaf_modules: Iterable[type] | None = None,
-    exclude_wrap_modules: Iterable[type] | None = None,
-) -> bool:
-    # Attention reads its children's weights without calling them, and containers have no forward.
-    usual = [nn.MultiheadAttention] if recurse else [nn.ModuleList, nn.ModuleDict]
-    given = force_leaf_modules if recurse else exclude_wrap_modules
-    excluded = tuple(usual if given is None else given)
-    return unwrapped_params >= min_num_params and not isinstance(module, excluded)

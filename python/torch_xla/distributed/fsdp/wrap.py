@@ -1,19 +1,9 @@
 """Policies for `auto_wrap_policy`, to be bound with functools.partial."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from torch import nn
-
-from podling.spmd.fsdp import size_based_auto_wrap_policy, transformer_auto_wrap_policy
-
-__all__ = [
-    "always_wrap_policy",
-    "lambda_auto_wrap_policy",
-    "recursive_wrap",
-    "size_based_auto_wrap_policy",
-    "transformer_auto_wrap_policy",
-]
 
 
 def always_wrap_policy(*args: Any, **kwargs: Any) -> bool:
@@ -24,6 +14,27 @@ def lambda_auto_wrap_policy(
     module: nn.Module, recurse: bool, unwrapped_params: int, lambda_fn: Callable[[nn.Module], bool]
 ) -> bool:
     return recurse or lambda_fn(module)
+
+
+def transformer_auto_wrap_policy(
+    module: nn.Module, recurse: bool, unwrapped_params: int, transformer_layer_cls: Any
+) -> bool:
+    return recurse or isinstance(module, tuple(transformer_layer_cls))
+
+
+def size_based_auto_wrap_policy(
+    module: nn.Module,
+    recurse: bool,
+    unwrapped_params: int,
+    min_num_params: int = 10**8,
+    force_leaf_modules: Iterable[type] | None = None,
+    exclude_wrap_modules: Iterable[type] | None = None,
+) -> bool:
+    # Attention reads its children's weights without calling them, and containers have no forward.
+    usual = [nn.MultiheadAttention] if recurse else [nn.ModuleList, nn.ModuleDict]
+    given = force_leaf_modules if recurse else exclude_wrap_modules
+    excluded = tuple(usual if given is None else given)
+    return unwrapped_params >= min_num_params and not isinstance(module, excluded)
 
 
 def recursive_wrap(
