@@ -42,11 +42,7 @@ _LIBRARIES = {"accelerate", "composer", "diffusers", "lightning", "peft", "trans
 _LIBRARIES |= {"podling", "podling_cli", "torch", "torch_xla"}
 
 _is_imported = False
-
-
-@functools.cache
-def _has_tpu() -> bool:
-    return tpu_host.has_tpu()
+_has_tpu = functools.cache(tpu_host.has_tpu)
 
 
 def is_wanted() -> bool:

@@ -37,15 +37,13 @@ class XLAShard:
 
     @property
     def unpadded_data(self) -> torch.Tensor:
-        return self.data if self.indices is ... else self.data[_corner(self.indices)]
+        if self.indices is ...:
+            return self.data
+        return self.data[tuple(slice(it.stop - it.start) for it in self.indices)]
 
     @unpadded_data.setter
     def unpadded_data(self, t: torch.Tensor) -> None:
         self.unpadded_data[...] = t
-
-
-def _corner(indices: Sequence[slice]) -> tuple[slice, ...]:
-    return tuple(slice(it.stop - it.start) for it in indices)
 
 
 def holders(sharding: _engine.Sharding | None) -> dict[tuple[int, ...], list[int]]:

@@ -32,5 +32,4 @@ class Op:
         return results[0] if len(results) == 1 else list(results)
 
 
-def register(name: str, opfn: Callable[..., Any]) -> Op:
-    return Op(name, opfn)
+register = Op
