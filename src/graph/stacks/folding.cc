@@ -5,7 +5,7 @@
 
 #include "graph/stacks/columns.h"
 #include "graph/stacks/stack_ops.h"
-#include "hlo/ops/batching.h"
+#include "hlo/ir/batching.h"
 
 namespace podling::graph {
 namespace {

@@ -1,7 +1,7 @@
 #include "graph/stacks/stack_ops.h"
 
 #include "graph/cache.h"
-#include "hlo/ops/batching.h"
+#include "hlo/ir/batching.h"
 #include "hlo/ops/ops.h"
 
 namespace podling::graph {

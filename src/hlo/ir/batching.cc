@@ -1,4 +1,4 @@
-#include "hlo/ops/batching.h"
+#include "hlo/ir/batching.h"
 
 #include <algorithm>
 
