@@ -1,7 +1,5 @@
 #include "hlo/ir/batching.h"
 
-#include <algorithm>
-
 #include "hlo/ops/ops.h"
 
 namespace podling::hlo {
@@ -21,85 +19,44 @@ Ints broadcast_dims(const Instruction& it) {
   return dims;
 }
 
-class Batcher {
- public:
-  Batcher(const Fragment& fragment, int64_t count)
-      : fragment_(fragment),
-        count_(count),
-        values_(fragment.id_count),
-        is_stack_(fragment.id_count) {}
+// A value that is a stack already stays as it is.
+Value as_stack(const Value& x, const Type& row, int64_t count) {
+  return broadcast(x, stacked(row, count).shape);
+}
 
-  std::optional<Fragment> run(const std::vector<bool>& is_stack) {
-    for (size_t id = 0; id < is_stack.size(); ++id) {
-      const Type& type = fragment_.parameters[id];
-      values_[id] = builder_.parameter(is_stack[id] ? stacked(type, count_) : type);
-      is_stack_[id] = is_stack[id];
-    }
-    for (const Instruction& it : fragment_.instructions) {
-      const bool takes_stack =
-          std::ranges::any_of(it.operands, [&](const Value& x) -> bool { return is_stack_[x.id]; });
-      const Values results =
-          takes_stack ? batch(it) : builder_.copy(it, operands(it, 0), types_of(it.results));
-      if (results.empty()) return std::nullopt;
-      for (size_t i = 0; i < results.size(); ++i) {
-        values_[it.results[i].id] = results[i];
-        is_stack_[it.results[i].id] = takes_stack;
+// The instruction's results where some of its operands are stacks. Empty if it cannot take those.
+Values batch(const Instruction& it, Values operands, int64_t count) {
+  const Type result = stacked(it.results.at(0).type, count);
+  const Rule& rule = it.operation->rule;
+  switch (it.form()) {
+    case Form::kElementwise:
+      for (size_t i = 0; i < operands.size(); ++i) {
+        operands[i] = as_stack(operands[i], it.operands[i].type, count);
       }
-    }
-    Values results;
-    for (const int32_t id : fragment_.result_ids) results.push_back(stack_of(id));
-    return builder_.finish(results);
-  }
-
- private:
-  Value stack_of(int32_t id) const {
-    const Value& x = values_[id];
-    return is_stack_[id] ? x : broadcast(x, stacked(x.type, count_).shape);
-  }
-
-  // The first `stacks` of them as stacks.
-  Values operands(const Instruction& it, size_t stacks) const {
-    Values operands;
-    for (const Value& x : it.operands) {
-      operands.push_back(operands.size() < stacks ? stack_of(x.id) : values_[x.id]);
-    }
-    return operands;
-  }
-
-  Values batch(const Instruction& it) {
-    const Type result = stacked(it.results.at(0).type, count_);
-    const Rule& rule = it.operation->rule;
-    const Value& first = values_[it.operands[0].id];
-    switch (it.form()) {
-      case Form::kElementwise:
-        return builder_.copy(it, operands(it, it.operands.size()), {result});
-      case Form::kReshape:
-        return {reshape(first, result.shape)};
-      case Form::kTranspose:
-        return {transpose(first, concat({0}, after_first(rule.results[0])))};
-      case Form::kBroadcast:
-        return {
-            broadcast_in_dim(first, result.shape, concat({0}, after_first(broadcast_dims(it))))};
-      case Form::kReduce:
-      case Form::kSum: {
-        const size_t arrays = it.results.size();
-        for (const Value& x : std::span(it.operands).subspan(arrays)) {
-          if (is_stack_[x.id]) return {};
+      return Builder::current().copy(it, operands, {result});
+    case Form::kReshape:
+      return {reshape(operands[0], result.shape)};
+    case Form::kTranspose:
+      return {transpose(operands[0], concat({0}, after_first(rule.results[0])))};
+    case Form::kBroadcast:
+      return {broadcast_in_dim(operands[0], result.shape,
+                               concat({0}, after_first(broadcast_dims(it))))};
+    case Form::kReduce:
+    case Form::kSum:
+      for (size_t i = 0; i < operands.size(); ++i) {
+        const Type& row = it.operands[i].type;
+        if (i < it.results.size()) {
+          operands[i] = as_stack(operands[i], row, count);
+        } else if (operands[i].type != row) {
+          return {};  // all rows must start from one value
         }
-        const Ints dims = other_dims(it.operands[0].rank(), rule.results[0]);
-        return reduce_like(it, operands(it, arrays), after_first(dims));
       }
-      default:
-        return {};
-    }
+      return reduce_like(it, operands,
+                         after_first(other_dims(it.operands[0].rank(), rule.results[0])));
+    default:
+      return {};
   }
-
-  const Fragment& fragment_;
-  int64_t count_;
-  Builder builder_;
-  Values values_;  // by the fragment's ids
-  std::vector<bool> is_stack_;
-};
+}
 
 }  // namespace
 
@@ -113,7 +70,26 @@ std::optional<Fragment> batched(const Fragment& fragment, const std::vector<bool
   if (!fragment.checks.empty() || fragment.communicates || !fragment.callees.empty()) {
     return std::nullopt;
   }
-  return Batcher(fragment, count).run(is_stack);
+  Builder builder;
+  Values values(fragment.id_count);  // by the fragment's ids
+  for (size_t id = 0; id < is_stack.size(); ++id) {
+    const Type& type = fragment.parameters[id];
+    values[id] = builder.parameter(is_stack[id] ? stacked(type, count) : type);
+  }
+  for (const Instruction& it : fragment.instructions) {
+    Values operands = it.operands;
+    for (Value& x : operands) x = values[x.id];
+    const bool takes_stack = types_of(operands) != types_of(it.operands);
+    const Values made =
+        takes_stack ? batch(it, operands, count) : builder.copy(it, operands, types_of(it.results));
+    if (made.empty()) return std::nullopt;
+    for (size_t i = 0; i < made.size(); ++i) values[it.results[i].id] = made[i];
+  }
+  Values results;
+  for (const int32_t id : fragment.result_ids) {
+    results.push_back(as_stack(values[id], fragment.results[results.size()], count));
+  }
+  return builder.finish(results);
 }
 
 }  // namespace podling::hlo
