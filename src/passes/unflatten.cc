@@ -16,11 +16,6 @@ struct Apart {
   Ints sizes;
 };
 
-Ints spliced(Ints list, int64_t position, const Ints& items) {
-  list.insert(list.erase(list.begin() + position), items.begin(), items.end());
-  return list;
-}
-
 int64_t position_of(const Ints& list, int64_t item) {
   const auto found = std::ranges::find(list, item);
   return found == list.end() ? -1 : found - list.begin();

@@ -79,6 +79,12 @@ Ints concat(Ints first, const Ints& second) {
   return first;
 }
 
+Ints spliced(Ints list, int64_t position, const Ints& items) {
+  require(position >= 0 && position < std::ssize(list), "there is no dimension {}", position);
+  list.insert(list.erase(list.begin() + position), items.begin(), items.end());
+  return list;
+}
+
 Ints broadcast_shapes(const Ints& a, const Ints& b) {
   if (a.size() < b.size()) return broadcast_shapes(b, a);
   Ints result = a;

@@ -59,6 +59,8 @@ Ints other_dims(int64_t rank, const Ints& dims);
 Ints pick(const Ints& values, const Ints& indices);
 Ints inverse_permutation(const Ints& permutation);
 Ints concat(Ints first, const Ints& second);
+// With `items` in place of the entry at `position`.
+Ints spliced(Ints list, int64_t position, const Ints& items);
 Ints broadcast_shapes(const Ints& a, const Ints& b);
 // "[2, 3]".
 std::string to_string(const Ints& values);

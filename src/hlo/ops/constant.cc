@@ -102,10 +102,8 @@ Value full_like(const Value& x, const Operand& number) {
 }
 
 Value iota(const Ints& shape, int64_t dim, DType dtype) {
-  require(dim >= 0 && dim < std::ssize(shape), "iota: there is no dimension {}", dim);
   if (dtype == kBool) return convert(iota(shape, dim, kI32), dtype);
-  Ints factors = range(std::ssize(shape));
-  factors[dim] = Rule::kWhole;
+  const Ints factors = spliced(range(std::ssize(shape)), dim, {Rule::kWhole});
   return emit(
       {"stablehlo.iota", format("iota_dimension = {} : i64", dim), Form::kIota, {{}, {factors}}},
       {}, {dtype, shape});

@@ -135,8 +135,7 @@ Values sort(const Values& xs, int64_t dim,
 Value top_k(const Value& x, int64_t k) {
   require(x.rank() > 0 && k >= 0 && k <= x.size(-1), "cannot take the top {} of {}", k,
           to_string(x.shape()));
-  Ints shape = x.shape();
-  shape.back() = k;
+  const Ints shape = spliced(x.shape(), x.rank() - 1, {k});
   return Builder::current().emit("chlo.top_k", {x}, {{x.dtype(), shape}, {kI32, shape}},
                                  format("k = {} : i64", k))[1];
 }

@@ -13,11 +13,6 @@ Value emit_fft(std::string_view kind, const Value& x, const Ints& lengths, const
       result);
 }
 
-Ints with_last_size(Ints shape, int64_t size) {
-  shape.back() = size;
-  return shape;
-}
-
 }  // namespace
 
 Value fft(const Value& x, int64_t rank, bool inverse) {
@@ -29,14 +24,16 @@ Value fft(const Value& x, int64_t rank, bool inverse) {
 Value real_fft(const Value& x) {
   decline_unless(x.dtype() == kF32 || x.dtype() == kF64, "cannot transform {}", to_string(x.type));
   const int64_t length = x.size(-1);
-  return emit_fft("RFFT", x, {length},
-                  {x.dtype() == kF32 ? kC64 : kC128, with_last_size(x.shape(), length / 2 + 1)});
+  return emit_fft(
+      "RFFT", x, {length},
+      {x.dtype() == kF32 ? kC64 : kC128, spliced(x.shape(), x.rank() - 1, {length / 2 + 1})});
 }
 
 Value inverse_real_fft(const Value& x, int64_t length) {
   require(is_complex(x.dtype()) && x.size(-1) == length / 2 + 1,
           "{} is not the spectrum of {} real numbers", to_string(x.type), length);
-  return emit_fft("IRFFT", x, {length}, {real_dtype(x.dtype()), with_last_size(x.shape(), length)});
+  return emit_fft("IRFFT", x, {length},
+                  {real_dtype(x.dtype()), spliced(x.shape(), x.rank() - 1, {length})});
 }
 
 Value cholesky(const Value& a) {
@@ -47,7 +44,7 @@ Value cholesky(const Value& a) {
 
 Value triangular_solve(const Value& a, const Value& b, Triangle triangle) {
   require(is_inexact(b.dtype()) && b.rank() >= 2 &&
-              a.type == Type{b.dtype(), with_last_size(b.shape(), b.size(-2))},
+              a.type == Type{b.dtype(), spliced(b.shape(), b.rank() - 1, {b.size(-2)})},
           "cannot solve {} for {}", to_string(a.type), to_string(b.type));
   return emit("stablehlo.triangular_solve", {a, b}, b.type,
               format("left_side = true, lower = {}, unit_diagonal = {}, "

@@ -117,13 +117,8 @@ Value slice(const Value& x, const Ints& starts, const Ints& limits, Ints steps) 
 
 Value slice_in_dim(const Value& x, int64_t dim, int64_t start, int64_t limit, int64_t step) {
   require_dim(x, dim);
-  Ints starts(x.rank(), 0);
-  Ints limits = x.shape();
-  Ints steps(x.rank(), 1);
-  starts[dim] = start;
-  limits[dim] = limit;
-  steps[dim] = step;
-  return slice(x, starts, limits, steps);
+  return slice(x, spliced(Ints(x.rank(), 0), dim, {start}), spliced(x.shape(), dim, {limit}),
+               spliced(Ints(x.rank(), 1), dim, {step}));
 }
 
 Value dynamic_slice(const Value& x, const Values& starts, const Ints& sizes) {
@@ -152,9 +147,7 @@ Value update_slice(const Value& x, const Value& update, const Ints& starts) {
 }
 
 Value dynamic_slice_in_dim(const Value& x, int64_t dim, const Value& start, int64_t size) {
-  Ints sizes = x.shape();
-  sizes.at(dim) = size;
-  return dynamic_slice(x, starts_at(x, dim, start), sizes);
+  return dynamic_slice(x, starts_at(x, dim, start), spliced(x.shape(), dim, {size}));
 }
 
 Value update_slice_in_dim(const Value& x, int64_t dim, const Value& start, const Value& update) {

@@ -10,9 +10,8 @@ constexpr Traits kPadding{.without_meta = true, .constant_if = [](double it) { r
 // The first `count` rows, followed up to `capacity` by `fill` or else by copies of the last.
 LOWER("pad_rows", kPadding)
 (Value x, Dim dim, Scalar count, int64_t capacity, std::optional<Scalar> fill) {
-  Ints high(x.rank());
-  high[dim] = capacity - x.size(dim);
-  if (high[dim] != 0) x = pad(x, 0, Ints(x.rank()), high);
+  const Ints none(x.rank());
+  x = pad(x, 0, none, spliced(none, dim, {capacity - x.size(dim)}));
   const Value position = positions_along(x, dim);
   const Value rows = count.cast(position.dtype());
   return select(position < rows, x,

@@ -58,8 +58,7 @@ Value spread(const Value& values, const Value& x, const Value& mask, int64_t dim
   const Value rows = reshape(values, concat(Ints(missing, 1), values.shape()));
   const int64_t count = rows.size(dim);
   if (count == 1) {
-    Ints shape = rows.shape();
-    shape.insert(shape.begin() + dim, mask.rank() - 1, 1);
+    const Ints shape = spliced(rows.shape(), dim, Ints(mask.rank(), 1));
     return broadcast(reshape(rows, shape), x.shape());
   }
   assert_all(

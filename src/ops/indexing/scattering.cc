@@ -39,9 +39,7 @@ Value corner(const Value& x, const Ints& shape) { return slice(x, Ints(x.rank(),
 
 // The part of x that the index can reach.
 Value reachable(const Value& x, int64_t dim, const Value& index) {
-  Ints shape = index.shape();
-  shape.at(dim) = x.size(dim);
-  return corner(x, shape);
+  return corner(x, spliced(index.shape(), dim, {x.size(dim)}));
 }
 
 LOWER("gather")(Value x, Dim dim, Value index) {
@@ -113,9 +111,8 @@ Scatter slices_at(int64_t dim, const Value& index) {
   require(index.rank() == 1, "the index must be a vector");
   return [=](const Value& x, const Value& updates, const Combine& combine) {
     if (updates.rank() == 0) return scatter(x, {dim}, {index}, updates, combine);
-    Ints shape = x.shape();
-    shape[dim] = index.numel();
-    require(updates.shape() == shape, "expected one slice of the source per index");
+    require(updates.shape() == spliced(x.shape(), dim, {index.numel()}),
+            "expected one slice of the source per index");
     return scatter(x, {dim}, {index}, move_dim(updates, dim, 0), combine);
   };
 }

@@ -56,9 +56,7 @@ DType parameter_dtype(const Wide& x, std::initializer_list<Optional> parameters)
 
 Value per_channel(const Value& values, const Value& x) {
   require(x.rank() >= 2 && values.numel() == x.size(1), "expected one value per channel");
-  Ints shape(x.rank(), 1);
-  shape[1] = x.size(1);
-  return reshape(values, shape);
+  return reshape(values, spliced(Ints(x.rank(), 1), 1, {x.size(1)}));
 }
 
 Value channel_affine(Value y, const Optional& weight, const Optional& bias) {
@@ -171,10 +169,7 @@ LOWER("native_layer_norm_backward", kContiguous)
 // [batch, groups, channels of a group, ...].
 Value in_groups(const Value& x, int64_t groups) {
   require(x.rank() >= 2 && groups > 0 && x.size(1) % groups == 0, "the groups do not divide");
-  Ints shape = x.shape();
-  shape[1] /= groups;
-  shape.insert(shape.begin() + 1, groups);
-  return reshape(x, shape);
+  return reshape(x, spliced(x.shape(), 1, {groups, x.size(1) / groups}));
 }
 
 LOWER("native_group_norm", kLikeInputWithEps)

@@ -169,8 +169,7 @@ Values fractional_max_pool(Value x, Ints kernel, Ints sizes, Value samples) {
     const int64_t dim = dims[i];
     const int64_t room = x.size(dim) - kernel.at(i);
     require(kernel[i] > 0 && sizes.at(i) > 0 && sizes[i] - 1 <= room, "the windows do not fit");
-    Ints shape = best[0].shape();
-    shape[dim] = sizes[i] * kernel[i];
+    Ints shape = spliced(best[0].shape(), dim, {sizes[i] * kernel[i]});
     const int64_t column = kCount == 2 ? 1 - i : i;
     const Value sample =
         broadcast_in_dim(squeeze(slice_in_dim(samples, dims[0], column, column + 1), dims[0]),
@@ -182,8 +181,7 @@ Values fractional_max_pool(Value x, Ints kernel, Ints sizes, Value samples) {
         convert((convert(window, x.dtype()) + sample) * step, kI32) - convert(sample * step, kI32);
     const Value position =
         select(window == sizes[i] - 1, room, start) + iota(shape, dim, kI32) % kernel[i];
-    shape[dim] = kernel[i];
-    shape.insert(shape.begin() + dim, sizes[i]);
+    shape = spliced(shape, dim, {sizes[i], kernel[i]});
     for (Value& part : best) part = reshape(gather_along(part, dim, position), shape);
     best = reduce(best, no_maximum(x), {dim + 1}, larger);
   }

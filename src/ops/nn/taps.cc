@@ -44,16 +44,12 @@ Value read_taps(const Value& x, int64_t dim, const Taps& taps) {
   Value picked;
   if (counts_up(positions, taps.inputs)) {
     // Whole-number ratios are the common case, and need no gather.
-    Ints repeated = x.shape();
-    repeated.insert(repeated.begin() + dim + 1, std::ssize(positions) / taps.inputs);
-    picked = broadcast(unsqueeze(x, dim + 1), repeated);
+    const int64_t repeats = std::ssize(positions) / taps.inputs;
+    picked = broadcast(unsqueeze(x, dim + 1), spliced(x.shape(), dim, {taps.inputs, repeats}));
   } else {
     picked = move_dim(gather(x, {dim}, {literal(positions, kI32)}), 0, dim);
   }
-  Ints shape = x.shape();
-  shape[dim] = std::ssize(taps.outputs);
-  shape.insert(shape.begin() + dim + 1, count);
-  return reshape(picked, shape);
+  return reshape(picked, spliced(x.shape(), dim, {std::ssize(taps.outputs), count}));
 }
 
 Value apply_taps(const Value& x, int64_t dim, const Taps& taps) {

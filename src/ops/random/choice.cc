@@ -36,8 +36,7 @@ Value with_replacement(const Value& weights, int64_t count) {
   // Sums rounded in different orders could fall, or rise at a weight of 0, which must never be
   // drawn.
   const Value totals = scan(select(weights > 0, sums, 0), zero, last, maximum);
-  Ints shape = weights.shape();
-  shape.back() = count;
+  const Ints shape = spliced(weights.shape(), last, {count});
   const Value target = random_uniform(shape, weights.dtype()) *
                        slice_in_dim(totals, last, categories - 1, categories);
   Value passed = full(shape, 0, kI32);

@@ -16,16 +16,13 @@ struct Margins {
         size(x.size(dim)),
         low(std::max<int64_t>(padding[2 * pair], 0)),
         high(std::max<int64_t>(padding[2 * pair + 1], 0)),
-        crop_low(x.rank(), 0),
-        crop_high(x.rank(), 0) {
+        crop_low(low - padding[2 * pair]),
+        crop_high(high - padding[2 * pair + 1]) {
     require(x.dtype() != kBool && size > 0, "there is nothing to pad with");
     require(mode == kReplicate || std::max(low, high) < size, "the padding exceeds the input");
-    crop_low[dim] = low - padding[2 * pair];
-    crop_high[dim] = high - padding[2 * pair + 1];
   }
 
-  int64_t dim, size, low, high;
-  Ints crop_low, crop_high;
+  int64_t dim, size, low, high, crop_low, crop_high;
 };
 
 template <Mode kMode>
@@ -36,13 +33,11 @@ Value forward(Value x, Ints padding) {
       if (kMode == kReflect) {
         return reverse(slice_in_dim(x, m.dim, mirrored, mirrored + width), {m.dim});
       }
-      Ints shape = x.shape();
-      shape[m.dim] = width;
-      return broadcast(slice_in_dim(x, m.dim, edge, edge + 1), shape);
+      return broadcast(slice_in_dim(x, m.dim, edge, edge + 1), spliced(x.shape(), m.dim, {width}));
     };
     x = concatenate({margin(m.low, 0, 1), x, margin(m.high, m.size - 1, m.size - 1 - m.high)},
                     m.dim);
-    x = slice_in_dim(x, m.dim, m.crop_low[m.dim], x.size(m.dim) - m.crop_high[m.dim]);
+    x = slice_in_dim(x, m.dim, m.crop_low, x.size(m.dim) - m.crop_high);
   }
   return x;
 }
@@ -52,15 +47,13 @@ Value backward(Wide grad, Value x, Ints padding) {
   Value dx = grad;
   for (size_t pair = 0; pair < padding.size() / 2; ++pair) {
     const Margins m(x, padding, pair, kMode);
-    const Value whole = pad(dx, 0, m.crop_low, m.crop_high);
+    const auto at_dim = [&](int64_t width) { return spliced(Ints(x.rank()), m.dim, {width}); };
+    const Value whole = pad(dx, 0, at_dim(m.crop_low), at_dim(m.crop_high));
     const auto margin = [&](int64_t start, int64_t width, int64_t edge, int64_t mirrored) {
       Value part = slice_in_dim(whole, m.dim, start, start + width);
       part = kMode == kReflect ? reverse(part, {m.dim}) : sum(part, {m.dim}, kKeepDim);
-      Ints before(x.rank(), 0);
-      Ints after(x.rank(), 0);
-      before[m.dim] = kMode == kReflect ? mirrored : edge;
-      after[m.dim] = m.size - before[m.dim] - part.size(m.dim);
-      return pad(part, 0, before, after);
+      const int64_t before = kMode == kReflect ? mirrored : edge;
+      return pad(part, 0, at_dim(before), at_dim(m.size - before - part.size(m.dim)));
     };
     dx = slice_in_dim(whole, m.dim, m.low, m.low + m.size) + margin(0, m.low, 0, 1) +
          margin(m.low + m.size, m.high, m.size - 1, m.size - 1 - m.high);

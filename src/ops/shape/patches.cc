@@ -28,10 +28,7 @@ LOWER("pixel_unshuffle", kLikeInput)(Value x, int64_t factor) {
 
 LOWER("channel_shuffle", kLikeInput)(Value x, int64_t groups) {
   require(groups > 0 && x.rank() > 2 && x.size(1) % groups == 0, "the groups do not divide");
-  Ints shape = x.shape();
-  shape[1] /= groups;
-  shape.insert(shape.begin() + 1, groups);
-  return move_dim(reshape(x, shape), 1, 2);
+  return move_dim(reshape(x, spliced(x.shape(), 1, {groups, x.size(1) / groups})), 1, 2);
 };
 
 // Copies each of the kernel's positions in turn from every patch. Padding has no tap.
