@@ -74,7 +74,10 @@ Type scaled(Type part, const Sharding& sharding) {
 }
 
 Values manual(Operation operation, const Values& operands, const std::vector<Sharding>& in,
-              const std::vector<Sharding>& out, const Fragment& body) {
+              const std::vector<Sharding>& out, const std::function<Values(const Values&)>& body) {
+  std::vector<Type> types = types_of(operands);
+  for (size_t i = 0; i < types.size(); ++i) types[i].shape = shard_shape(&in.at(i), types[i].shape);
+  const Fragment local = write_fragment(types, body);
   const auto print_all = [](const std::vector<Sharding>& all) {
     return format("#sdy.sharding_per_value<[{}]>",
                   join(all, [](const Sharding& it) { return print(it); }));
@@ -85,10 +88,10 @@ Values manual(Operation operation, const Values& operands, const std::vector<Sha
              print_all(in), print_all(out), print_axes(range(std::ssize(out.at(0).mesh.shape))));
   std::vector<Type> results;
   results.reserve(out.size());
-  for (size_t i = 0; i < out.size(); ++i) results.push_back(scaled(body.results.at(i), out[i]));
-  const auto paste = [&](const Values& parts) { return Builder::current().paste(body, parts); };
+  for (size_t i = 0; i < out.size(); ++i) results.push_back(scaled(local.results.at(i), out[i]));
+  const auto paste = [&](const Values& parts) { return Builder::current().paste(local, parts); };
   return Builder::current().emit(std::move(operation), operands, results,
-                                 {{body.parameters, paste, "sdy.return"}});
+                                 {{types, paste, "sdy.return"}});
 }
 
 }  // namespace
@@ -190,12 +193,9 @@ Value constrain(const Value& x, const Sharding& sharding, const Ints& open) {
               {x}, x.type);
 }
 
-Value constrain_at_least(const Value& x, const Sharding& sharding) {
-  return constrain(x, sharding, range(x.rank()));
-}
-
 Values manual_computation(const Values& operands, const std::vector<Sharding>& in,
-                          const std::vector<Sharding>& out, const Fragment& body) {
+                          const std::vector<Sharding>& out,
+                          const std::function<Values(const Values&)>& body) {
   return manual({}, operands, in, out, body);
 }
 
@@ -203,16 +203,15 @@ Value to_local(const Value& x, const Sharding& sharding) {
   require(std::ssize(sharding.axes) == x.rank() &&
               scaled({x.dtype(), shard_shape(&sharding, x.shape())}, sharding) == x.type,
           "the mesh does not divide the shape {} evenly", to_string(x.shape()));
-  const Type part{x.dtype(), shard_shape(&sharding, x.shape())};
   return manual({.form = Form::kToLocal, .detail = intern(sharding)}, {x}, {sharding},
-                {replicated(sharding)}, write_fragment({part}, std::identity()))[0];
+                {replicated(sharding)}, std::identity())[0];
 }
 
 Value to_global(const Value& x, const Sharding& sharding) {
   require(std::ssize(sharding.axes) == x.rank(), "a sharding of rank {} does not fit {}",
           sharding.axes.size(), to_string(x.shape()));
   return manual({.form = Form::kToGlobal, .detail = intern(sharding)}, {x}, {replicated(sharding)},
-                {sharding}, write_fragment({x.type}, std::identity()))[0];
+                {sharding}, std::identity())[0];
 }
 
 std::string mesh_declaration(const Mesh& mesh) {

@@ -50,12 +50,11 @@ ShardingPtr express(const Tiling& tiling, std::span<const Mesh> meshes);
 
 // The compiler may split the `open` dimensions further.
 Value constrain(const Value& x, const Sharding& sharding, const Ints& open = {});
-// The same, but the compiler may split each dimension further.
-Value constrain_at_least(const Value& x, const Sharding& sharding);
 
 // Has each partition apply `body` to its own part of the operands. Every mesh axis is manual.
 Values manual_computation(const Values& operands, const std::vector<Sharding>& in,
-                          const std::vector<Sharding>& out, const Fragment& body);
+                          const std::vector<Sharding>& out,
+                          const std::function<Values(const Values&)>& body);
 // Each partition's own part, which from here on counts as replicated; and the inverse.
 Value to_local(const Value& x, const Sharding& sharding);
 Value to_global(const Value& x, const Sharding& sharding);

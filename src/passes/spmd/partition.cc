@@ -155,12 +155,8 @@ class Partitioner {
   void transform_on_each_device(const Instruction& it, const Values& operands) {
     const Sharding sharding =
         batch_of_fourier(it, {*propagation_.mesh(), propagation_.axes(it.operands[0])});
-    const auto part = [&](const Value& x) {
-      return Type{x.dtype(), shard_shape(&sharding, x.shape())};
-    };
-    const Fragment body = write_fragment({part(operands[0])}, [&](const Values& own) {
-      return Builder::current().copy(it, own, {part(it.results[0])});
-    });
+    const Type part{it.results[0].dtype(), shard_shape(&sharding, it.results[0].shape())};
+    const auto body = [&](const Values& own) { return Builder::current().copy(it, own, {part}); };
     rewriter_.replace(it, manual_computation(operands, {sharding}, {sharding}, body));
   }
 
@@ -264,7 +260,7 @@ class Partitioner {
 
   Value pinned(const Value& x, const Value& old) const {
     const Axes& axes = propagation_.pinned(old);
-    return is_split(axes) ? constrain_at_least(x, {*propagation_.mesh(), axes}) : x;
+    return is_split(axes) ? constrain(x, {*propagation_.mesh(), axes}, /*open=*/all_dims(x)) : x;
   }
 
   void finish(const Instruction& it, const Value& result) {

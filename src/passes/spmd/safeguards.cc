@@ -145,11 +145,8 @@ Sharding batch_of_fourier(const Instruction& it, Sharding operand) {
 }
 
 Value row_major(const Value& x, const Sharding& sharding) {
-  const Type part{x.dtype(), shard_shape(&sharding, x.shape())};
-  const Fragment body = write_fragment({part}, [&](const Values& own) {
-    return custom_call({.target = "LayoutConstraint", .result_layouts = std::vector<Ints>()}, own,
-                       {part});
-  });
+  const CustomCall layout{.target = "LayoutConstraint", .result_layouts = std::vector<Ints>()};
+  const auto body = [&](const Values& own) { return custom_call(layout, own, types_of(own)); };
   return manual_computation({x}, {sharding}, {sharding}, body)[0];
 }
 

@@ -81,10 +81,8 @@ Values CompositeSite::on_each_device(const Rule& rule, const Values& operands, c
     return sharding;
   };
   std::vector<Sharding> in;
-  std::vector<Type> parts = types_of(operands);
-  for (size_t i = 0; i < operands.size(); ++i) {
-    parts[i].shape = shard_shape(&in.emplace_back(sharding_for(rule.operands[i])), parts[i].shape);
-  }
+  in.reserve(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) in.push_back(sharding_for(rule.operands[i]));
   // Partial sums stand side by side in a new first dimension.
   std::vector<Sharding> out;
   for (const Ints& factors : rule.results) {
@@ -97,14 +95,13 @@ Values CompositeSite::on_each_device(const Rule& rule, const Values& operands, c
   }
   const auto is_partial = [&](size_t i) { return out[i].axes.size() > rule.results[i].size(); };
 
-  const Fragment local = write_fragment(parts, [&](const Values& own) {
-    Values results = body(own);
-    for (size_t i = 0; i < results.size(); ++i) {
-      if (is_partial(i)) results[i] = unsqueeze(results[i], 0);
+  Values results = manual_computation(operands, in, out, [&](const Values& own) {
+    Values parts = body(own);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (is_partial(i)) parts[i] = unsqueeze(parts[i], 0);
     }
-    return results;
+    return parts;
   });
-  Values results = manual_computation(operands, in, out, local);
   for (size_t i = 0; i < results.size(); ++i) {
     if (is_partial(i)) results[i] = narrow_sum(results[i], {0});
   }
