@@ -22,8 +22,6 @@ class Site {
   virtual ~Site() = default;
 
   virtual const Target& target() const = 0;
-  // False when the program is compiled again without the platform's kernels.
-  virtual bool allows_kernels() const = 0;
 
   // Here and below the first operand is the composite's own, and decides how the work is split.
   virtual Split split(const Rule& rule, const Values& operands) const = 0;
@@ -31,9 +29,11 @@ class Site {
   // are summed over the factors that they lack. If `body` declines, nothing has been written.
   virtual Values on_each_device(const Rule& rule, const Values& operands, const Body& body) = 0;
 
-  virtual void note_kernel(std::string name) = 0;
-  // Why the platform's kernel does not serve, for `podling explain`.
-  virtual void note_decline(std::string op, std::string reason) = 0;
+  // What `lower` gives with the platform's `kernel`. Nothing if that is null, if the program is
+  // compiled again without kernels, or if it declines. `podling explain` then says why for `op`,
+  // unless that is null.
+  virtual std::optional<Values> try_kernel(const char* kernel, const char* op,
+                                           const std::function<Values()>& lower) = 0;
 };
 
 // What `lower` captures must follow from `attributes`, which tell one composite from another.

@@ -16,17 +16,11 @@ Value as_composite(std::string_view name, const Values& operands, const Type& re
   const Precision precision = product_precision();
   const auto lower = [=](const Values& given, Site& site) {
     const Backend& own = Backend::of(site.target());
-    if (const char* kernel = own.grouped_product_kernel();
-        kernel != nullptr && site.allows_kernels()) {
-      try {
-        Values results = site.on_each_device(
-            rule, given, [&](const Values& parts) { return Values{by_kernel(own, parts)}; });
-        site.note_kernel(kernel);
-        return results;
-      } catch (const Declined& reason) {
-        site.note_decline("a grouped product", reason.what());
-      }
-    }
+    const auto results = site.try_kernel(own.grouped_product_kernel(), "a grouped product", [&] {
+      return site.on_each_device(
+          rule, given, [&](const Values& parts) { return Values{by_kernel(own, parts)}; });
+    });
+    if (results) return *results;
     return Values{portable(given, GroupedTiles(given[2], given[0].size(0), own, precision))};
   };
   return composite(name, format("precision = {}", static_cast<int>(precision)), operands, {result},

@@ -56,15 +56,10 @@ class Lowerer {
   }
 
   Values lower() {
-    const char* kernel = Backend::of(site_.target()).attention_kernel();
-    if (kernel != nullptr && site_.allows_kernels() && tensors_[0].size(2) >= kFewestQueries) {
-      try {
-        Values results = by_kernel();
-        site_.note_kernel(kernel);
-        return results;
-      } catch (const Declined& reason) {
-        if (!settings_.is_backward) site_.note_decline("attention", reason.what());
-      }
+    if (tensors_[0].size(2) >= kFewestQueries) {
+      const char* kernel = Backend::of(site_.target()).attention_kernel();
+      const char* op = settings_.is_backward ? nullptr : "attention";
+      if (auto results = site_.try_kernel(kernel, op, [&] { return by_kernel(); })) return *results;
     }
     const auto portable = std::bind_front(&Lowerer::portable, this);
     // XLA would gather a split sequence in each round of the loop. Coins and a bias's gradient

@@ -21,9 +21,18 @@ Site::Split CompositeSite::split(const Rule& rule, const Values& operands) const
   return mesh_ != nullptr ? Split(assign(rule, operands)) : Split();
 }
 
-void CompositeSite::note_decline(std::string op, std::string reason) {
-  const LocationPtr& location = instruction_.location;
-  report_.declines.push_back({std::move(op), std::move(reason), location ? location->stack : 0});
+std::optional<Values> CompositeSite::try_kernel(const char* kernel, const char* op,
+                                                const std::function<Values()>& lower) {
+  if (kernel == nullptr || !options_.allows_kernels) return std::nullopt;
+  try {
+    Values results = lower();
+    report_.kernels.emplace_back(kernel);
+    return results;
+  } catch (const Declined& reason) {
+    const int32_t stack = instruction_.location ? instruction_.location->stack : 0;
+    if (op != nullptr) report_.declines.push_back({op, reason.what(), stack});
+    return std::nullopt;
+  }
 }
 
 CompositeSite::Assignment CompositeSite::assign(const Rule& rule, const Values& operands) const {

@@ -13,11 +13,10 @@ class CompositeSite : public Site {
                 const Target& target, const Options& options, Report& report);
 
   const Target& target() const override { return target_; }
-  bool allows_kernels() const override { return options_.allows_kernels; }
   Split split(const Rule& rule, const Values& operands) const override;
   Values on_each_device(const Rule& rule, const Values& operands, const Body& body) override;
-  void note_kernel(std::string name) override { report_.kernels.push_back(std::move(name)); }
-  void note_decline(std::string op, std::string reason) override;
+  std::optional<Values> try_kernel(const char* kernel, const char* op,
+                                   const std::function<Values()>& lower) override;
 
  private:
   struct Assignment : Split {
