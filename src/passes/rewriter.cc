@@ -41,6 +41,12 @@ DefUse::DefUse(const Fragment& fragment)
   for (const int32_t id : fragment.result_ids) is_result[id] = true;
 }
 
+Value DefUse::before(Value x, bool (*crosses)(const Instruction&)) const {
+  while (definition[x.id] != nullptr && crosses(*definition[x.id]))
+    x = definition[x.id]->operands[0];
+  return x;
+}
+
 Values parameters_of(const Fragment& fragment) {
   Values values;
   for (const Type& type : fragment.parameters) {

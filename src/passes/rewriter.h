@@ -32,6 +32,9 @@ class Rewriter {
 struct DefUse {
   explicit DefUse(const Fragment& fragment);
 
+  // Follows first operands back, through the instructions that it `crosses`.
+  Value before(Value x, bool (*crosses)(const Instruction&)) const;
+
   std::vector<const Instruction*> definition;  // null for a parameter
   std::vector<std::vector<const Instruction*>> users;
   std::vector<bool> is_result;

@@ -38,13 +38,11 @@ class Hazards {
 
  private:
   // The value whose memory it may share.
-  int32_t source(Value value) const {
-    for (const Instruction* it = graph_.definition[value.id];
-         it != nullptr && (it->form() == Form::kReshape || it->form() == Form::kTranspose);
-         it = graph_.definition[value.id]) {
-      value = it->operands[0];
-    }
-    return value.id;
+  int32_t source(const Value& value) const {
+    const auto is_view = [](const Instruction& it) {
+      return it.form() == Form::kReshape || it.form() == Form::kTranspose;
+    };
+    return graph_.before(value, is_view).id;
   }
 
   static bool keeps_order(const Instruction& it) {
@@ -57,13 +55,11 @@ class Hazards {
   }
 
   // The same, for one whose elements are in the order of that value's.
-  int32_t ordered_source(Value value) const {
-    for (const Instruction* it = graph_.definition[value.id];
-         it != nullptr && it->form() != Form::kElementwise && keeps_order(*it);
-         it = graph_.definition[value.id]) {
-      value = it->operands[0];
-    }
-    return value.id;
+  int32_t ordered_source(const Value& value) const {
+    const auto is_ordered_view = [](const Instruction& it) {
+      return it.form() != Form::kElementwise && keeps_order(it);
+    };
+    return graph_.before(value, is_ordered_view).id;
   }
 
   std::optional<int64_t> start(const Instruction& it, size_t first_start, size_t dim) const {

@@ -133,11 +133,10 @@ class Unflattener {
       if (counted != dim)
         return iota(shape, counted + (counted > dim ? std::ssize(sizes) - 1 : 0), old.dtype());
     }
-    for (; from != nullptr && from->form() == Form::kBroadcast;
-         from = graph_.definition[from->operands[0].id]) {
-      if (from->operands[0].rank() == 0) return broadcast(rewriter_[from->operands[0]], shape);
-    }
-    return reshape(rewriter_[old], shape);
+    const auto broadcasts = [](const Instruction& it) { return it.form() == Form::kBroadcast; };
+    const Value source = graph_.before(old, broadcasts);
+    return source.rank() == 0 ? broadcast(rewriter_[source], shape)
+                              : reshape(rewriter_[old], shape);
   }
 
   bool visit(const Instruction& it, Values operands) {

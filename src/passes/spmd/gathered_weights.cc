@@ -66,12 +66,8 @@ GatheredWeights plan_gathers(const Fragment& main, const Propagation& propagatio
   for (const Instruction& it : main.instructions) {
     const int operand = it.form() == Form::kDot ? propagation.weight_operand(it) : -1;
     if (operand < 0 || !propagation.is_stored(it.operands[operand])) continue;
-    Value weight = it.operands[operand];
-    for (const Instruction* from = propagation.graph().definition[weight.id];
-         from != nullptr && from->form() == Form::kTranspose;
-         from = propagation.graph().definition[weight.id]) {
-      weight = from->operands[0];
-    }
+    const auto transposes = [](const Instruction& from) { return from.form() == Form::kTranspose; };
+    const Value weight = propagation.graph().before(it.operands[operand], transposes);
     // The axes that split the rows of the other operand cannot also split the weight.
     const Ints& factors = it.operation->rule.operands[1 - operand];
     Axes rows = propagation.pinned(it.operands[1 - operand]);
