@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "hlo/ir/error.h"
+#include "hlo/ir/text.h"
 
 namespace podling::hlo {
 namespace {
@@ -99,9 +100,7 @@ Ints broadcast_shapes(const Ints& a, const Ints& b) {
 }
 
 std::string to_string(const Ints& values) {
-  std::string text = "[";
-  for (const int64_t value : values) text += (text.size() > 1 ? ", " : "") + std::to_string(value);
-  return text + "]";
+  return "[" + join(values, [](int64_t value) { return std::to_string(value); }) + "]";
 }
 
 std::string to_string(const Type& type) {

@@ -44,11 +44,6 @@ Operation collective(std::string name, std::string attributes, const Groups& gro
           .communicates = true};
 }
 
-Region reducer(const Value& like, const Combine& combine) {
-  return combiner({like},
-                  [&](const Values& a, const Values& b) { return Values{combine(a[0], b[0])}; });
-}
-
 // Each replica compiles its own program. Where they differ, XLA may lay an operand out differently
 // in each, and would then combine the wrong elements. StableHLO cannot constrain that layout, but
 // a vector has only one. The barriers keep XLA from moving the reshapes across the collective.
@@ -87,7 +82,7 @@ Values all_reduce(const Values& xs, const Groups& groups, const Combine& combine
     vectors.push_back(flat(x));
   }
   Values results = Builder::current().emit(collective("stablehlo.all_reduce", "", groups), vectors,
-                                           types_of(vectors), {reducer(xs.at(0), combine)});
+                                           types_of(vectors), {combiner(xs.at(0), combine)});
   for (size_t i = 0; i < xs.size(); ++i) results[i] = shaped(results[i], xs[i].shape());
   return results;
 }
@@ -105,7 +100,7 @@ Value reduce_scatter(const Value& x, int64_t dim, const Groups& groups, const Co
   const std::string attributes = "scatter_dimension = 0 : i64, ";
   return shaped(Builder::current().emit(collective("stablehlo.reduce_scatter", attributes, groups),
                                         {flat_parts(x, dim, count)},
-                                        {{x.dtype(), {product(shape)}}}, {reducer(x, combine)})[0],
+                                        {{x.dtype(), {product(shape)}}}, {combiner(x, combine)})[0],
                 shape);
 }
 

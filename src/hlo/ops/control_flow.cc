@@ -97,10 +97,9 @@ Fragment scan_loop(const Fragment& body, const Scan& scan) {
   const auto stored = [&](DType dtype) {
     return scan.stacks_bits && (dtype == kBF16 || dtype == kF16) ? kU16 : dtype;
   };
-  const auto as = [](const Value& x, DType to) { return x.dtype() == to ? x : bitcast(x, to); };
   return write_fragment(parameters, [&](Values given) {
     for (int64_t i = scan.state; i < scan.state + scan.sliced; ++i) {
-      given[i] = as(given[i], stored(given[i].dtype()));
+      given[i] = bitcast(given[i], stored(given[i].dtype()));
     }
     Values state = {scalar(0, kI32)};
     extend(state, part(given, 0, scan.state));
@@ -118,12 +117,12 @@ Fragment scan_loop(const Fragment& body, const Scan& scan) {
     extend(operands, captured(rest(given, scan.state), scope));
     for (int64_t i = scan.state; i < scan.state + scan.sliced; ++i) {
       operands[i] =
-          as(squeeze(dynamic_slice_in_dim(operands[i], 0, row, 1), 0), parameters[i].dtype);
+          bitcast(squeeze(dynamic_slice_in_dim(operands[i], 0, row, 1), 0), parameters[i].dtype);
     }
     Values next = {now[0] + 1};
     extend(next, Builder::current().paste(body, operands));
     for (int64_t i = 1 + scan.state; i <= results; ++i) {
-      const Value made = as(next[i], now[i].dtype());
+      const Value made = bitcast(next[i], now[i].dtype());
       next[i] = i <= first_summed ? update_slice_in_dim(now[i], 0, row, unsqueeze(made, 0))
                                   : now[i] + made;
     }
@@ -131,7 +130,7 @@ Fragment scan_loop(const Fragment& body, const Scan& scan) {
 
     Values last = leave(scope, scan.count, state, next);
     for (int64_t i = scan.state; i < first_summed; ++i) {
-      last[1 + i] = as(last[1 + i], body.results[i].dtype);
+      last[1 + i] = bitcast(last[1 + i], body.results[i].dtype);
     }
     check(body, rest(last, 1 + results));
     return part(last, 1, results);

@@ -132,22 +132,16 @@ Value operator>>(const Operand& a, const Operand& b) {
                operands, is_integer);
 }
 
-Value operator==(const Operand& a, const Operand& b) {
-  return compare("EQ", a, b, is_any, Primitive::kEqual);
-}
-Value operator!=(const Operand& a, const Operand& b) { return compare("NE", a, b, is_any); }
-Value operator<(const Operand& a, const Operand& b) {
-  return compare("LT", a, b, is_ordered, Primitive::kLess);
-}
-Value operator<=(const Operand& a, const Operand& b) {
-  return compare("LE", a, b, is_ordered, Primitive::kLessEqual);
-}
-Value operator>(const Operand& a, const Operand& b) {
-  return compare("GT", a, b, is_ordered, Primitive::kGreater);
-}
-Value operator>=(const Operand& a, const Operand& b) {
-  return compare("GE", a, b, is_ordered, Primitive::kGreaterEqual);
-}
+#define PODLING_COMPARISON(function, direction, ...)   \
+  Value function(const Operand& a, const Operand& b) { \
+    return compare(direction, a, b, __VA_ARGS__);      \
+  }
+PODLING_COMPARISON(operator==, "EQ", is_any, Primitive::kEqual)
+PODLING_COMPARISON(operator!=, "NE", is_any)
+PODLING_COMPARISON(operator<, "LT", is_ordered, Primitive::kLess)
+PODLING_COMPARISON(operator<=, "LE", is_ordered, Primitive::kLessEqual)
+PODLING_COMPARISON(operator>, "GT", is_ordered, Primitive::kGreater)
+PODLING_COMPARISON(operator>=, "GE", is_ordered, Primitive::kGreaterEqual)
 
 Value operator-(const Value& x) { return apply("stablehlo.negate", {x}, is_number); }
 Value operator~(const Value& x) { return apply("stablehlo.not", {x}, is_bits); }

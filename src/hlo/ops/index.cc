@@ -87,10 +87,7 @@ Value write(const Value& x, const Selection& s, const Value& updates, const Comb
               to_string(s.indexed), s.indices.rank() - 1),
        Form::kScatter,
        {{operand, indices, selected}, {operand}}},
-      {x, s.indices, elements}, {x.type},
-      {combiner({x}, [&](const Values& old, const Values& update) {
-        return Values{combine(old[0], update[0])};
-      })})[0];
+      {x, s.indices, elements}, {x.type}, {combiner(x, combine)})[0];
 }
 
 }  // namespace

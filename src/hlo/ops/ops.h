@@ -191,8 +191,8 @@ Value scan(const Value& x, const Value& initial, int64_t dim, const Combine& com
 Values reduce_like(const Instruction& original, const Values& operands, const Ints& dims);
 // Adds in the dtype of x itself, which matters where the addends lie on several devices.
 Value narrow_sum(const Value& x, const Ints& dims);
-// The region that applies `combine` to scalars of these dtypes.
-Region combiner(const Values& like, const CombineAll& combine);
+// The region that applies `combine` to scalars of this dtype.
+Region combiner(const Value& like, const Combine& combine);
 
 // ---- Products (product.cc). Accelerators accumulate narrow floats in float32, and round once.
 // Operands that were widened are multiplied as they were before, to a result that is not rounded.

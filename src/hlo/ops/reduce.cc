@@ -10,6 +10,18 @@ CombineAll on_tuples(const Combine& combine) {
   return [combine](const Values& a, const Values& b) { return Values{combine(a[0], b[0])}; };
 }
 
+Region tuple_combiner(const Values& like, const CombineAll& combine) {
+  Region region;
+  for (size_t i = 0; i < 2 * like.size(); ++i) {
+    region.parameters.push_back({like[i % like.size()].dtype(), {}});
+  }
+  region.body = [combine](const Values& both) {
+    const auto middle = both.begin() + std::ssize(both) / 2;
+    return combine({both.begin(), middle}, {middle, both.end()});
+  };
+  return region;
+}
+
 Values emit_reduction(Operation operation, const Values& xs, const Values& initial,
                       const Ints& shape, const CombineAll& combine) {
   Values operands = xs;
@@ -19,7 +31,8 @@ Values emit_reduction(Operation operation, const Values& xs, const Values& initi
     operands.push_back(Operand(initial.at(i)).as(xs[i].dtype()));
     results.push_back({xs[i].dtype(), shape});
   }
-  return Builder::current().emit(std::move(operation), operands, results, {combiner(xs, combine)});
+  return Builder::current().emit(std::move(operation), operands, results,
+                                 {tuple_combiner(xs, combine)});
 }
 
 // Of `count` arrays like x, which their initial values follow.
@@ -42,16 +55,8 @@ Ints reduced_shape(const Value& x, const Ints& dims, bool keep_dims = false) {
 
 }  // namespace
 
-Region combiner(const Values& like, const CombineAll& combine) {
-  Region region;
-  for (size_t i = 0; i < 2 * like.size(); ++i) {
-    region.parameters.push_back({like[i % like.size()].dtype(), {}});
-  }
-  region.body = [combine](const Values& both) {
-    const auto middle = both.begin() + std::ssize(both) / 2;
-    return combine({both.begin(), middle}, {middle, both.end()});
-  };
-  return region;
+Region combiner(const Value& like, const Combine& combine) {
+  return tuple_combiner({like}, on_tuples(combine));
 }
 
 Values reduce(const Values& xs, const Values& initial, const Ints& dims,
