@@ -144,6 +144,8 @@ Value update_slice_in_dim(const Value& x, int64_t dim, const Value& start, const
 // Negative padding crops. Empty `interior` is all 0.
 Value pad(const Value& x, const Operand& fill, const Ints& low, const Ints& high,
           Ints interior = {});
+// Each element times[i] times in a row along dimension i.
+Value repeat_each(const Value& x, const Ints& times);
 Value concatenate(const Values& parts, int64_t dim);
 Value reverse(const Value& x, const Ints& dims);
 

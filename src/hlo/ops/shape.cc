@@ -178,6 +178,17 @@ Value pad(const Value& x, const Operand& fill, const Ints& low, const Ints& high
               {x, fill.as(x.dtype())}, {x.dtype(), shape});
 }
 
+Value repeat_each(const Value& x, const Ints& times) {
+  Ints split, kept, merged;
+  for (const int64_t i : all_dims(x)) {
+    kept.push_back(std::ssize(split));
+    split.push_back(x.size(i));
+    if (times[i] > 1) split.push_back(times[i]);
+    merged.push_back(x.size(i) * times[i]);
+  }
+  return reshape(broadcast_in_dim(x, split, kept), merged);
+}
+
 Value concatenate(const Values& parts, int64_t dim) {
   require(!parts.empty(), "there is nothing to concatenate");
   require_dim(parts[0], dim);

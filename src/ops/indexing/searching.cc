@@ -62,11 +62,7 @@ Value search_sorted(Value sequence, const Value& values, bool int32, bool right,
   return insertion_points(sequence, values, int32, right || side == "right");
 }
 
-LOWER("searchsorted.Tensor", kWithoutMeta)
-(Value sequence, Value values, bool int32, bool right, std::optional<std::string> side,
- std::optional<Value> sorter) {
-  return search_sorted(sequence, values, int32, right, side, sorter);
-};
+LOWER_AS(search_sorted, "searchsorted.Tensor", kWithoutMeta);
 
 LOWER("searchsorted.Scalar", kWithoutMeta)
 (Value sequence, Scalar value, bool int32, bool right, std::optional<std::string> side,

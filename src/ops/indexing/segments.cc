@@ -1,7 +1,6 @@
 // Reductions over consecutive runs of a dimension, whose lengths are a tensor.
-#include <limits>
-
 #include "ops/indexing/indices.h"
+#include "ops/pointwise/floating.h"
 
 namespace podling::ops {
 namespace {
@@ -17,11 +16,10 @@ class Segments {
     require_index_dtype(given);
     require(axis_ >= 0 && axis_ == given.rank() - 1 && axis_ < data.rank(),
             "the axis must be the segments' last dimension");
-    const Value zero = scalar(0, given.dtype());
-    const Value edges = offsets ? given
-                                : concatenate({sum(given, {axis_}, kKeepDim) * 0,
-                                               scan(given, zero, axis_, std::plus<>())},
-                                              axis_);
+    const Value edges =
+        offsets
+            ? given
+            : concatenate({sum(given, {axis_}, kKeepDim) * 0, running_sum(given, axis_)}, axis_);
     const int64_t count = edges.size(axis_) - 1;
     const int64_t size = data.size(axis_);
     const Value sizes =
@@ -33,8 +31,8 @@ class Segments {
 
     // Elements outside every segment get a number that scatters drop.
     const Value none = full(pick(data.shape(), all_dims(given)), 0, given.dtype());
-    const Value marks = scatter_along(none, axis_, edges, zero + 1, std::plus<>());
-    id_ = broadcast_in_dim(scan(marks, zero, axis_, std::plus<>()) - 1, shape_, all_dims(given));
+    const Value marks = scatter_along(none, axis_, edges, scalar(1, given.dtype()), std::plus<>());
+    id_ = broadcast_in_dim(running_sum(marks, axis_) - 1, shape_, all_dims(given));
     inside = (id_ >= 0) & (id_ < count);
     shape_[axis_] = count;
     length = convert(broadcast_in_dim(sizes, shape_, all_dims(given)), data.dtype());
@@ -92,7 +90,7 @@ Value product_of_others(const Segments& segments, const Value& x, const Value& i
   const auto among_others = [&](const Value& holds) {
     return segments.spread(segments.count(holds)) > convert(holds, kI32);
   };
-  return select(among_others(is_nan(x)), std::numeric_limits<double>::quiet_NaN(),
+  return select(among_others(is_nan(x)), kNaN,
                 select(among_others(x == 0), plain * 0, plain / select(odd, 1, x)));
 }
 

@@ -1,5 +1,5 @@
 // Distances between all pairs of rows.
-#include "ops/core/lowering.h"
+#include "ops/indexing/indices.h"
 #include "ops/linalg/matrix.h"
 #include "ops/linalg/norm.h"
 #include "ops/pointwise/floating.h"
@@ -27,7 +27,7 @@ Value distances(const Value& a, const Value& b, const Scalar& p) {
 Value slopes(const Value& gaps, const Value& norm, const Scalar& p) {
   if (p.is(0)) return full_like(gaps, 0);
   if (p.is(2)) return select(norm == 0, 0, gaps / norm);
-  Value sign = convert(gaps > 0, gaps.dtype()) - convert(gaps < 0, gaps.dtype());
+  Value sign = signum(gaps);
   if (p.is(1)) return sign;
   if (p.is(kInf)) return select(abs(gaps) == norm, sign, 0);
   return select((norm == 0) | (gaps == 0), 0,
@@ -61,7 +61,7 @@ Value pair_positions(int64_t n) {
 
 LOWER("_pdist_forward", kOrder)(Value x, Scalar p) {
   return scatter(full(result_type().shape, 0, x.dtype()), {0}, {pair_positions(x.size(0))},
-                 distances(x, x, p), [](const Value&, const Value& update) { return update; });
+                 distances(x, x, p), overwrite);
 };
 
 LOWER("_pdist_backward", kOrder)(Value grad, Value x, Scalar p, Value norms) {

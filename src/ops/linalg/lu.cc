@@ -1,6 +1,7 @@
 // LU factorization with partial pivoting, and the solutions, inverses and determinants it gives.
 #include "ops/core/lowering.h"
 #include "ops/linalg/matrix.h"
+#include "ops/pointwise/floating.h"
 
 namespace podling::ops {
 namespace {
@@ -178,9 +179,7 @@ LOWER("_linalg_det")(Value a) {
 LOWER("_linalg_slogdet")(Value a) {
   const Factors factors = factor_for_determinant(a);
   const Value u = diagonal(factors.lu);
-  const Value signs = is_complex(u.dtype()) ? select(u == 0, 0, u / convert(abs(u), u.dtype()))
-                                            : convert(u > 0, u.dtype()) - convert(u < 0, u.dtype());
-  return Values{signed_product(factors, signs), sum(log(abs(u)), {column_dim(u)}), factors.lu,
+  return Values{signed_product(factors, signum(u)), sum(log(abs(u)), {column_dim(u)}), factors.lu,
                 factors.pivots()};
 };
 

@@ -91,9 +91,7 @@ LOWER("std.correction", kCorrection)(Wide x, Dims dims, std::optional<Scalar> co
   return sqrt(moments(x, dims, correction)[0]);
 };
 
-LOWER("var_mean.correction", kCorrection)(Wide x, Dims dims, std::optional<Scalar> correction) {
-  return moments(x, dims, correction);
-};
+LOWER_AS(moments, "var_mean.correction", kCorrection);
 
 LOWER("std_mean.correction", kCorrection)(Wide x, Dims dims, std::optional<Scalar> correction) {
   const Values both = moments(x, dims, correction);

@@ -58,20 +58,18 @@ LOWER("linalg_cholesky_ex")(Value a, bool upper, bool check_errors) {
   return Values{upper ? adjoint(l) : l, factored[1]};
 };
 
-Value solve_factored(const Value& factor, const Value& b, bool upper) {
+Value solve_factored(const Value& b, const Value& factor, bool upper) {
   const Value l = upper ? adjoint(factor) : factor;
   return solve_triangular(adjoint(l), solve_triangular(l, b, {}), {.upper = true});
 }
 
-LOWER("_cholesky_solve_helper")(Value b, Value factor, bool upper) {
-  return solve_factored(factor, b, upper);
-};
+LOWER_AS(solve_factored, "_cholesky_solve_helper");
 
 LOWER("cholesky_inverse")(Value factor, bool upper) {
   require_matrices({factor});
   assert_all(diagonal(factor) != 0, {DeviceAssert::kRuntimeError,
                                      "a diagonal element is zero, so the matrix is singular"});
-  const Value inverse = solve_factored(factor, identity(factor.shape(), factor.dtype()), upper);
+  const Value inverse = solve_factored(identity(factor.shape(), factor.dtype()), factor, upper);
   return (inverse + adjoint(inverse)) * 0.5;  // exactly Hermitian, as LAPACK's is
 };
 

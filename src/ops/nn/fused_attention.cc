@@ -29,13 +29,7 @@ struct Settings {
 
 Ints by_batch_and_head(const Value& x) { return concat({0, 1}, Ints(x.rank() - 2, Rule::kWhole)); }
 
-// [batch, key heads, ...] to as many heads as the queries have, and the gradient of that.
-Value repeat_heads(const Value& x, int64_t heads) {
-  const Ints shape = {x.size(0), x.size(1), heads / x.size(1), x.size(2), x.size(3)};
-  return reshape(broadcast_in_dim(x, shape, {0, 1, 3, 4}),
-                 {x.size(0), heads, x.size(2), x.size(3)});
-}
-
+// The gradient of repeating each of `heads` key heads for its queries.
 Value sum_heads(const Value& x, int64_t heads) {
   return sum(reshape(x, {x.size(0), heads, x.size(1) / heads, x.size(2), x.size(3)}), {2});
 }
@@ -115,7 +109,8 @@ class Lowerer {
   Values on_each_device(Values tensors, const AttentionMask& mask, const Body& body) {
     // There may be too few key heads to go round.
     Values repeated = tensors;
-    for (const size_t i : {1, 2}) repeated[i] = repeat_heads(tensors[i], tensors[0].size(1));
+    const Ints times = {1, tensors[0].size(1) / tensors[1].size(1), 1, 1};
+    for (const size_t i : {1, 2}) repeated[i] = repeat_each(tensors[i], times);
     const bool repeats = !split(tensors).is_complete && split(repeated).is_complete;
     if (repeats) tensors = repeated;
 

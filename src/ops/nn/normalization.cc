@@ -105,11 +105,7 @@ constexpr Traits kLikeInputWithEps{.layout = Traits::kChannelsLastIfFirst,
                                    .constant_if = is_usual_eps};
 constexpr Traits kContiguousWithEps{.layout = Traits::kContiguous, .constant_if = is_usual_eps};
 
-LOWER("native_batch_norm _native_batch_norm_legit", kLikeInputWithEps)
-(Wide x, Optional weight, Optional bias, std::optional<InOut> running_mean,
- std::optional<InOut> running_var, bool training, Scalar momentum, Scalar eps) {
-  return batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps);
-};
+LOWER_AS(batch_norm, "native_batch_norm _native_batch_norm_legit", kLikeInputWithEps);
 
 LOWER("_native_batch_norm_legit.no_stats", kLikeInputWithEps)
 (Wide x, Optional weight, Optional bias, bool training, Scalar momentum, Scalar eps) {

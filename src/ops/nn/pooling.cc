@@ -1,7 +1,7 @@
 // Max and average pooling over the last two or three dimensions, and their gradients.
 #include <algorithm>
 
-#include "ops/core/lowering.h"
+#include "ops/indexing/indices.h"
 #include "ops/nn/taps.h"
 
 namespace podling::ops {
@@ -97,17 +97,6 @@ Value gradient_at(Wide grad, Value x, Value indices) {
   return place(grad, indices, x.shape(), kCount, std::plus<>());
 }
 
-Value repeat_each(const Value& x, const Ints& times) {
-  Ints split, kept, merged;
-  for (const int64_t i : all_dims(x)) {
-    kept.push_back(std::ssize(split));
-    split.push_back(x.size(i));
-    if (times[i] > 1) split.push_back(times[i]);
-    merged.push_back(x.size(i) * times[i]);
-  }
-  return reshape(broadcast_in_dim(x, split, kept), merged);
-}
-
 // Each element asks the few windows that cover it whether they chose it. A scatter would run one
 // element at a time on a TPU, and select_and_scatter breaks ties in an order of its own.
 template <int64_t kCount>
@@ -194,8 +183,7 @@ Value max_unpool(const Value& x, const Value& indices, const Ints& sizes) {
   assert_all((indices >= 0) & (indices < product(sizes)),
              {DeviceAssert::kRuntimeError,
               format("found an invalid max index for an output of size {}", to_string(sizes))});
-  return place(x, indices, concat(planes, sizes), std::ssize(sizes),
-               [](const Value& /*old*/, const Value& update) { return update; });
+  return place(x, indices, concat(planes, sizes), std::ssize(sizes), overwrite);
 }
 
 // ---- Averages

@@ -112,11 +112,6 @@ POINTWISE("neg")(Value x) { return -x; };
 POINTWISE("abs")(Value x) { return abs(x); };
 POINTWISE("reciprocal")(Value x) { return 1 / x; };
 
-POINTWISE("sign sgn")(Value x) {
-  if (is_complex(x.dtype())) return select(x == 0, 0, x / convert(abs(x), x.dtype()));
-  return x.dtype() == kBool ? x : convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
-};
-
 POINTWISE("floor")(Value x) { return is_float(x.dtype()) ? floor(x) : x; };
 POINTWISE("ceil")(Value x) { return is_float(x.dtype()) ? ceil(x) : x; };
 POINTWISE("trunc")(Value x) { return is_float(x.dtype()) ? truncate(x) : x; };

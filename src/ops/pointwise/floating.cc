@@ -14,6 +14,11 @@ Value bits_of(const Value& x) { return bitcast(x, x.dtype() == kF64 ? kI64 : kI3
 
 Value sign_bit(const Value& x) { return (is_float(x.dtype()) ? bits_of(x) : x) < 0; }
 
+Value signum(const Value& x) {
+  if (is_complex(x.dtype())) return select(x == 0, 0, x / convert(abs(x), x.dtype()));
+  return x.dtype() == kBool ? x : convert(x > 0, x.dtype()) - convert(x < 0, x.dtype());
+}
+
 Value copy_sign(const Value& magnitude, const Value& sign) {
   return select(sign_bit(sign), -abs(magnitude), abs(magnitude));
 }
@@ -31,6 +36,7 @@ Value polynomial(const Value& x, const std::vector<double>& coefficients) {
 
 namespace {
 
+POINTWISE("sign sgn")(Value x) { return signum(x); };
 POINTWISE("signbit")(Value x) { return sign_bit(x); };
 POINTWISE("copysign.Tensor copysign.Scalar")(Value a, Value b) { return copy_sign(a, b); };
 POINTWISE("isinf")(Value x) { return is_inf(x); };

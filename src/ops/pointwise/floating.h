@@ -14,6 +14,8 @@ constexpr double epsilon(DType dtype) { return real_dtype(dtype) == kF64 ? 0x1p-
 
 // Unlike x < 0, true for -0.
 Value sign_bit(const Value& x);
+// As torch.sgn.
+Value signum(const Value& x);
 Value copy_sign(const Value& magnitude, const Value& sign);
 Value is_inf(const Value& x);
 // The constant coefficient comes first.
