@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "hlo/ir/error.h"
+#include "hlo/ir/text.h"
 
 namespace podling::hlo {
 namespace {
@@ -79,6 +80,12 @@ Ints concat(Ints first, const Ints& second) {
   return first;
 }
 
+Ints spliced(Ints list, int64_t position, const Ints& items) {
+  require(position >= 0 && position < std::ssize(list), "there is no dimension {}", position);
+  list.insert(list.erase(list.begin() + position), items.begin(), items.end());
+  return list;
+}
+
 Ints broadcast_shapes(const Ints& a, const Ints& b) {
   if (a.size() < b.size()) return broadcast_shapes(b, a);
   Ints result = a;
@@ -93,9 +100,7 @@ Ints broadcast_shapes(const Ints& a, const Ints& b) {
 }
 
 std::string to_string(const Ints& values) {
-  std::string text = "[";
-  for (const int64_t value : values) text += (text.size() > 1 ? ", " : "") + std::to_string(value);
-  return text + "]";
+  return "[" + join(values, [](int64_t value) { return std::to_string(value); }) + "]";
 }
 
 std::string to_string(const Type& type) {

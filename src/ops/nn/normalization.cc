@@ -56,9 +56,7 @@ DType parameter_dtype(const Wide& x, std::initializer_list<Optional> parameters)
 
 Value per_channel(const Value& values, const Value& x) {
   require(x.rank() >= 2 && values.numel() == x.size(1), "expected one value per channel");
-  Ints shape(x.rank(), 1);
-  shape[1] = x.size(1);
-  return reshape(values, shape);
+  return reshape(values, spliced(Ints(x.rank(), 1), 1, {x.size(1)}));
 }
 
 Value channel_affine(Value y, const Optional& weight, const Optional& bias) {
@@ -107,11 +105,7 @@ constexpr Traits kLikeInputWithEps{.layout = Traits::kChannelsLastIfFirst,
                                    .constant_if = is_usual_eps};
 constexpr Traits kContiguousWithEps{.layout = Traits::kContiguous, .constant_if = is_usual_eps};
 
-LOWER("native_batch_norm _native_batch_norm_legit", kLikeInputWithEps)
-(Wide x, Optional weight, Optional bias, std::optional<InOut> running_mean,
- std::optional<InOut> running_var, bool training, Scalar momentum, Scalar eps) {
-  return batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps);
-};
+LOWER_AS(batch_norm, "native_batch_norm _native_batch_norm_legit", kLikeInputWithEps);
 
 LOWER("_native_batch_norm_legit.no_stats", kLikeInputWithEps)
 (Wide x, Optional weight, Optional bias, bool training, Scalar momentum, Scalar eps) {
@@ -171,10 +165,7 @@ LOWER("native_layer_norm_backward", kContiguous)
 // [batch, groups, channels of a group, ...].
 Value in_groups(const Value& x, int64_t groups) {
   require(x.rank() >= 2 && groups > 0 && x.size(1) % groups == 0, "the groups do not divide");
-  Ints shape = x.shape();
-  shape[1] /= groups;
-  shape.insert(shape.begin() + 1, groups);
-  return reshape(x, shape);
+  return reshape(x, spliced(x.shape(), 1, {groups, x.size(1) / groups}));
 }
 
 LOWER("native_group_norm", kLikeInputWithEps)
