@@ -1,6 +1,5 @@
 #include "graph/execution/executor.h"
 
-#include <algorithm>
 #include <cstdio>
 #include <future>
 
@@ -25,6 +24,10 @@ FailurePtr failure_of(const std::string& reason) {
   return std::make_shared<Failure>(
       Failure::kOutOfMemory,
       "xla out of memory. Try a smaller batch; `podling fit` shows what a step needs. " + reason);
+}
+
+void fail_all(const std::vector<Step::Output>& outputs, const FailurePtr& failure) {
+  for (const Step::Output& output : outputs) output.data->fail(failure);
 }
 
 std::vector<std::weak_ptr<Data>> outputs_of(const Step& step) {
@@ -240,11 +243,10 @@ void Executor::run(const Job& job) {
 
 // Compiles and runs to the end. Most programs that fail do so the first time, and knowing it here,
 // with the inputs intact, is what lets recover() save the tensors.
-FailurePtr Executor::attempt(const Job& job, const std::vector<bool>& only) {
+FailurePtr Executor::attempt(const Job& job) {
   const Step& step = *job.step;
   try {
-    const ProgramPtr program =
-        compile(job.offsets ? job.offsets->settle(step) : step, *job.recipe, only);
+    const ProgramPtr program = compile(job.offsets ? job.offsets->settle(step) : step, *job.recipe);
     if (!program->executable) return nullptr;
     place_outputs(step, *program);
     const auto outcome = std::make_shared<std::promise<std::optional<std::string>>>();
@@ -261,10 +263,7 @@ FailurePtr Executor::attempt(const Job& job, const std::vector<bool>& only) {
 
 void Executor::recover(const Job& job, const FailurePtr& failure) {
   const Step& step = *job.step;
-  if (step.is_peek) {
-    for (const Step::Output& output : step.outputs) output.data->fail(failure);
-    return;
-  }
+  if (step.is_peek) return fail_all(step.outputs, failure);
   const bool is_out_of_memory = failure->kind == Failure::kOutOfMemory;
   const bool undoes_all = std::exchange(failed_generation_, job.generation) == job.generation;
   Recovery recovery(step, is_out_of_memory, undoes_all);
@@ -286,37 +285,28 @@ void Executor::recover(const Job& job, const FailurePtr& failure) {
   const bool is_alone = !step.group->depends_on_others(rest.step->communicates);
   if ((is_alone || is_out_of_memory) && !attempt(rest)) return;
   if (is_alone && !is_out_of_memory) return bisect(rest, failure);
-  for (const Step::Output& output : rest.step->outputs) output.data->fail(failure);
+  fail_all(rest.step->outputs, failure);
 }
 
 // Runs halves of a step's unconnected parts, so that only those at fault lose their results.
 void Executor::bisect(const Job& job, const FailurePtr& failure) {
-  const Step& step = *job.step;
-  const std::vector<size_t> component = step.components();
-  std::vector<size_t> component_of_slot = Wiring(step).producer;
-  for (size_t& it : component_of_slot) it = component[it];
-  std::set<size_t> wanted;
-  for (const Step::Output& output : step.outputs) wanted.insert(component_of_slot[output.slot]);
-
+  using Parts = std::span<const std::vector<Step::Output>>;
   int attempts = 0;
-  const std::function<void(std::span<const size_t>)> split = [&](std::span<const size_t> parts) {
+  const std::function<void(Parts)> split = [&](Parts parts) {
     if (parts.size() <= 1 || attempts >= kMostBisections) {
-      for (const Step::Output& output : step.outputs) {
-        if (std::ranges::binary_search(parts, component_of_slot[output.slot])) {
-          output.data->fail(failure);
-        }
-      }
+      for (const auto& part : parts) fail_all(part, failure);
       return;
     }
-    for (const auto half : {parts.first(parts.size() / 2), parts.subspan(parts.size() / 2)}) {
-      std::vector<bool> only;
-      only.reserve(component.size());
-      for (const size_t part : component) only.push_back(std::ranges::binary_search(half, part));
+    for (const Parts half : {parts.first(parts.size() / 2), parts.subspan(parts.size() / 2)}) {
+      std::vector<Step::Output> outputs;
+      for (const auto& part : half) outputs.insert(outputs.end(), part.begin(), part.end());
+      Job smaller = job;
+      smaller.step = std::make_shared<Step>(job.step->ancestors(std::move(outputs)));
       ++attempts;
-      if (attempt(job, only)) split(half);
+      if (attempt(smaller)) split(half);
     }
   };
-  split(std::vector(wanted.begin(), wanted.end()));
+  split(job.step->unconnected_outputs());
 }
 
 runtime::Buffers Executor::status_before(const Job& job) {

@@ -54,7 +54,7 @@ class Executor {
   Submitted enqueue(Step step, ProgramPtr program, const char* cause, bool is_later_part);
   void work();
   void run(const Job& job);
-  FailurePtr attempt(const Job& job, const std::vector<bool>& only = {});
+  FailurePtr attempt(const Job& job);
   void recover(const Job& job, const FailurePtr& failure);
   void bisect(const Job& job, const FailurePtr& failure);
   void launch(const Job& job, const ProgramPtr& program, bool donate, runtime::OnDone done);

@@ -49,8 +49,7 @@ Recovery::Recovery(const Step& failed, bool is_out_of_memory, bool undoes_all) {
 
   // A copy for each, as several may go back to one slot.
   Step with_copies = failed;
-  std::vector<Ref> copies;
-  std::vector<DataPtr> copied;
+  std::vector<Step::Output> copies;
   for (const Step::Output& output : failed.outputs) {
     Ref version = output.slot;
     while (version >= first_undone_slot)
@@ -62,12 +61,10 @@ Recovery::Recovery(const Step& failed, bool is_out_of_memory, bool undoes_all) {
       lost.push_back(output.data);
     } else {
       with_copies.append(copy_op(output.data->type), std::array{version});
-      copies.push_back(static_cast<Ref>(is_spoiled.size() + copies.size()));
-      copied.push_back(output.data);
+      copies.push_back({static_cast<Ref>(is_spoiled.size() + copies.size()), -1, output.data});
     }
   }
-  computed = with_copies.ancestors(copies);
-  for (size_t i = 0; i < copied.size(); ++i) computed.outputs[i].data = copied[i];
+  computed = with_copies.ancestors(std::move(copies));
 }
 
 bool restore(Data& output, const Step::Input& input, const DeviceGroup& group) {

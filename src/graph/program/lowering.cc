@@ -24,14 +24,14 @@ std::vector<std::optional<hlo::ShardingPtr>> output_shardings(const Step& step,
   return shardings;
 }
 
-hlo::Module write(const Step& step, const std::vector<bool>& only, Program& program) {
+hlo::Module write(const Step& step, Program& program) {
   hlo::Builder builder;
   hlo::Values inputs;
   for (const Step::Input& input : step.inputs) inputs.push_back(builder.parameter(input.type()));
   inputs.push_back(builder.parameter({hlo::kI32, {}}));
   Undoing undoing(step, inputs, inputs.back());
   const hlo::Values slots =
-      step.replay(inputs, only, std::bind_front(&Undoing::after_op, &undoing)).slots;
+      step.replay(inputs, {}, std::bind_front(&Undoing::after_op, &undoing)).slots;
 
   hlo::Module module{.partitioned = step.group->partitioned()};
   const auto shardings = output_shardings(step, module);
@@ -45,7 +45,6 @@ hlo::Module write(const Step& step, const std::vector<bool>& only, Program& prog
   std::vector<int32_t> alias_of_input(inputs.size(), -1);
   for (size_t i = 0; i < step.outputs.size(); ++i) {
     const auto& [slot, alias, data, undo, value] = step.outputs[i];
-    if (slots[slot].id < 0) continue;
     const bool offloaded = data->offloaded;
     if (alias >= 0 && shardings[i].value_or(nullptr) == sharding_of(alias) &&
         offloaded == is_offloaded(alias)) {
@@ -77,10 +76,9 @@ hlo::Module write(const Step& step, const std::vector<bool>& only, Program& prog
 
 }  // namespace
 
-Lowered lower(const Step& step, const hlo::Target& target, const passes::Options& options,
-              const std::vector<bool>& only) {
+Lowered lower(const Step& step, const hlo::Target& target, const passes::Options& options) {
   Lowered lowered;
-  lowered.module = write(step, only, lowered.program);
+  lowered.module = write(step, lowered.program);
   if (const hlo::Ints& replicas = step.group->subgroup(); step.communicates && !replicas.empty()) {
     lowered.module.main = passes::among(lowered.module.main, replicas);
   }

@@ -12,8 +12,6 @@ struct Lowered {
   passes::Report report;
 };
 
-// Of the ops of `step` for which `only` is true, or of all if it is empty.
-Lowered lower(const Step& step, const hlo::Target& target, const passes::Options& options = {},
-              const std::vector<bool>& only = {});
+Lowered lower(const Step& step, const hlo::Target& target, const passes::Options& options = {});
 
 }  // namespace podling::graph

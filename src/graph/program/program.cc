@@ -25,10 +25,9 @@ struct Compiled : Lowered {
   std::string text;
 };
 
-Compiled lower_and_print(const Step& step, const std::vector<bool>& only,
-                         const passes::Options& options) {
+Compiled lower_and_print(const Step& step, const passes::Options& options) {
   const Stopwatch stopwatch;
-  Compiled compiled{lower(step, step.group->target(), options, only), {}};
+  Compiled compiled{lower(step, step.group->target(), options), {}};
   if (compiled.module.main.results.empty()) return compiled;
   compiled.text = compiled.module.print();
   sample("EmitTime", stopwatch.nanoseconds());
@@ -47,27 +46,26 @@ std::string users_kernels(const hlo::Fragment& main) {
   return lines;
 }
 
-void compile_text(const Step& step, const std::vector<bool>& only, Compiled& compiled) {
+std::shared_ptr<const runtime::Executable> compile_text(const Step& step,
+                                                        const Compiled& compiled) {
   const DeviceGroup& group = *step.group;
-  const auto compile = [&](const std::string& text, const hlo::Module& module) {
-    compiled.program.executable = group.compile(text, module.signature(), step.communicates);
-  };
-  if (group.client().compiles_kernels()) return compile(compiled.text, compiled.module);
+  if (group.client().compiles_kernels()) {
+    return group.compile(compiled.text, compiled.module.signature(), step.communicates);
+  }
   const passes::Options estimating{.allows_kernels = false, .omits_users_functions = true};
-  const hlo::Module portable = lower(step, group.target(), estimating, only).module;
-  compile(portable.print(), portable);
+  const hlo::Module portable = lower(step, group.target(), estimating).module;
+  return group.compile(portable.print(), portable.signature(), step.communicates);
 }
 
 // It gives up kept weights, and then the platform's kernels, before it gives up the step. In the
 // second case `kernel_failure` receives the error.
-Compiled compile_somehow(const Step& step, const std::vector<bool>& only,
-                         std::string& kernel_failure) {
+Compiled compile_somehow(const Step& step, std::string& kernel_failure) {
   passes::Options options;
   while (true) {
     Compiled compiled;
     try {
-      compiled = lower_and_print(step, only, options);
-      if (!compiled.text.empty()) compile_text(step, only, compiled);
+      compiled = lower_and_print(step, options);
+      if (!compiled.text.empty()) compiled.program.executable = compile_text(step, compiled);
       return compiled;
     } catch (const hlo::Error& error) {
       const std::string message = error.what();
@@ -122,10 +120,10 @@ bool Program::serves(const Step& step) const {
   return wanted == step.outputs.end() && spare >= 0;
 }
 
-ProgramPtr compile(const Step& step, Recipe& recipe, const std::vector<bool>& only) {
+ProgramPtr compile(const Step& step, Recipe& recipe) {
   const Stopwatch stopwatch;
   std::string failure;
-  Compiled compiled = compile_somehow(step, only, failure);
+  Compiled compiled = compile_somehow(step, failure);
   auto program = std::make_shared<Program>(std::move(compiled.program));
   if (!program->executable) return program;
   if (compiled.module.partitioned) read_shardings(compiled.module, *program);

@@ -37,18 +37,16 @@ struct Program {
   // Calls visit(index, data) for each result that the step wants.
   template <typename Visit>
   void for_each_output(const Step& step, Visit visit) const {
-    // Both lists ascend by slot, and either may have entries that the other lacks.
+    // Both lists ascend by slot, and the results include the outputs.
     auto output = step.outputs.begin();
-    for (size_t i = 0; i < results.size(); ++i) {
-      while (output != step.outputs.end() && output->slot < results[i].slot) ++output;
-      if (output != step.outputs.end() && output->slot == results[i].slot) visit(i, *output->data);
+    for (size_t i = 0; i < results.size() && output != step.outputs.end(); ++i) {
+      if (output->slot == results[i].slot) visit(i, *(output++)->data);
     }
   }
 };
 using ProgramPtr = std::shared_ptr<const Program>;
 
-// Compiles the ops of `step` for which `only` is true, or all if it is empty.
-ProgramPtr compile(const Step& step, Recipe& recipe, const std::vector<bool>& only = {});
+ProgramPtr compile(const Step& step, Recipe& recipe);
 
 // Whether this is XLA's report that a program does not fit in the device's memory.
 bool is_out_of_memory(std::string message);

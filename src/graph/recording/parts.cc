@@ -238,23 +238,13 @@ std::vector<Step> parts_of(const Step& step, std::span<const size_t> cuts) {
 }
 
 std::vector<Step> independent_parts(const Step& step) {
-  const std::vector<size_t> components = step.components();
-  const Wiring wiring(step);
-  std::map<size_t, std::vector<Step::Output>> groups;
-  for (const Step::Output& output : step.outputs) {
-    groups[components[wiring.producer[output.slot]]].push_back(output);
-  }
   std::vector<Step> parts;
-  for (const auto& [component, outputs] : groups) {
-    std::vector<Ref> slots(outputs.size());
-    std::ranges::transform(outputs, slots.begin(), &Step::Output::slot);
-    Step& part = parts.emplace_back(step.ancestors(slots));
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      part.outputs[i].data = outputs[i].data;
-      if (outputs[i].alias < 0) continue;
-      part.outputs[i].alias = static_cast<int32_t>(part.inputs.size());
-      part.outputs[i].undo = outputs[i].undo;
-      part.inputs.push_back(step.inputs[outputs[i].alias]);
+  for (const std::vector<Step::Output>& outputs : step.unconnected_outputs()) {
+    Step& part = parts.emplace_back(step.ancestors(outputs));
+    for (Step::Output& output : part.outputs) {
+      if (output.alias < 0) continue;
+      part.inputs.push_back(step.inputs[output.alias]);
+      output.alias = static_cast<int32_t>(part.inputs.size() - 1);
     }
     for (Step::Input& input : part.inputs) input.donatable = false;  // another part may read it
     part.epoch = step.epoch;

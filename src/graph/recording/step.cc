@@ -53,20 +53,22 @@ Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<b
   return replayed;
 }
 
-Step Step::ancestors(std::span<const Ref> slots) const {
+Step Step::ancestors(std::vector<Output> wanted) const {
   const auto [producer, operands, first_slot] = Wiring(*this);
   std::vector<bool> needed(ops.size());
-  for (const Ref slot : slots) needed[producer.at(slot)] = true;
+  for (const Output& output : wanted) needed[producer.at(output.slot)] = true;
   for (size_t index = ops.size(); index-- > 0;) {
     for (const Ref ref : operands[index]) {
       if (needed[index] && ref >= 0) needed[producer[ref]] = true;
     }
   }
 
-  Step part{.group = group};
+  Step part{.outputs = std::move(wanted), .group = group};
   std::unordered_map<Ref, Ref> renamed;
   Ref next_slot = 0;
+  auto next_site = check_sites.begin();
   for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
+    const CheckSite* site = op.checks.empty() ? nullptr : &*next_site++;
     if (!needed[index]) return;
     std::vector<Ref> own;
     for (const Ref ref : refs) {
@@ -75,16 +77,11 @@ Step Step::ancestors(std::span<const Ref> slots) const {
       own.push_back(entry->second);
     }
     part.append(ops[index], own, origin(index));
+    if (site != nullptr) part.check_sites.back() = *site;
     for (Ref i = 0; i < std::ssize(op.results); ++i) renamed[first + i] = next_slot++;
   });
-  for (const Ref slot : slots) part.outputs.push_back({renamed[slot], -1, nullptr});
-  part.check_sites.clear();
-  auto site = check_sites.begin();
-  for (size_t index = 0; index < ops.size(); ++index) {
-    if (ops[index]->fragment.checks.empty()) continue;
-    if (needed[index]) part.check_sites.push_back(*site);
-    ++site;
-  }
+  for (Output& output : part.outputs) output.slot = renamed[output.slot];
+  std::ranges::sort(part.outputs, {}, &Output::slot);
   return part;
 }
 
@@ -121,7 +118,7 @@ std::vector<uint64_t> Step::ancestry() const {
   return digests;
 }
 
-std::vector<size_t> Step::components() const {
+std::vector<std::vector<Step::Output>> Step::unconnected_outputs() const {
   std::vector<size_t> parent(ops.size());
   std::iota(parent.begin(), parent.end(), 0);
   const auto root = [&](size_t op) {
@@ -137,8 +134,10 @@ std::vector<size_t> Step::components() const {
       parent[std::max(a, b)] = std::min(a, b);
     }
   }
-  for (size_t op = 0; op < parent.size(); ++op) parent[op] = root(op);
-  return parent;
+  std::vector<std::vector<Output>> groups(ops.size());
+  for (const Output& output : outputs) groups[root(wiring.producer[output.slot])].push_back(output);
+  std::erase_if(groups, [](const auto& it) { return it.empty(); });
+  return groups;
 }
 
 Wiring::Wiring(const Step& step) {

@@ -83,9 +83,8 @@ struct Step {
   Replayed replay(const hlo::Values& input_values, const std::vector<bool>& only = {},
                   const std::function<void(size_t op, Replayed&)>& after_op = nullptr) const;
 
-  // The step that computes just these ascending slots, overwriting nothing. Its outputs have no
-  // Data yet.
-  Step ancestors(std::span<const Ref> slots) const;
+  // The step that computes just these outputs, overwriting nothing. It renames only their slots.
+  Step ancestors(std::vector<Output> wanted) const;
   // For each slot, whether it follows from one of the chosen inputs or ops.
   std::vector<bool> descendants(const std::vector<bool>& of_inputs,
                                 const std::function<bool(size_t op)>& is_chosen) const;
@@ -95,8 +94,8 @@ struct Step {
   // A digest of each collective with its ancestors.
   std::vector<uint64_t> ancestry() const;
 
-  // For each op, the lowest-numbered op that it is connected to through slots.
-  std::vector<size_t> components() const;
+  // The outputs, in groups that share no op.
+  std::vector<std::vector<Output>> unconnected_outputs() const;
 
   void append(const OpPtr& op, std::span<const Ref> operands, Origin origin = {});
   Origin origin(size_t op) const { return op < origins.size() ? origins[op] : Origin(); }

@@ -125,11 +125,10 @@ void Tape::pin_live_values() {
 }
 
 Step Tape::ancestors(Ref slot) const {
-  Step step = step_.ancestors(std::array{slot});
+  Step step = step_.ancestors({{slot, -1, std::make_shared<Data>(*slot_types_[slot])}});
   step.epoch = first_epoch_;
   for (Step::CheckSite& site : step.check_sites) site.position += taken_ops_;
   step.is_peek = true;
-  step.outputs[0].data = std::make_shared<Data>(*slot_types_[slot]);
   return step;
 }
 
