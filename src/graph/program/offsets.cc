@@ -17,43 +17,6 @@ constexpr size_t kSmallestGroup = 8;
 constexpr int64_t kFixed = 0;
 constexpr int64_t kAlone = -1;
 
-struct View {
-  size_t op;
-  Ref input;
-  const Slide* slide;
-};
-using Views = std::vector<View>;
-
-int64_t offset_in(const Step& step, Ref input) {
-  return static_cast<int64_t>(step.inputs[~input].scalar.bits[0]);
-}
-
-// The views that collectives depend on, and the others that the program needs.
-std::array<Views, 2> live_views(const Step& step) {
-  enum Need : uint8_t { kDead, kResult, kCollective };
-  const Wiring wiring(step);
-  std::vector<Need> needs;
-  for (const OpPtr& op : step.ops) {
-    const Need own = op->fragment.checks.empty() ? kDead : kResult;
-    needs.push_back(op->fragment.communicates ? kCollective : own);
-  }
-  const auto pass_on = [&](Ref slot, Need need) {
-    if (slot >= 0) needs[wiring.producer[slot]] = std::max(needs[wiring.producer[slot]], need);
-  };
-  for (const Step::Output& output : step.outputs) pass_on(output.slot, kResult);
-  for (size_t i = needs.size(); i-- > 0;) {
-    for (const Ref ref : wiring.operands[i]) pass_on(ref, needs[i]);
-  }
-
-  std::array<Views, 2> views;
-  for (size_t i = 0; i < needs.size(); ++i) {
-    if (const Slide* slide = step.ops[i]->slide.get(); slide != nullptr && needs[i] != kDead) {
-      views[needs[i] == kCollective ? 0 : 1].push_back({i, wiring.operands[i].back(), slide});
-    }
-  }
-  return views;
-}
-
 // `view`, at `distance` from the offset that it is given.
 OpPtr shifted(const OpPtr& view, int64_t distance) {
   if (distance == 0) return view;
@@ -64,6 +27,40 @@ OpPtr shifted(const OpPtr& view, int64_t distance) {
 }
 
 }  // namespace
+
+int64_t offset_in(const Step& step, Ref input) {
+  return static_cast<int64_t>(step.inputs[~input].scalar.bits[0]);
+}
+
+std::array<Views, 2> live_views(const Step& step) {
+  // An op's need is the number of the first collective that depends on it, or else one of these.
+  constexpr int64_t kResult = INT64_MAX - 1;
+  constexpr int64_t kDead = INT64_MAX;
+  const Wiring wiring(step);
+  std::vector<int64_t> needs;
+  needs.reserve(step.ops.size());
+  int64_t collectives = 0;
+  for (const OpPtr& op : step.ops) {
+    const int64_t own = op->fragment.checks.empty() ? kDead : kResult;
+    needs.push_back(op->fragment.communicates ? collectives++ : own);
+  }
+  const auto pass_on = [&](Ref slot, int64_t need) {
+    if (slot >= 0) needs[wiring.producer[slot]] = std::min(needs[wiring.producer[slot]], need);
+  };
+  for (const Step::Output& output : step.outputs) pass_on(output.slot, kResult);
+  for (size_t i = needs.size(); i-- > 0;) {
+    for (const Ref ref : wiring.operands[i]) pass_on(ref, needs[i]);
+  }
+
+  std::array<Views, 2> views;
+  for (size_t i = 0; i < needs.size(); ++i) {
+    if (const Slide* slide = step.ops[i]->slide.get(); slide != nullptr && needs[i] != kDead) {
+      const std::span<const Ref> refs = wiring.operands[i];
+      views[needs[i] < kResult ? 0 : 1].push_back({i, refs.data(), refs.back(), slide, needs[i]});
+    }
+  }
+  return views;
+}
 
 struct Course {
   struct Place {
@@ -152,7 +149,7 @@ OffsetsPtr OffsetHistory::decide(const Step& step) {
 
     std::map<int64_t, Ref> leaders;
     for (size_t i = 0; i < views.size(); ++i) {
-      const auto& [op, input, slide] = views[i];
+      const auto& [op, operands, input, slide, collective] = views[i];
       const auto& [first, group, aligned] = course->places[i];
       if (group == kFixed) {
         offsets->bindings_.push_back({op, input, std::nullopt, first, false, slide->fixed(first)});

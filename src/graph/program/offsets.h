@@ -16,6 +16,20 @@ struct Slide {
   std::function<bool(int64_t offset)> is_aligned;
 };
 
+// A view op that a step's program needs. It points into the step.
+struct View {
+  size_t op;
+  const Ref* operands;
+  Ref input;  // its offset
+  const Slide* slide;
+  int64_t collective;  // the first that depends on it, if any does
+};
+using Views = std::vector<View>;
+
+// Those that collectives depend on, and the others.
+std::array<Views, 2> live_views(const Step& step);
+int64_t offset_in(const Step& step, Ref input);
+
 // The offsets that one sequence of views has had.
 struct Course;
 
