@@ -30,9 +30,7 @@ void blame_largest(const Step& step, std::vector<bool>& is_suspect) {
 
 Recovery::Recovery(const Step& failed, bool is_out_of_memory, bool undoes_all) {
   std::vector<bool> is_suspect(failed.ops.size());
-  for (const size_t op : failed.differentiated) {
-    if (op < is_suspect.size()) is_suspect[op] = true;
-  }
+  for (size_t op = 0; op < is_suspect.size(); ++op) is_suspect[op] = failed.is_differentiated(op);
   if (is_out_of_memory && failed.differentiated.empty()) blame_largest(failed, is_suspect);
   if (!undoes_all) first_undone = std::ranges::find(is_suspect, true) - is_suspect.begin();
 
@@ -42,10 +40,7 @@ Recovery::Recovery(const Step& failed, bool is_out_of_memory, bool undoes_all) {
     is_missing.push_back(input.data && input.data->failure());
   const std::vector<bool> is_spoiled =
       failed.descendants(is_missing, [&](size_t op) -> bool { return is_suspect[op]; });
-  Ref first_undone_slot = 0;
-  for (size_t op = 0; op < first_undone; ++op) {
-    first_undone_slot += static_cast<Ref>(failed.ops[op]->fragment.results.size());
-  }
+  const Ref first_undone_slot = Wiring(failed).first_slot[first_undone];
 
   // A copy for each, as several may go back to one slot.
   Step with_copies = failed;

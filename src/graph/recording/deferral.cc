@@ -5,16 +5,14 @@
 namespace podling::graph {
 
 bool Deferral::add(const Step& step, Ref slot) {
-  std::map<Ref, MovedOp> producers;
-  step.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
-    if (op.results.size() == 1 && op.checks.empty() && !op.communicates) {
-      producers[first] = {step.ops[i], {refs.begin(), refs.end()}, first};
-    }
-  });
-  std::vector<MovedOp> chain;
-  while (producers.contains(slot)) {
-    const MovedOp& last = chain.emplace_back(producers[slot]);
-    const hlo::Fragment& op = last.op->fragment;
+  const Wiring wiring(step);
+  std::map<Ref, MovedOp> chain;
+  while (slot >= 0) {
+    const size_t index = wiring.producer[slot];
+    const hlo::Fragment& op = step.ops[index]->fragment;
+    if (op.results.size() != 1 || !op.checks.empty() || op.communicates) return false;
+    const std::span<const Ref> operands = wiring.operands[index];
+    chain[slot] = {step.ops[index], {operands.begin(), operands.end()}};
     const int64_t count = hlo::product(op.results[0].shape);
     int64_t given = 0;
     for (const hlo::Type& type : op.parameters) {
@@ -22,11 +20,11 @@ bool Deferral::add(const Step& step, Ref slot) {
     }
     if (op.has(hlo::Form::kDot)) {
       if (given >= count) return false;  // keeping its operands would save nothing
-      for (const MovedOp& moved : chain) ops[moved.slot] = moved;
+      ops.merge(chain);
       return true;
     }
     if (given != count || hlo::product(op.parameters[0].shape) != count) return false;
-    slot = last.operands[0];
+    slot = operands[0];
   }
   return false;
 }

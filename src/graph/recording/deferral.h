@@ -11,13 +11,12 @@ struct Deferral {
   struct MovedOp {
     OpPtr op;
     std::vector<Ref> operands;
-    Ref slot;  // of its one result
   };
 
   // Adds the ops that give a held slot, if those are a product and then only casts and views.
   bool add(const Step& step, Ref slot);
 
-  std::map<Ref, MovedOp> ops;  // by their slots
+  std::map<Ref, MovedOp> ops;  // by the slot of their one result
 };
 
 // Whether the step takes the log-softmax of so many elements.

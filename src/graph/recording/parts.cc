@@ -12,7 +12,7 @@ namespace {
 // It makes the parts from the last to the first, so that each knows what the later ones need.
 class Cutter {
  public:
-  explicit Cutter(const Step& step);
+  Cutter(const Step& step, std::span<const size_t> live);
   Step part(std::span<const size_t> ops, bool is_only_part);
 
  private:
@@ -34,10 +34,9 @@ class Cutter {
 
   const Step& step_;
   Wiring wiring_;
-  std::vector<bool> is_live_;            // by op
-  std::vector<bool> is_differentiated_;  // by op
-  std::vector<bool> follows_forward_;    // by slot
-  std::vector<Step::CheckSite> sites_;   // by op
+  std::vector<bool> is_live_;           // by op
+  std::vector<bool> follows_forward_;   // by slot
+  std::vector<Step::CheckSite> sites_;  // by op
   std::map<Ref, Wanted> wanted_;
   std::set<Ref> used_later_;
 
@@ -50,18 +49,11 @@ class Cutter {
   std::vector<Ref> failure_points_;
 };
 
-Cutter::Cutter(const Step& step)
-    : step_(step),
-      wiring_(step),
-      is_live_(step.ops.size()),
-      is_differentiated_(step.ops.size()),
-      sites_(step.ops.size()) {
-  for (const size_t op : live_ops(step)) is_live_[op] = true;
-  for (const size_t op : step.differentiated) {
-    if (op < step.ops.size()) is_differentiated_[op] = true;
-  }
+Cutter::Cutter(const Step& step, std::span<const size_t> live)
+    : step_(step), wiring_(step), is_live_(step.ops.size()), sites_(step.ops.size()) {
+  for (const size_t op : live) is_live_[op] = true;
   follows_forward_ = step.descendants(std::vector<bool>(step.inputs.size()),
-                                      [&](size_t op) -> bool { return is_differentiated_[op]; });
+                                      [&](size_t op) { return step.is_differentiated(op); });
   auto site = step.check_sites.begin();
   for (size_t op = 0; op < step.ops.size(); ++op) {
     if (!step.ops[op]->fragment.checks.empty()) sites_[op] = *site++;
@@ -106,12 +98,11 @@ Ref Cutter::rename(Ref ref) {
 void Cutter::add_ops(std::span<const size_t> ops) {
   const bool is_in_forward_pass = !step_.differentiated.empty() && step_.differentiated[0] < ops[0];
   const size_t exchange = first_exchange(step_);
-  std::vector<Step::CheckSite> sites;
   std::vector<Ref> operands;
   Ref next_slot = 0;
   for (const size_t op : ops) {
     // Should this part not run, it must be undone as far as the step would have been.
-    bool is_differentiated = is_differentiated_[op] || (is_in_forward_pass && op == ops[0]);
+    bool is_differentiated = step_.is_differentiated(op) || (is_in_forward_pass && op == ops[0]);
     operands.clear();
     for (const Ref ref : wiring_.operands[op]) {
       operands.push_back(rename(ref));
@@ -120,16 +111,15 @@ void Cutter::add_ops(std::span<const size_t> ops) {
     if (is_differentiated) part_.differentiated.push_back(part_.ops.size());
     const hlo::Fragment& fragment = step_.ops[op]->fragment;
     const Ref first = wiring_.first_slot[op];
-    if (!fragment.checks.empty()) sites.push_back(sites_[op]);
     if (!fragment.checks.empty() || (op == exchange && !step_.differentiated.empty())) {
       failure_points_.push_back(first);
     }
     part_.positions.push_back(step_.position(op));
     part_.append(step_.ops[op], operands, step_.origin(op));
+    if (!fragment.checks.empty()) part_.check_sites.back() = sites_[op];
     for (Ref i = 0; i < std::ssize(fragment.results); ++i) renamed_[first + i] = next_slot++;
   }
   part_.positions.push_back(step_.position(ops.back() + 1));
-  part_.check_sites = std::move(sites);
   part_.replaced.resize(next_slot, kNoRef);
 }
 
@@ -225,7 +215,7 @@ std::vector<size_t> live_ops(const Step& step, bool of_collectives) {
 
 std::vector<Step> parts_of(const Step& step, std::span<const size_t> cuts) {
   const std::vector<size_t> live = live_ops(step);
-  Cutter cutter(step);
+  Cutter cutter(step, live);
   std::vector<Step> parts;
   auto end = live.end();
   for (size_t i = cuts.size() + 1; i-- > 0;) {

@@ -146,6 +146,7 @@ Wiring::Wiring(const Step& step) {
     operands.push_back(refs);
     first_slot.push_back(first);
   });
+  first_slot.push_back(static_cast<Ref>(producer.size()));
 }
 
 }  // namespace podling::graph

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -88,6 +89,7 @@ struct Step {
   // For each slot, whether it follows from one of the chosen inputs or ops.
   std::vector<bool> descendants(const std::vector<bool>& of_inputs,
                                 const std::function<bool(size_t op)>& is_chosen) const;
+  bool is_differentiated(size_t op) const { return std::ranges::binary_search(differentiated, op); }
   // The first op that autograd has recorded, or else the first of all.
   size_t forward_pass_start() const { return differentiated.empty() ? 0 : differentiated[0]; }
   Fingerprint fingerprint() const;
@@ -132,7 +134,7 @@ struct Wiring {
 
   std::vector<size_t> producer;                // by slot
   std::vector<std::span<const Ref>> operands;  // by op
-  std::vector<Ref> first_slot;                 // by op
+  std::vector<Ref> first_slot;                 // by op, and then the number of slots
 };
 
 }  // namespace podling::graph

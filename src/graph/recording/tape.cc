@@ -187,10 +187,8 @@ Step Tape::take(bool keep_pins, int64_t large) {
   const Deferral deferred = deferral(large);
   // The moved ops' results are taken off this tape, and their other operands are held instead.
   std::map<Ref, ValuePtr> values;
-  std::map<Ref, Scalar> scalars;
   for (const auto& [slot, moved] : deferred.ops) {
     for (const Ref ref : moved.operands) {
-      if (ref < 0 && !input_values_[~ref]) scalars[ref] = step_.inputs[~ref].scalar;
       if (!values.contains(ref)) values[ref] = hold(ref);
     }
     values[slot] = std::exchange(slot_values_[slot], nullptr);
@@ -202,7 +200,7 @@ Step Tape::take(bool keep_pins, int64_t large) {
     std::vector<Ref> operands;
     for (const Ref ref : moved.operands) {
       if (!renamed.contains(ref)) {
-        renamed[ref] = values[ref] ? add_input(values[ref]) : input(scalars[ref]);
+        renamed[ref] = values[ref] ? add_input(values[ref]) : input(step.inputs[~ref].scalar);
         if (values[ref]) values[ref]->overwritten = true;  // which is no reason for an early cut
       }
       operands.push_back(renamed[ref]);

@@ -30,8 +30,7 @@ void Tape::truncate(size_t ops, size_t code, Ref slots) {
 Step Tape::take_prefix(size_t count) {
   const Step whole = step_;
   const Wiring wiring(whole);
-  const Ref first =
-      count < size() ? wiring.first_slot[count] : static_cast<Ref>(slot_types_.size());
+  const Ref first = wiring.first_slot[count];
   const std::vector<ValuePtr> later(slot_values_.begin() + first, slot_values_.end());
   // What a later slot's tensor held before, if a failure could put that back.
   const auto earlier_version = [&](Ref slot) {
@@ -77,7 +76,7 @@ Step Tape::take_prefix(size_t count) {
   };
   std::vector<int32_t> replaced_inputs;  // by slot
   for (size_t op = count; op < whole.ops.size(); ++op) {
-    if (std::ranges::binary_search(whole.differentiated, op)) note_differentiated();
+    if (whole.is_differentiated(op)) note_differentiated();
     std::vector<Ref> operands;
     std::ranges::transform(wiring.operands[op], std::back_inserter(operands), rename);
     origin_ = whole.origin(op);
