@@ -28,26 +28,19 @@ hlo::Fragment write(const std::vector<hlo::Type>& parameters, const Body& body) 
   return write_fragment(parameters, [&](const hlo::Values& x) { return hlo::Values{body(x)}; });
 }
 
-OpPtr intern_in(Ops& ops, hlo::Fragment fragment, std::string name,
-                std::shared_ptr<const Slide> slide = nullptr) {
-  return ops.find_or_make(describe(fragment), [&] {
+}  // namespace
+
+OpPtr intern(hlo::Fragment fragment, std::string name, std::shared_ptr<const Slide> slide) {
+  static auto& plain = immortal<Ops>(kMostOps);
+  static auto& sliding = immortal<Ops>(kMostOps);
+  return (slide ? sliding : plain).find_or_make(describe(fragment), [&] {
     return new_op(std::move(fragment), nullptr, std::move(name), std::move(slide));
   });
 }
 
-}  // namespace
-
-OpPtr intern(hlo::Fragment fragment, std::string name) {
-  static auto& ops = immortal<Ops>(kMostOps);
-  return intern_in(ops, std::move(fragment), std::move(name));
-}
-
 OpPtr make_op(const std::vector<hlo::Type>& parameters, const Body& body,
               std::shared_ptr<const Slide> slide) {
-  hlo::Fragment fragment = write(parameters, body);
-  if (!slide) return intern(std::move(fragment), "view");
-  static auto& ops = immortal<Ops>(kMostOps);
-  return intern_in(ops, std::move(fragment), "view", std::move(slide));
+  return intern(write(parameters, body), "view", std::move(slide));
 }
 
 OpPtr constraint(const hlo::Type& type, hlo::ShardingPtr sharding) {

@@ -25,7 +25,8 @@ struct Op {
 };
 using OpPtr = std::shared_ptr<const Op>;
 
-OpPtr intern(hlo::Fragment fragment, std::string name);
+OpPtr intern(hlo::Fragment fragment, std::string name,
+             std::shared_ptr<const Slide> slide = nullptr);
 
 // The op that applies `body` to parameters of these types. It goes by the name "view".
 OpPtr make_op(const std::vector<hlo::Type>& parameters,
