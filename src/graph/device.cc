@@ -181,7 +181,7 @@ uint64_t Device::await(const Started& started) {
     RecipePtr recipe = part.recipe;
     if (part.late_recipe.valid()) {
       executor_.progress().wait(part.wait_for - 1);
-      const std::shared_ptr<void> aside = hooks.step_aside ? hooks.step_aside() : nullptr;
+      const std::shared_ptr<void> aside = hooks.step_aside();
       recipe = part.late_recipe.get();
     }
     const auto wait = [&] { executor_.progress().wait(part.wait_for); };

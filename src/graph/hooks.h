@@ -1,6 +1,7 @@
 // What this layer tells or asks of the layers above. None is called with an engine lock held.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 
@@ -10,14 +11,16 @@ namespace podling::graph {
 
 struct Recipe;
 
+inline constexpr std::chrono::milliseconds kInterruptInterval{50};
+
 struct Hooks {
-  // Waits call it a few times a second. It throws to end the wait.
-  std::function<void()> check_interrupt;
+  // Waits call it at each kInterruptInterval. It throws to end the wait.
+  std::function<void()> check_interrupt = [] {};
   // Waits keep its result for as long as they last. It lets go of any lock of the caller's that a
   // device's thread may need.
-  std::function<std::shared_ptr<void>()> step_aside;
+  std::function<std::shared_ptr<void>()> step_aside = [] { return nullptr; };
   // A number for the calling thread's stack.
-  std::function<int32_t()> locate;
+  std::function<int32_t()> locate = [] { return 0; };
   // On the thread that has cut a step which must be compiled. It calls `wait`, which returns once
   // that step has run.
   std::function<void(std::shared_ptr<Recipe>, std::function<void()> wait)> on_compile;

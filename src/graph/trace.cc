@@ -26,11 +26,9 @@ Log& log = immortal<Log>();
 
 thread_local int32_t current_scope = 0;
 
-int32_t locate() { return hooks.locate ? hooks.locate() : 0; }
-
 }  // namespace
 
-Origin origin_of_op() { return {notes(kStacksOfOps) ? locate() : 0, current_scope}; }
+Origin origin_of_op() { return {notes(kStacksOfOps) ? hooks.locate() : 0, current_scope}; }
 
 void set_scope(const std::string& name) {
   noting |= kScopes;
@@ -67,7 +65,7 @@ std::vector<Event> take_events() {
 
 Span::Span(std::string_view kind, std::string_view detail, int64_t amount) {
   if (!notes(kEvents)) return;
-  event_ = {std::string(kind), std::string(detail), amount, now(), 0, 0, locate()};
+  event_ = {std::string(kind), std::string(detail), amount, now(), 0, 0, hooks.locate()};
 }
 
 Span::~Span() {

@@ -1,13 +1,10 @@
 #include "graph/execution/progress.h"
 
-#include <chrono>
-
 #include "graph/hooks.h"
 
 namespace podling::graph {
 namespace {
 
-constexpr std::chrono::milliseconds kInterruptInterval{50};
 constexpr size_t kKeptLaunches = 1024;
 
 }  // namespace
@@ -50,13 +47,13 @@ bool Progress::idle() {
 void Progress::wait(uint64_t step) {
   const auto reached = [&] { return unfinished_.empty() || *unfinished_.begin() > step; };
   if (const std::scoped_lock lock(mutex_); reached()) return;
-  const std::shared_ptr<void> aside = hooks.step_aside ? hooks.step_aside() : nullptr;
+  const std::shared_ptr<void> aside = hooks.step_aside();
   std::unique_lock lock(mutex_);
   ++waiters_;
   const std::shared_ptr<void> leave(nullptr, [this](void*) { --waiters_; });
   while (!finished_.wait_for(lock, kInterruptInterval, reached)) {
     lock.unlock();
-    if (hooks.check_interrupt) hooks.check_interrupt();
+    hooks.check_interrupt();
     lock.lock();
   }
 }

@@ -6,7 +6,6 @@
 #include "graph/metrics.h"
 #include "graph/negotiation/connection.h"
 #include "graph/negotiation/views.h"
-#include "hlo/ir/text.h"
 #include "hlo/ops/collective.h"
 
 namespace podling::graph {
@@ -14,7 +13,6 @@ namespace {
 
 // Longer than a step's own Python takes between two ops, as such a cut may cost a compile.
 constexpr std::chrono::seconds kIdleTime{3};
-constexpr std::chrono::milliseconds kInterruptInterval{50};
 
 bool communicates(const OpPtr& op) { return op->fragment.communicates; }
 
@@ -146,13 +144,13 @@ void Negotiator::wait(const std::shared_ptr<Negotiation>& negotiation) {
     const std::scoped_lock lock(status_mutex_);
     awaited_ = std::move(it);
   };
-  const std::shared_ptr<void> aside = hooks.step_aside ? hooks.step_aside() : nullptr;
+  const std::shared_ptr<void> aside = hooks.step_aside();
   const Span span("wait");
   const Stopwatch stopwatch;
   show(negotiation);
   const std::shared_ptr<void> hide(nullptr, [&](void*) { show(nullptr); });
   while (negotiation->is_settled.wait_for(kInterruptInterval) != std::future_status::ready) {
-    if (hooks.check_interrupt) hooks.check_interrupt();
+    hooks.check_interrupt();
   }
   sample("NegotiationTime", stopwatch.nanoseconds());
   negotiation->is_settled.get();
