@@ -1,7 +1,5 @@
 #include "runtime/offline/compiler.h"
 
-#include <algorithm>
-
 #include "hlo/ir/error.h"
 #include "runtime/pjrt/executable.h"
 #include "runtime/pjrt/values.h"
@@ -36,14 +34,6 @@ Analysis analyze(const PjrtExecutable& executable) {
     analysis.cost = {};  // the CUDA plugin counts none without a device
   }
   return analysis;
-}
-
-template <typename Handle>
-std::vector<DeviceInfo> describe_all(Plugin plugin, Handle* const* handles, size_t count) {
-  std::vector<DeviceInfo> devices;
-  for (Handle* handle : std::span(handles, count)) devices.push_back(describe(plugin, handle));
-  std::ranges::sort(devices, {}, &DeviceInfo::id);
-  return devices;
 }
 
 class TopologyCompiler : public OfflineCompiler {
@@ -92,16 +82,7 @@ class ClientCompiler : public OfflineCompiler {
   }
 
   Analysis compile(const std::string& module, const std::string& options) const override {
-    const PJRT_Program program = mlir_program(module);
-    PJRT_LoadedExecutable* loaded =
-        PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
-                  .compile_options = options.data(), .compile_options_size = options.size())
-            .executable;
-    const std::shared_ptr<void> unload(
-        nullptr, [&](void*) { PJRT_DESTROY(plugin_, LoadedExecutable, .executable = loaded); });
-    return analyze(
-        {plugin_, PJRT_CALL(plugin_, LoadedExecutable_GetExecutable, .loaded_executable = loaded)
-                      .executable});
+    return analyze(*compile_and_load(plugin_, client_, module, options));
   }
 
  private:

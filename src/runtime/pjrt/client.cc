@@ -51,27 +51,6 @@ struct PjrtBuffer : Buffer {
   Ledger::Charge charge;
 };
 
-struct LoadedExecutable : PjrtExecutable {
-  LoadedExecutable(Plugin plugin, PJRT_LoadedExecutable* handle)
-      : PjrtExecutable(
-            plugin, PJRT_CALL(plugin, LoadedExecutable_GetExecutable, .loaded_executable = handle)
-                        .executable),
-        plugin(plugin),
-        handle(handle),
-        output_count(result_count()),
-        device_count(PJRT_CALL(plugin, LoadedExecutable_AddressableDevices, .executable = handle)
-                         .num_addressable_devices) {}
-  ~LoadedExecutable() override { PJRT_DESTROY(plugin, LoadedExecutable, .executable = handle); }
-
-  int64_t code_bytes() const override { return stats.generated_code_size_in_bytes; }
-
-  Plugin plugin;
-  PJRT_LoadedExecutable* handle;
-  size_t output_count;
-  size_t device_count;
-  PJRT_Executable_GetCompiledMemoryStats_Args stats = {};
-};
-
 // Calls `done` when the last device has let go of it.
 struct Completion {
   explicit Completion(OnDone done) : done(std::move(done)) {}
@@ -99,15 +78,12 @@ class PjrtClient : public Client {
     process_index_ = PJRT_CALL(plugin_, Client_ProcessIndex, .client = client_).process_index;
 
     const auto all = PJRT_CALL(plugin_, Client_Devices, .client = client_);
-    for (PJRT_Device* device : std::span(all.devices, all.num_devices)) {
-      global_devices_.push_back(describe(plugin_, device));
-    }
-    std::ranges::sort(global_devices_, {}, &DeviceInfo::id);
+    global_devices_ = describe_all(plugin_, all.devices, all.num_devices);
     const auto own = PJRT_CALL(plugin_, Client_AddressableDevices, .client = client_);
     handles_.assign(own.addressable_devices, own.addressable_devices + own.num_addressable_devices);
     // A program takes its arguments in the order of its devices, which is by id.
     std::ranges::sort(handles_, {}, [&](PJRT_Device* it) { return describe(plugin_, it).id; });
-    for (PJRT_Device* device : handles_) local_devices_.push_back(describe(plugin_, device));
+    local_devices_ = describe_all(plugin_, handles_.data(), handles_.size());
     if (!handles_.empty() && !stats_of_plugin(0)) ledgers_ = std::vector<Ledger>(handles_.size());
   }
 
@@ -156,14 +132,10 @@ class PjrtClient : public Client {
   std::unique_ptr<Executable> compile(const std::string& module,
                                       const CompileOptions& options) override {
     tuning_.before_new_program();
-    const std::string bytes = options.serialize() + tuning_.compile_options;
-    const PJRT_Program program = mlir_program(module);
-    PJRT_LoadedExecutable* compiled =
-        PJRT_CALL(plugin_, Client_Compile, .client = client_, .program = &program,
-                  .compile_options = bytes.data(), .compile_options_size = bytes.size())
-            .executable;
+    auto program =
+        compile_and_load(plugin_, client_, module, options.serialize() + tuning_.compile_options);
     if (module.size() >= kLargeModuleBytes) malloc_trim(0);
-    return adopt(compiled);
+    return program;
   }
 
   std::vector<Buffers> execute(const Executable& executable, std::span<const Launch> launches,
@@ -193,7 +165,7 @@ class PjrtClient : public Client {
                                 .num_non_donatable_input_indices = keep.size()};
     std::vector<PJRT_Event*> events(count);
     PJRT_CALL(
-        plugin_, LoadedExecutable_Execute, .executable = program.handle, .options = &options,
+        plugin_, LoadedExecutable_Execute, .executable = program.loaded, .options = &options,
         .argument_lists = input_lists.data(), .num_devices = count, .num_args = argument_count,
         .output_lists = output_lists.data(), .device_complete_events = events.data(),
         .execute_device = count < program.device_count ? handles_.at(launches[0].device) : nullptr);
@@ -226,10 +198,10 @@ class PjrtClient : public Client {
   std::unique_ptr<Executable> load(const std::string& serialized,
                                    const CompileOptions& /*options*/) override {
     tuning_.before_new_program();
-    return adopt(PJRT_CALL(plugin_, Executable_DeserializeAndLoad, .client = client_,
-                           .serialized_executable = serialized.data(),
-                           .serialized_executable_size = serialized.size())
-                     .loaded_executable);
+    const auto call = PJRT_CALL(plugin_, Executable_DeserializeAndLoad, .client = client_,
+                                .serialized_executable = serialized.data(),
+                                .serialized_executable_size = serialized.size());
+    return std::make_unique<LoadedExecutable>(plugin_, call.loaded_executable);
   }
 
   bool calls_host() const override { return tuning_.calls_host; }
@@ -257,16 +229,6 @@ class PjrtClient : public Client {
       on_ready(call.done_with_host_buffer, [keep_alive = array.bytes](const auto& /*error*/) {});
     }
     return buffer;
-  }
-
-  std::unique_ptr<Executable> adopt(PJRT_LoadedExecutable* handle) const {
-    auto program = std::make_unique<LoadedExecutable>(plugin_, handle);
-    try {
-      program->stats = program->memory();
-    } catch (const hlo::Error&) {
-      program->stats = {};  // a plugin need not tell
-    }
-    return program;
   }
 
   std::optional<MemoryStats> stats_of_plugin(int device) const {

@@ -21,10 +21,6 @@ std::optional<std::string> PjrtExecutable::serialize() const {
   return std::string(call.serialized_bytes, call.serialized_bytes_size);
 }
 
-size_t PjrtExecutable::result_count() const {
-  return PJRT_CALL(plugin_, Executable_NumOutputs, .executable = handle_).num_outputs;
-}
-
 std::string PjrtExecutable::optimized_module() const {
   PJRT_Program program{.struct_size = PJRT_Program_STRUCT_SIZE};
   PJRT_CALL(plugin_, Executable_OptimizedProgram, .executable = handle_, .program = &program);
@@ -42,6 +38,31 @@ PJRT_Executable_GetCompiledMemoryStats_Args PjrtExecutable::memory() const {
 Attributes PjrtExecutable::cost() const {
   const auto found = PJRT_CALL(plugin_, Executable_GetCostAnalysis, .executable = handle_);
   return to_attributes({found.properties, found.num_properties});
+}
+
+LoadedExecutable::LoadedExecutable(Plugin plugin, PJRT_LoadedExecutable* loaded)
+    : PjrtExecutable(plugin,
+                     PJRT_CALL(plugin, LoadedExecutable_GetExecutable, .loaded_executable = loaded)
+                         .executable),
+      loaded(loaded),
+      output_count(PJRT_CALL(plugin, Executable_NumOutputs, .executable = handle_).num_outputs),
+      device_count(PJRT_CALL(plugin, LoadedExecutable_AddressableDevices, .executable = loaded)
+                       .num_addressable_devices) {
+  try {
+    stats = memory();
+  } catch (const hlo::Error&) {
+    stats = {};  // a plugin need not tell
+  }
+}
+
+std::unique_ptr<LoadedExecutable> compile_and_load(Plugin plugin, PJRT_Client* client,
+                                                   const std::string& module,
+                                                   const std::string& options) {
+  const PJRT_Program program = mlir_program(module);
+  const auto call =
+      PJRT_CALL(plugin, Client_Compile, .client = client, .program = &program,
+                .compile_options = options.data(), .compile_options_size = options.size());
+  return std::make_unique<LoadedExecutable>(plugin, call.executable);
 }
 
 }  // namespace podling::runtime

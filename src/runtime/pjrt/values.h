@@ -1,6 +1,8 @@
 // Podling's values as PJRT's, and back.
 #pragma once
 
+#include <algorithm>
+
 #include "runtime/client.h"
 #include "runtime/pjrt/plugin.h"
 
@@ -17,5 +19,14 @@ PJRT_Program mlir_program(const std::string& module);
 Attributes to_attributes(std::span<const PJRT_NamedValue> values);
 DeviceInfo describe(Plugin plugin, PJRT_DeviceDescription* about);
 DeviceInfo describe(Plugin plugin, PJRT_Device* device);
+
+// By id.
+template <typename Handle>
+std::vector<DeviceInfo> describe_all(Plugin plugin, Handle* const* handles, size_t count) {
+  std::vector<DeviceInfo> devices;
+  for (Handle* handle : std::span(handles, count)) devices.push_back(describe(plugin, handle));
+  std::ranges::sort(devices, {}, &DeviceInfo::id);
+  return devices;
+}
 
 }  // namespace podling::runtime
