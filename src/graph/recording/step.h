@@ -84,7 +84,7 @@ struct Step {
   Replayed replay(const hlo::Values& input_values, const std::vector<bool>& only = {},
                   const std::function<void(size_t op, Replayed&)>& after_op = nullptr) const;
 
-  // The step that computes just these outputs, overwriting nothing. It renames only their slots.
+  // The step that computes just these outputs. It renames their slots, but no alias or undo.
   Step ancestors(std::vector<Output> wanted) const;
   // For each slot, whether it follows from one of the chosen inputs or ops.
   std::vector<bool> descendants(const std::vector<bool>& of_inputs,
