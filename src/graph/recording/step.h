@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -83,20 +84,20 @@ struct Step {
   Replayed replay(const hlo::Values& input_values, const std::vector<bool>& only = {},
                   const std::function<void(size_t op, Replayed&)>& after_op = nullptr) const;
 
-  // The step that computes just these ascending slots, overwriting nothing. Its outputs have no
-  // Data yet.
-  Step ancestors(std::span<const Ref> slots) const;
+  // The step that computes just these outputs. It renames their slots, but no alias or undo.
+  Step ancestors(std::vector<Output> wanted) const;
   // For each slot, whether it follows from one of the chosen inputs or ops.
   std::vector<bool> descendants(const std::vector<bool>& of_inputs,
                                 const std::function<bool(size_t op)>& is_chosen) const;
+  bool is_differentiated(size_t op) const { return std::ranges::binary_search(differentiated, op); }
   // The first op that autograd has recorded, or else the first of all.
   size_t forward_pass_start() const { return differentiated.empty() ? 0 : differentiated[0]; }
   Fingerprint fingerprint() const;
   // A digest of each collective with its ancestors.
   std::vector<uint64_t> ancestry() const;
 
-  // For each op, the lowest-numbered op that it is connected to through slots.
-  std::vector<size_t> components() const;
+  // The outputs, in groups that share no op.
+  std::vector<std::vector<Output>> unconnected_outputs() const;
 
   void append(const OpPtr& op, std::span<const Ref> operands, Origin origin = {});
   Origin origin(size_t op) const { return op < origins.size() ? origins[op] : Origin(); }
@@ -133,7 +134,7 @@ struct Wiring {
 
   std::vector<size_t> producer;                // by slot
   std::vector<std::span<const Ref>> operands;  // by op
-  std::vector<Ref> first_slot;                 // by op
+  std::vector<Ref> first_slot;                 // by op, and then the number of slots
 };
 
 }  // namespace podling::graph
