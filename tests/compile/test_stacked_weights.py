@@ -215,6 +215,20 @@ def test_a_step_that_does_not_fit_changes_nothing():
 
 
 @alone
+def test_a_failed_steps_gradient_raises_once_it_has_left_its_stack():
+    model = on_device(Model(3))
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    train_to_the_end(model, optimizer, IDS, IDS, IDS)
+    train(model, optimizer, IDS + 1)
+    logged = model.layers[1][0].weight.grad
+    torch_xla.sync()
+    with pytest.raises(IndexError):
+        train_to_the_end(model, optimizer, IDS, IDS)
+    with pytest.raises(RuntimeError, match="has no value"):
+        logged.cpu()
+
+
+@alone
 def test_a_logged_gradient_keeps_no_other():
     check_memory()
 

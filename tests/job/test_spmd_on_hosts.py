@@ -126,8 +126,10 @@ def test_hosts_that_nobody_has_seeded_draw_alike():
 
 DIFFERING = """
 import torch, torch_xla, torch_xla.runtime as xr, torch_xla.distributed.spmd as xs
+from torch_xla.experimental.scan_layers import scan_layers
 xr.use_spmd()
 host = xr.process_index()
+layers = torch.nn.ModuleList(torch.nn.Linear(4, 4, bias=False) for _ in range(3))
 spec = xs.ShardingSpec(xs.Mesh(range(4), (2, 2), ("x", "y")), ("y", None), minibatch=True)
 for step in range(3):
     total = ({}).sum()
@@ -141,6 +143,7 @@ for step in range(3):
         ('torch.nn.Linear(4, 3).to("xla").weight', "a tensor of shape [3, 4] in step 1", True),
         ("spec.send(torch.ones(4, 2) + host * step)", "a tensor of shape [4, 2] in step 2", False),
         ('torch.manual_seed(host) and torch.rand(4, device="xla")', "the device's seed", True),
+        ('scan_layers(layers.to("xla"), torch.ones(4).to("xla"))', "shape [4, 4]", True),
     ],
 )
 def test_hosts_that_give_different_values_do_not_train_on(value, named, is_first, tmp_path):

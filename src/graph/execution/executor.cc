@@ -91,7 +91,8 @@ runtime::Buffers resident(Data& data, const DeviceGroup& group) {
     std::vector<runtime::Buffers> rows;
     rows.reserve(parts.size());
     for (const DataPtr& part : parts) rows.push_back(resident(*part, group));
-    data.fill(rows.size() == 1 ? rows[0] : copy_into_stack(rows, data.type.dtype, group));
+    data.fill(rows.size() == 1 ? rows[0]
+                               : with_digests(copy_into_stack(rows, data.type.dtype, group), rows));
   }
   runtime::Buffers buffers = data.buffers();
   // What a failed check has spoiled still has buffers, and other replicas may wait for this step.

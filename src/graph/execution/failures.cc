@@ -15,6 +15,10 @@ int32_t read_status(runtime::Client& client, const runtime::BufferPtr& buffer) {
   return code;
 }
 
+std::weak_ptr<Data> whole(const DataPtr& data) {
+  return data && data->row.stack ? data->row.stack : data;
+}
+
 // The op that has the step's n-th check, and its site.
 std::pair<size_t, Step::CheckSite> find_check(const Step& step, size_t n) {
   auto site = step.check_sites.begin();
@@ -37,9 +41,9 @@ uint64_t FailureLog::add_step(uint64_t id, std::shared_ptr<const Step> step) {
   Entry entry{.id = id, .step = std::move(step)};
   entry.inputs.reserve(entry.step->inputs.size());
   entry.outputs.reserve(entry.step->outputs.size());
-  for (const Step::Input& input : entry.step->inputs) {
-    entry.inputs.emplace_back(input.data && input.data->row.stack ? input.data->row.stack
-                                                                  : input.data);
+  for (const Step::Input& input : entry.step->inputs) entry.inputs.push_back(whole(input.data));
+  for (const DataPtr& copy : entry.step->copies) {
+    for (const DataPtr& part : copy->parts()) entry.copies.emplace_back(whole(part), copy);
   }
   for (const Step::Output& output : entry.step->outputs) entry.outputs.emplace_back(output.data);
   const std::scoped_lock lock(mutex_);
@@ -70,6 +74,13 @@ void FailureLog::add_failure(uint64_t id, FailurePtr failure, size_t first_undon
 
 void FailureLog::spoil(const Entry& entry, size_t first) {
   const Step& step = *entry.step;
+  const auto lose = [&](const std::weak_ptr<Data>& it) {
+    spoiled_.insert(it);
+    if (const DataPtr data = it.lock()) data->fail(open_.value().failure);
+  };
+  for (const auto& [source, copy] : entry.copies) {
+    if (spoiled_.contains(source)) lose(copy);
+  }
   std::vector<bool> inputs;
   inputs.reserve(entry.inputs.size());
   for (const std::weak_ptr<Data>& input : entry.inputs) inputs.push_back(spoiled_.contains(input));
@@ -82,9 +93,7 @@ void FailureLog::spoil(const Entry& entry, size_t first) {
     const auto [earlier, to_input] = output.undo;
     const bool is_restored =
         to_input ? !inputs[output.alias] : earlier != kNoRef && !slots[earlier];
-    if (!slots[output.slot] || is_restored) continue;
-    spoiled_.insert(entry.outputs[i]);
-    if (const DataPtr data = entry.outputs[i].lock()) data->fail(open_.value().failure);
+    if (slots[output.slot] && !is_restored) lose(entry.outputs[i]);
   }
   std::ranges::copy(step.writers, std::back_inserter(open_.value().threads));
 }

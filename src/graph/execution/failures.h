@@ -43,6 +43,7 @@ class FailureLog {
     uint64_t generation;
     std::shared_ptr<const Step> step;
     std::vector<std::weak_ptr<Data>> inputs, outputs;
+    std::vector<std::pair<std::weak_ptr<Data>, std::weak_ptr<Data>>> copies;  // source, copy
     runtime::BufferPtr status;
     ProgramPtr program;
     FailurePtr failure;

@@ -56,6 +56,20 @@ runtime::BufferPtr upload_shard(const DeviceGroup& group, size_t device,
   return {buffer.get(), Digested{buffer, std::move(upload)}};
 }
 
+runtime::Buffers with_digests(runtime::Buffers stack, std::span<const runtime::Buffers> rows) {
+  for (size_t shard = 0; shard < stack.size(); ++shard) {
+    std::optional<Upload> all;
+    for (const runtime::Buffers& row : rows) {
+      const auto* digested = std::get_deleter<Digested>(row[shard]);
+      if (digested == nullptr || !digested->upload) continue;
+      if (!all) all = digested->upload;
+      all->digest = HashWords()(std::array{all->digest, digested->upload->digest});
+    }
+    if (all) stack[shard] = {stack[shard].get(), Digested{stack[shard], std::move(all)}};
+  }
+  return stack;
+}
+
 void note_uploads(const Step& step, std::span<const size_t> inputs,
                   std::span<const runtime::Launch> launches) {
   std::vector<Upload> uploads;

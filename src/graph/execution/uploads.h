@@ -17,6 +17,9 @@ runtime::BufferPtr upload_shard(const DeviceGroup& group, size_t device,
                                 const runtime::HostArray& shard, const hlo::Type& whole,
                                 hlo::ShardingPtr sharding);
 
+// Gives a stack the digests of the rows that were copied into it, which no program will take.
+runtime::Buffers with_digests(runtime::Buffers stack, std::span<const runtime::Buffers> rows);
+
 // Before each launch of a partitioned group. `inputs` are those of the step that its program takes.
 void note_uploads(const Step& step, std::span<const size_t> inputs,
                   std::span<const runtime::Launch> launches);
