@@ -220,6 +220,13 @@ def test_nested_arguments_results_views_and_constants():
     assert replays() - start == 8
 
 
+def test_an_ellipsis_among_the_arguments_is_no_tensor():
+    step, start = podling.capture(lambda index, x: x[index] * 2), replays()
+    for x in batches(CALLS):
+        torch.testing.assert_close(step((..., 1), x.to("xla")).cpu(), x[..., 1] * 2)
+    assert replays() > start
+
+
 def test_overlapping_slices_that_are_only_read_are_replayed():
     tokens, start = torch.arange(20.0).to("xla"), replays()
     step = podling.capture(lambda x, y: x * y + tokens[0])

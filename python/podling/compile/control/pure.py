@@ -55,7 +55,7 @@ class _Call:
 
 def _trace(function: Callable[..., Any], arguments: Any) -> tuple[_Call, Tree] | None:
     tree, tensors = Tree.split(arguments)
-    results = Tree(None)
+    results, _ = Tree.split(None)
 
     def flat(*given: Tensor) -> list[Tensor]:
         nonlocal results

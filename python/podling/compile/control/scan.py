@@ -130,7 +130,7 @@ def scan(
 ) -> tuple[Any, Any]:
     """`carry, y = function(carry, x)` for each row of `xs`. All may be nested."""
     (carry_tree, carry), (row_tree, rows) = Tree.split(init), Tree.split(xs)
-    y_tree = Tree(None)
+    y_tree, _ = Tree.split(None)
 
     def step(*tensors: Tensor) -> list[Tensor]:
         nonlocal y_tree

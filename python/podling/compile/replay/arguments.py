@@ -1,13 +1,11 @@
-"""A call's arguments and results, taken apart into their tensors and the rest."""
+"""Whether two calls' arguments are the same, and what a call does to their lists and dicts."""
 
 import copy
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch.utils._pytree import SUPPORTED_NODES, TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import SUPPORTED_NODES
 
 from podling.compile.replay.guards import PLAIN
 
@@ -15,49 +13,12 @@ from podling.compile.replay.guards import PLAIN
 Removals = dict[int, list[Any]]
 
 
-@dataclass
-class Structure:
-    """Arguments or results, but for their tensors."""
-
-    tree: TreeSpec | None  # None for a tuple of tensors
-    leaves: list[Any]  # `...` for each tensor
-
-    def fill(self, tensors: list[torch.Tensor]) -> Any:
-        if self is _ONE_TENSOR:
-            return tensors[0]
-        if self.tree is None:
-            return tuple(tensors)
-        given = iter(tensors)
-        leaves = [next(given) if leaf is ... else leaf for leaf in self.leaves]
-        return tree_unflatten(leaves, self.tree)
-
-    def equals(self, other: "Structure") -> bool:
-        return (
-            len(self.leaves) == len(other.leaves)
-            and all(map(is_same, self.leaves, other.leaves))
-            and self.tree == other.tree
-        )
-
-
-_ONE_TENSOR = Structure(tree_flatten(0)[1], [...])
-
-
 def is_same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, PLAIN) and repr(a) == repr(b))
 
 
-def split(nested: Any) -> tuple[Structure, list[torch.Tensor]]:
-    if isinstance(nested, torch.Tensor):
-        return _ONE_TENSOR, [nested]
-    if type(nested) is tuple and all(isinstance(x, torch.Tensor) for x in nested):
-        return Structure(None, [...] * len(nested)), list(nested)
-    leaves, tree = tree_flatten(nested)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-    return Structure(tree, [... if torch.is_tensor(leaf) else leaf for leaf in leaves]), tensors
-
-
 def _containers(nested: Any) -> Iterator[Any]:
-    """Those that `Structure.fill` makes anew."""
+    """Those that `Tree.fill` makes anew."""
     if type(nested) in SUPPORTED_NODES or isinstance(nested, tuple):
         if isinstance(nested, dict | list | deque):
             yield nested

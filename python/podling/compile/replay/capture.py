@@ -14,10 +14,11 @@ import torch
 
 from podling import _engine
 from podling.compile import regions
+from podling.compile.control.trees import Tree
 from podling.compile.replay import learning_rates, views
-from podling.compile.replay.arguments import Mutations, Removals, Structure, is_same, remove, split
+from podling.compile.replay.arguments import Mutations, Removals, is_same, remove
 from podling.compile.replay.cache import ReplayCache
-from podling.compile.replay.guards import PLAIN, Guards
+from podling.compile.replay.guards import Guards
 from podling.compile.replay.learning_rates import LearningRate
 from podling.compile.replay.tracing import Trace
 from podling.runtime import steps
@@ -38,14 +39,14 @@ def _host_randomness() -> Any:
 
 @dataclass(eq=False)
 class _Recording:
-    arguments: Structure
+    arguments: Tree
     guards: Guards
     trace: Trace
     held: list[torch.Tensor]
     # The learning rates that it had, but for those that it is known not to depend on.
     rates: dict[LearningRate, Any]
     replay: _engine.Replay
-    results: Structure
+    results: Tree
     removals: Removals
     writes: views.Writes
     # Guards come from the traces of earlier calls, and so may lack what this one was first to do.
@@ -85,65 +86,63 @@ class _Capture(threading.local):
         if regions.inside():
             return self._function(*args, **kwargs)
         arguments = [args, kwargs] if kwargs else args
-        structure, given = split(arguments)
+        tree, given = Tree.split(arguments)
         if any(map(is_wrapper, given)):
             raise TypeError(
                 f"capture: an argument of '{self._name}' is a DTensor or the like, which cannot be "
                 "replayed. Use torch_xla.compile."
             )
-        self._check(structure, given)
-        if found := self._replay(structure, given):
+        self._check(tree, given)
+        if found := self._replay(tree, given):
             recording, results = found
             if recording.removals:
                 remove(arguments, recording.removals)
             steps.sync()
             return recording.results.fill(results)
 
-        copies = views.Copies(given, self._may_copy(structure, given))
-        filled = structure.fill(copies.tensors)
+        copies = views.Copies(given, self._may_copy(tree, given))
+        filled = tree.fill(copies.tensors)
         mutations = Mutations(arguments, filled)
         call = functools.partial(self._function, *filled)
         if kwargs:
             call = functools.partial(self._function, *filled[0], **filled[1])
         try:
             with regions.compile(name=self._name):
-                return self._run(call, structure, copies.tensors, mutations)
+                return self._run(call, tree, copies.tensors, mutations)
         finally:
             mutations.write_back()
             copies.write_back(self._name)
 
-    def _may_copy(self, structure: Structure, given: list[torch.Tensor]) -> list[int]:
+    def _may_copy(self, tree: Tree, given: list[torch.Tensor]) -> list[int]:
         """The views among the arguments that the function cannot tell from their copies."""
         if not views.any_among(given):
             return []
         for recording in self._cache.recordings:
-            is_alike = recording.arguments.equals(structure) and recording.writes.applies_to(given)
+            is_alike = recording.arguments.equals(tree) and recording.writes.applies_to(given)
             if is_alike and recording.is_guarded and not recording.guards.change():
                 return recording.writes.may_copy(given)
-        return views.unshared(given, self._guards(structure).tensors)
+        return views.unshared(given, self._guards(tree).tensors)
 
-    def _check(self, structure: Structure, tensors: list[torch.Tensor]) -> None:
+    def _check(self, tree: Tree, tensors: list[torch.Tensor]) -> None:
         if any(x.grad_fn is not None for x in tensors):
             raise ValueError(
                 f"capture: an argument of '{self._name}' has a grad_fn, but gradients cannot leave "
                 "a captured function. Detach it, or compute it inside."
             )
         if not all(map(is_xla, tensors)) or any(
-            isinstance(x, np.ndarray) for x in structure.leaves
+            isinstance(x, np.ndarray) for x in tree.others.values()
         ):
             raise TypeError(
                 f"capture: an argument of '{self._name}' is on the host, where a replay would not "
                 'read it again. Pass a tensor, moved with .to("xla") before the call.'
             )
 
-    def _replay(
-        self, structure: Structure, given: list[torch.Tensor]
-    ) -> tuple[_Recording, Any] | None:
+    def _replay(self, tree: Tree, given: list[torch.Tensor]) -> tuple[_Recording, Any] | None:
         now = {rate: rate.refresh() for rate in self._rates.values()}
         obstacles = []
 
         def attempt(recording: _Recording) -> Any:
-            if not recording.arguments.equals(structure):
+            if not recording.arguments.equals(tree):
                 obstacles.append("gets other numbers or objects as arguments at each call")
             elif changed := recording.guards.change():
                 obstacles.append(f"depends on `{changed}`, which changes between calls")
@@ -174,18 +173,14 @@ class _Capture(threading.local):
         return results
 
     def _run(
-        self,
-        call: Callable[[], Any],
-        structure: Structure,
-        tensors: list[torch.Tensor],
-        mutations: Mutations,
+        self, call: Callable[[], Any], tree: Tree, tensors: list[torch.Tensor], mutations: Mutations
     ) -> Any:
         # Even unrecorded, since another form of the optimizer's step would be another program.
         if not self._cache.backoff.miss():
             with learning_rates.as_tensors(list(self._rates.values())):
                 results, outputs = _detach(call())
             return results.fill(outputs)
-        result = self._record(call, structure, tensors, mutations)
+        result = self._record(call, tree, tensors, mutations)
         if self._cache.backoff.is_exhausted() and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -204,14 +199,14 @@ class _Capture(threading.local):
         traces = [*(recording.trace for recording in self._cache.recordings), self._last_trace]
         return [trace for trace in dict.fromkeys(traces) if trace]
 
-    def _guards(self, structure: Structure) -> Guards:
-        arguments = (("an argument", x) for x in structure.leaves if x is not ...)
+    def _guards(self, tree: Tree) -> Guards:
+        arguments = (("an argument", x) for x in tree.others.values())
         return Guards([(self._name, self._function), *arguments], self._traces())
 
-    def _prepare_optimizers(self, structure: Structure) -> Guards:
-        found = self._guards(structure)
+    def _prepare_optimizers(self, tree: Tree) -> Guards:
+        found = self._guards(tree)
         if sum(map(learning_rates.prepare, found.optimizers)):
-            found = self._guards(structure)
+            found = self._guards(tree)
         self._rates = {
             id(group): self._rates.get(id(group)) or LearningRate(optimizer, group)
             for optimizer in found.optimizers
@@ -220,13 +215,9 @@ class _Capture(threading.local):
         return found
 
     def _record(
-        self,
-        call: Callable[[], Any],
-        structure: Structure,
-        tensors: list[torch.Tensor],
-        mutations: Mutations,
+        self, call: Callable[[], Any], tree: Tree, tensors: list[torch.Tensor], mutations: Mutations
     ) -> Any:
-        guards = self._prepare_optimizers(structure)
+        guards = self._prepare_optimizers(tree)
         numbers = {rate: rate.refresh() for rate in self._rates.values()}
         held = guards.tensors + [rate.tensor for rate in numbers if rate.tensor is not None]
         randomness, closures = _host_randomness(), steps.queued_closures()
@@ -257,7 +248,7 @@ class _Capture(threading.local):
                 raise _engine.NotReplayable("draws random numbers on the host")
             if steps.queued_closures() != closures:
                 raise _engine.NotReplayable("adds a step closure")
-            if not all(leaf is ... or isinstance(leaf, PLAIN) for leaf in results.leaves):
+            if not results.is_plain():
                 raise _engine.NotReplayable("returns an object that is no tensor or container")
             replay = _finish(recorder, outputs)
             if trace.obstacle:
@@ -270,16 +261,7 @@ class _Capture(threading.local):
             is_guarded = guards.cover(trace) and not guards.obstacle
             writes = views.Writes(tensors, held, replay.written_inputs())
             recording = _Recording(
-                structure,
-                guards,
-                trace,
-                held,
-                numbers,
-                replay,
-                results,
-                removals,
-                writes,
-                is_guarded,
+                tree, guards, trace, held, numbers, replay, results, removals, writes, is_guarded
             )
             for earlier in self._cache.recordings:
                 if recording.confirm(earlier):
@@ -289,9 +271,9 @@ class _Capture(threading.local):
         return results.fill(outputs)
 
 
-def _detach(result: Any) -> tuple[Structure, list[torch.Tensor]]:
-    structure, tensors = split(result)
-    return structure, [x if x.grad_fn is None else x.detach() for x in tensors]
+def _detach(result: Any) -> tuple[Tree, list[torch.Tensor]]:
+    tree, tensors = Tree.split(result)
+    return tree, [x if x.grad_fn is None else x.detach() for x in tensors]
 
 
 def _finish(recorder: _engine.Recorder, outputs: list[torch.Tensor]) -> _engine.Replay:
