@@ -87,11 +87,6 @@ class _Capture(threading.local):
             return self._function(*args, **kwargs)
         arguments = [args, kwargs] if kwargs else args
         tree, given = Tree.split(arguments)
-        if any(map(is_wrapper, given)):
-            raise TypeError(
-                f"capture: an argument of '{self._name}' is a DTensor or the like, which cannot be "
-                "replayed. Use torch_xla.compile."
-            )
         self._check(tree, given)
         if found := self._replay(tree, given):
             recording, results = found
@@ -103,12 +98,16 @@ class _Capture(threading.local):
         copies = views.Copies(given, self._may_copy(tree, given))
         filled = tree.fill(copies.tensors)
         mutations = Mutations(arguments, filled)
-        call = functools.partial(self._function, *filled)
-        if kwargs:
-            call = functools.partial(self._function, *filled[0], **filled[1])
+        args, kwargs = filled if kwargs else (filled, {})
+        call = functools.partial(self._function, *args, **kwargs)
         try:
             with regions.compile(name=self._name):
-                return self._run(call, tree, copies.tensors, mutations)
+                if self._cache.backoff.miss():
+                    return self._record(call, tree, copies.tensors, mutations)
+                # Even unrecorded, as another form of the optimizer's step would be another program.
+                with learning_rates.as_tensors(list(self._rates.values())):
+                    results, outputs = _detach(call())
+                return results.fill(outputs)
         finally:
             mutations.write_back()
             copies.write_back(self._name)
@@ -124,6 +123,11 @@ class _Capture(threading.local):
         return views.unshared(given, self._guards(tree).tensors)
 
     def _check(self, tree: Tree, tensors: list[torch.Tensor]) -> None:
+        if any(map(is_wrapper, tensors)):
+            raise TypeError(
+                f"capture: an argument of '{self._name}' is a DTensor or the like, which cannot be "
+                "replayed. Use torch_xla.compile."
+            )
         if any(x.grad_fn is not None for x in tensors):
             raise ValueError(
                 f"capture: an argument of '{self._name}' has a grad_fn, but gradients cannot leave "
@@ -171,25 +175,6 @@ class _Capture(threading.local):
         results = recording.replay.run(copies.tensors + recording.held)
         copies.write_back(self._name)
         return results
-
-    def _run(
-        self, call: Callable[[], Any], tree: Tree, tensors: list[torch.Tensor], mutations: Mutations
-    ) -> Any:
-        # Even unrecorded, since another form of the optimizer's step would be another program.
-        if not self._cache.backoff.miss():
-            with learning_rates.as_tensors(list(self._rates.values())):
-                results, outputs = _detach(call())
-            return results.fill(outputs)
-        result = self._record(call, tree, tensors, mutations)
-        if self._cache.backoff.is_exhausted() and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"capture: '{self._name}' is not being replayed, because it {self._obstacle}. "
-                "Keep that outside the function, and pass what varies as an xla tensor.",
-                CaptureWarning,
-                stacklevel=4,
-            )
-        return result
 
     def _reject(self, obstacle: str) -> None:
         self._obstacle = obstacle
@@ -268,6 +253,14 @@ class _Capture(threading.local):
                     self._cache.recordings.remove(earlier)
                     break
             self._cache.add(recording)
+        if self._cache.backoff.is_exhausted() and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"capture: '{self._name}' is not being replayed, because it {self._obstacle}. "
+                "Keep that outside the function, and pass what varies as an xla tensor.",
+                CaptureWarning,
+                stacklevel=4,
+            )
         return results.fill(outputs)
 
 

@@ -133,11 +133,8 @@ class Guards:
 
         self._functions = {key: it for trace in traces for key, it in trace.functions.items()}
         self._settings = set().union(*(trace.settings for trace in traces))
-        self._access: dict[int, Access] = {}
-        for access in (Access.NAMED, Access.ALL):
-            self._access |= {
-                k: access for it in traces for k in it.access if it.access[k] == access
-            }
+        # Sorted, so that each object keeps the widest.
+        self._access = dict(sorted(pair for trace in traces for pair in trace.access.items()))
         self._names = {Access.USERS: set(_FIRST_NAMES), Access.NAMED: set(_FIRST_NAMES)}
         self._ran = {id(code) for code, _ in self._functions.values()}
 
@@ -303,12 +300,10 @@ class Guards:
             self._note_attributes(item, lookup.__getattribute__(item, "__dict__"), label, access)
         for base in filter(native.is_mutable, kind.__mro__):
             for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
-                if type(slot) is MemberDescriptorType:
-                    self._note_slot(item, name, slot, label, access)
-
-    def _note_slot(self, item: Any, name: str, slot: Any, label: str, access: Access) -> None:
-        if access == Access.ALL or name in self._names[access]:
-            self._watch_call(functools.partial(slot.__get__, item), _join(label, name), access)
+                is_read = access == Access.ALL or name in self._names[access]
+                if is_read and type(slot) is MemberDescriptorType:
+                    value = functools.partial(slot.__get__, item)
+                    self._watch_call(value, _join(label, name), access)
 
     def _visit_optimizer(self, optimizer: torch.optim.Optimizer, label: str) -> None:
         self.optimizers.append(optimizer)
