@@ -19,7 +19,7 @@ from podling.runtime.devices import is_xla
 
 Operand = Any  # a tensor, or an _engine.Number
 Function = Callable[..., Sequence[Tensor]]
-Backward = Callable[[list[Operand], Sequence[Tensor]], Sequence[Tensor | None]]
+Backward = Callable[[list[Operand], list[torch.dtype], torch.device], Sequence[Tensor]]  # as Op.run
 
 
 class Spec(NamedTuple):
@@ -185,6 +185,7 @@ class _Attached(torch.autograd.Function):
         ctx: Any, parts: tuple[list[Tensor], list[Operand], Backward], *inputs: Tensor
     ) -> Any:
         results, saved, ctx.pull_back = parts
+        ctx.dtypes, ctx.device = [x.dtype for x in inputs], results[0].device
         ctx.numbers = {i: it for i, it in enumerate(saved) if not torch.is_tensor(it)}
         # Copies share the values, and let the tensors be written to before the backward pass.
         ctx.save_for_backward(*(it.clone() if torch.is_tensor(it) else None for it in saved))
@@ -194,7 +195,7 @@ class _Attached(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *incoming: Tensor) -> Any:
         saved = [ctx.numbers.get(i, it) for i, it in enumerate(ctx.saved_tensors)]
-        return None, *ctx.pull_back(saved, incoming)
+        return None, *ctx.pull_back([*incoming, *saved], ctx.dtypes, ctx.device)
 
 
 def attach(
@@ -204,8 +205,8 @@ def attach(
     saved: list[Operand],
     backward: Backward,
 ) -> None:
-    """Makes some of `results` follow from `inputs` for autograd. `backward` gets `saved` and their
-    gradients. It must hold no tensor, which would outlive the backward pass."""
+    """Makes some of `results` follow from `inputs` for autograd. `backward` gets their gradients,
+    then `saved`. It must hold no tensor, which would outlive the backward pass."""
     chosen = list(positions)
     attached = _Attached.apply(([results[i] for i in chosen], saved, backward), *inputs)
     for i, x in zip(chosen, attached, strict=True):

@@ -1,6 +1,6 @@
 """A branch that the device takes. Its backward pass takes the same one, and computes it again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,19 +17,19 @@ def _attach(
     ends = sorted({i for body in bodies for i in body.cotangents})
     inputs = [body.sources[i] for body in bodies for i in body.gradients]
     ops, saved = [], [predicate]
-    # For each operand: whether it is a gradient rather than saved, and its place among those.
-    places = [(False, 0)]
+    # For each operand, its place in the gradients and then the saved values.
+    places = [len(ends)]
     for body, own in zip(bodies, values, strict=True):
         gradients = list(body.gradients.values())
         needed = [ref for ref in body.operands(gradients, True, True) if ref in own]
         ops.append(body.extract([*body.cotangents.values(), *needed], gradients, True))
-        places += [(True, ends.index(i)) for i in body.cotangents]
-        places += [(False, len(saved) + i) for i in range(len(needed))]
+        places += [ends.index(i) for i in body.cotangents]
+        places += [len(ends) + len(saved) + i for i in range(len(needed))]
         saved += [own[ref] for ref in needed]
-    op, dtypes, device = ops[0].cond(ops[1], 0), [x.dtype for x in inputs], predicate.device
+    op = ops[0].cond(ops[1], 0)
 
-    def backward(saved: list[Operand], incoming: Sequence[Tensor]) -> list[Tensor]:
-        return op.run([(incoming if side else saved)[i] for side, i in places], dtypes, device)
+    def backward(operands: list[Operand], *rest: Any) -> list[Tensor]:
+        return op.run([operands[i] for i in places], *rest)
 
     attach(outputs, ends, inputs, saved, backward)
 

@@ -1,21 +1,14 @@
 """A function that is traced once for each form of its arguments, and is one op from then on."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from podling.compile.control.body import (
-    Body,
-    Operand,
-    Spec,
-    are_on_device,
-    attach,
-    begin_forward_pass,
-)
+from podling.compile.control.body import Body, Spec, are_on_device, attach, begin_forward_pass
 from podling.compile.control.trees import Tree
 from podling.compile.replay.guards import PLAIN
 
@@ -44,12 +37,8 @@ class _Call:
         if body.gradients:
             values |= zip(self._residuals, found[len(dtypes) :], strict=True)
             inputs = [tensors[i] for i in body.gradients]
-            dtypes = [x.dtype for x in inputs]
-
-            def backward(saved: list[Operand], incoming: Sequence[Tensor]) -> list[Tensor]:
-                return self._backward.run([*incoming, *saved], dtypes, body.device)
-
-            attach(outputs, body.cotangents, inputs, [values[ref] for ref in self._saved], backward)
+            saved = [values[ref] for ref in self._saved]
+            attach(outputs, body.cotangents, inputs, saved, self._backward.run)
         return outputs
 
 

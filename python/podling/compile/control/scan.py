@@ -6,15 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from podling.compile.control.body import (
-    Body,
-    Function,
-    Operand,
-    Spec,
-    are_on_device,
-    attach,
-    trace_loop,
-)
+from podling.compile.control.body import Body, Function, Spec, are_on_device, attach, trace_loop
 from podling.compile.control.errors import CarryChanged
 from podling.compile.control.trees import Tree
 
@@ -38,11 +30,7 @@ class _Backward:
         sliced = len(cotangents) - len(own) + len(rows)
         summed = sum(i >= len(body.arguments) for i in gradients)
         step = body.extract(operands, list(gradients.values()), True)
-        self._op, self._device = step.scan(count, True, len(own), sliced, summed), body.device
-        self.dtypes: list[torch.dtype] = []
-
-    def __call__(self, saved: list[Operand], incoming: Sequence[Tensor]) -> list[Tensor]:
-        return self._op.run([*incoming, *saved], self.dtypes, self._device)
+        self.op = step.scan(count, True, len(own), sliced, summed)
 
 
 def _run(body: Body, init: list[Tensor], xs: list[Tensor], count: int, recompute: bool) -> Any:
@@ -70,8 +58,8 @@ def _run(body: Body, init: list[Tensor], xs: list[Tensor], count: int, recompute
         values |= zip(residuals, found, strict=True)
         everything = init + xs + body.sources
         inputs = [everything[i] for i in body.gradients]
-        backward.dtypes = [x.dtype for x in inputs]
-        attach(outputs, body.cotangents, inputs, [values[ref] for ref in backward.saved], backward)
+        saved = [values[ref] for ref in backward.saved]
+        attach(outputs, body.cotangents, inputs, saved, backward.op.run)
     body.write_back(hidden)
     for x, value in rewritten:
         x.detach().copy_(value)

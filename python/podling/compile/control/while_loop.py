@@ -27,13 +27,12 @@ class _Backward:
         self.saved = [*state, *sorted(needed - {*state, *body.cotangents.values()})]
         self._advance = body.extract(self.saved, list(state.values()))
         self._pull = body.extract([*body.cotangents.values(), *self.saved], gradients, True)
-        self._size, self._device = len(state), body.device
-        self._dtypes = [x.dtype for x in inputs]
-        self._sums = [(x.shape, x.dtype) for x in inputs[len(body.cotangents) :]]
+        self._size, self._carried = len(state), len(body.cotangents)
+        self._sums = [(x.shape, x.dtype) for x in inputs[self._carried :]]
 
-    def __call__(self, saved: list[Operand], incoming: Sequence[Tensor]) -> Any:
-        *saved, rounds = saved
-        size, device = self._size, self._device
+    def __call__(self, given: list[Operand], dtypes: list[torch.dtype], device: torch.device) -> Any:
+        size, carried = self._size, self._carried
+        incoming, (*saved, rounds) = given[:carried], given[carried:]
         first, constants = saved[:size], saved[size:]
 
         def advance(target: Tensor, at: Tensor, *rest: Tensor) -> list[Tensor]:
@@ -51,9 +50,8 @@ class _Backward:
             state = [it.index_select(0, _ones_in(start))[0] for it in slots]
             target = left - 1
             _, _, *now = while_loop(_is_short, advance, [target, start, *state, *slots])
-            carried = len(incoming)
             operands = [*gradients[:carried], *now[:size], *constants]
-            found = self._pull.run(operands, self._dtypes, device)
+            found = self._pull.run(operands, dtypes, device)
             sums = map(torch.add, gradients[carried:], found[carried:])
             return [target, target & (target - 1), *now[size:], *found[:carried], *sums]
 
