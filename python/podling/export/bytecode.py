@@ -1,7 +1,6 @@
 """Between MLIR's text and StableHLO's portable artifacts, with the MLIR of jaxlib."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from podling.compile.jax import importing
@@ -29,22 +28,19 @@ def require_jax() -> None:
     importing.require("torch_xla.stablehlo")
 
 
-@contextlib.contextmanager
-def _context() -> Iterator[Any]:
+def _context() -> Any:
     require_jax()
     from jax._src.interpreters import mlir
-    from jaxlib.mlir import ir
 
-    with mlir.make_ir_context():
-        yield ir
+    return mlir.make_ir_context()
 
 
 def _deserialize(bytecode: bytes) -> Any:
-    from jaxlib.mlir import ir
+    context = _context()
     from jaxlib.mlir.dialects import stablehlo
 
     try:
-        return stablehlo.deserialize_portable_artifact(ir.Context.current, bytecode)
+        return stablehlo.deserialize_portable_artifact(context, bytecode)
     except ValueError:
         raise ValueError(
             f"its bytecode is damaged, or is newer than StableHLO {stablehlo.get_current_version()}"
@@ -53,8 +49,9 @@ def _deserialize(bytecode: bytes) -> Any:
 
 def serialize(text: str, names: Sequence[str] | None) -> bytes:
     """Each argument gets its name, and each op of CHLO becomes a composite."""
-    with _context() as ir:
+    with _context():
         from jax.extend.mlir import serialize_portable_artifact
+        from jaxlib.mlir import ir
 
         from podling.export import composites
 
@@ -68,23 +65,22 @@ def serialize(text: str, names: Sequence[str] | None) -> bytes:
 
 
 def to_text(bytecode: bytes, with_locations: bool) -> str:
-    with _context():
-        # In a local scope, a location is on its op's line, where programs search for it.
-        options = {"enable_debug_info": with_locations, "use_local_scope": with_locations}
-        return str(_deserialize(bytecode).operation.get_asm(**options))
+    # In a local scope, a location is on its op's line, where programs search for it.
+    options = {"enable_debug_info": with_locations, "use_local_scope": with_locations}
+    return str(_deserialize(bytecode).operation.get_asm(**options))
 
 
 def _type(signature: VariableSignature) -> str:
     return f"tensor<{'x'.join([*map(str, signature.shape), _ELEMENTS[signature.dtype]])}>"
 
 
-def _checked_module(function: StableHLOFunc) -> Any:
-    from jaxlib.mlir import ir
-
+def checked_module(function: StableHLOFunc) -> Any:
     meta = function.meta
     if any(it.dynamic_dims for it in meta.input_signature):
         raise ValueError("it has dynamic dimensions, and Podling runs only fixed shapes")
     module = _deserialize(function.bytecode)
+    from jaxlib.mlir import ir
+
     main: Any = ir.SymbolTable(module.operation)["main"]
     for types, signatures in (
         (main.type.inputs, meta.input_signature),
@@ -95,22 +91,16 @@ def _checked_module(function: StableHLOFunc) -> Any:
     return module
 
 
-def check(function: StableHLOFunc) -> None:
-    with _context():
-        _checked_module(function)
-
-
 def link(function: StableHLOFunc) -> int:
     """A handle for `torch.ops.podling.call`."""
-    with _context():
-        from podling.compile.jax import exporting, linking
+    module = checked_module(function)  # a bundle need not come from `load`
+    from podling.compile.jax import exporting, linking
 
-        module = _checked_module(function)
-        # A file must not choose native code of this process to run.
-        if calls := sorted(linking.custom_calls(module) - _BUILT_IN_CALLS):
-            raise RuntimeError(
-                f"The export has the custom calls {calls}, which Podling does not serve. "
-                "Run it in a runtime that does."
-            )
-        results = linking.result_types(module)
-        return exporting.Function(*linking.private_functions(module), results).define()
+    # A file must not choose native code of this process to run.
+    if calls := sorted(linking.custom_calls(module) - _BUILT_IN_CALLS):
+        raise RuntimeError(
+            f"The export has the custom calls {calls}, which Podling does not serve. "
+            "Run it in a runtime that does."
+        )
+    results = linking.result_types(module)
+    return exporting.Function(*linking.private_functions(module), results).define()

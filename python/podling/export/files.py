@@ -160,7 +160,7 @@ def _check(function: StableHLOFunc) -> None:
         or not all(0 <= dim < len(results[i].shape) for i, dim in convention.counts)
     ):
         raise ValueError(f"its lists do not agree with each other, or with {_MANIFEST}")
-    bytecode.check(function)
+    bytecode.checked_module(function)
 
 
 def _read_function(folder: str, stem: str, manifest: dict[str, Any]) -> StableHLOFunc:
