@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from podling.compile.jax.exporting import Function
 
 Type = tuple[str, Sequence[int]]
-Options = Mapping[str, int | float]
+Options = Mapping[str, Any]  # numbers, with 0 or 1 for a flag
 
 _DTYPES = {"bf16": "bfloat16", "f32": "float32", "i32": "int32", "i1": "bool"}
 _LANES = 128
@@ -45,23 +45,13 @@ def _function(name: str, options: Options, generation: int) -> Callable[..., lis
     if name in ("attention", "attention_backward"):
         from podling.compile.jax.splash import Splash
 
-        splash = Splash(
-            generation,
-            scale=options["scale"],
-            causal=bool(options.get("causal")),
-            window=int(options.get("window", 0)),
-            segments=bool(options.get("segments")),
-            mask=bool(options.get("mask")),
-        )
+        splash = Splash(generation, **options)
         return splash.forward if name == "attention" else splash.backward
     from podling.compile.jax import megablox
 
-    return {
-        "grouped_product": functools.partial(
-            megablox.product, transposed=bool(options.get("transposed"))
-        ),
-        "grouped_outer_product": functools.partial(megablox.outer_product, generation=generation),
-    }[name]
+    if name == "grouped_product":
+        return functools.partial(megablox.product, transposed=bool(options.get("transposed")))
+    return functools.partial(megablox.outer_product, generation=generation)
 
 
 def export(name: str, operands: Sequence[Type], options: Options, target: Target) -> "Function":

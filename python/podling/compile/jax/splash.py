@@ -49,10 +49,10 @@ def _padded(x: Any) -> Any:
 class Splash:
     generation: int
     scale: float
-    causal: bool
-    window: int
-    segments: bool
-    mask: bool
+    causal: bool = False
+    window: int = 0
+    segments: bool = False
+    mask: bool = False
     soft_cap: float | None = None
 
     def _kernel(self, q: Any, k: Any, dense: Any, **options: Any) -> Any:
@@ -74,7 +74,8 @@ class Splash:
             **options,
         )
         # JAX has made this flag an array, which it then cannot read while it traces.
-        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=self.mask or None)
+        is_dynamic = True if self.mask else None
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=is_dynamic)
         return kernel
 
     def _scaled(self, x: Any) -> Any:
