@@ -12,21 +12,13 @@ from podling.dry_run import arrays, targets
 from podling.dry_run.compiler import Compiler, CompilerError
 from podling.dry_run.journal import Journal
 from podling.dry_run.programs import Program, Programs
+from podling.export import bytecode
 
 # Labels, masks and counters can be read back. Weights are not worth the host's memory.
 _MOST_KEPT_BYTES = 1 << 18
 _MOST_RUNS = 20_000
 
-_FLOATS = {
-    "f8E4M3FN": torch.float8_e4m3fn,
-    "f8E5M2": torch.float8_e5m2,
-    "f16": torch.float16,
-    "bf16": torch.bfloat16,
-    "f32": torch.float32,
-    "f64": torch.float64,
-    "complex<f32>": torch.complex64,
-    "complex<f64>": torch.complex128,
-}
+_DTYPES = {element: getattr(torch, name) for name, element in bytecode.ELEMENTS.items()}
 
 
 @dataclass
@@ -88,11 +80,12 @@ class _Copy:
 
 
 def _placeholder(dtype: str, value: float) -> bytes:
-    if dtype in _FLOATS:
-        element = torch.tensor([value], dtype=torch.float64, device="cpu").to(_FLOATS[dtype])
+    kind = _DTYPES[dtype]
+    if kind.is_floating_point or kind.is_complex:
+        element = torch.tensor([value], dtype=torch.float64, device="cpu").to(kind)
         return bytes(element.view(torch.uint8).tolist())
     whole = int(value) if math.isfinite(value) else 0
-    size = arrays.element_bytes(dtype)
+    size = kind.itemsize
     return (bool(whole) if dtype == "i1" else whole % 256**size).to_bytes(size, "little")
 
 

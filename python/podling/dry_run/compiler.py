@@ -111,7 +111,7 @@ class Compiler:
                 found = dict(self._ask(module, options))
             finally:
                 self._stop()
-        return found | {"code_bytes": lines * _CODE_BYTES_A_LINE} if found["planned"] else found
+        return found | {"code_bytes": lines * _CODE_BYTES_A_LINE} if "planned" in found else found
 
     def _start(self, *wanted: str) -> tuple[subprocess.Popen[bytes], Connection]:
         dumps = [tempfile.mkdtemp(dir=self._folder), *wanted, *["text"] * self._dumps_text]

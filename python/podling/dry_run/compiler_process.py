@@ -45,7 +45,6 @@ def _summarize(found: dict[str, Any]) -> dict[str, Any]:
                 )
     largest = sorted(origins, key=lambda it: -it.shard_bytes)[:_MOST_TEMPORARIES]
     return found | {
-        "planned": found.get("planned", False),
         "flops": max(found.pop("cost").get("flops", 0), 0),
         "collective_bytes": dict(collectives),
         "has_loops": any(opcode == "while" for opcode, *_ in instructions),

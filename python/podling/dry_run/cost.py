@@ -54,7 +54,7 @@ def _sliced_traffic(fused: Computation) -> int:
     updates = [it for it in map(_source, fused.roots) if it.opcode == "dynamic-update-slice"]
     total = sum(it.operands[1].bytes for it in updates)
     total += sum(it.bytes for it in fused.roots if _source(it) not in updates)
-    for parameter in fused.parameters.values():
+    for parameter in (it for it in fused.instructions.values() if it.opcode == "parameter"):
         read = 0
         for user in fused.instructions.values():
             for place, operand in enumerate(user.operands):

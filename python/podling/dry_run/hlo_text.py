@@ -46,7 +46,6 @@ class Instruction:
 @dataclass
 class Computation:
     instructions: dict[str, Instruction] = field(default_factory=dict)
-    parameters: dict[int, Instruction] = field(default_factory=dict)
     roots: list[Instruction] = field(default_factory=list)  # the parts, if the root is a tuple
 
 
@@ -78,8 +77,6 @@ def parse(text: str) -> tuple[dict[str, Computation], str]:
             operands = [known[it] for it in names if it in known and opcode != "constant"]
             arrays = [Array(int(b or 8), tuple(integers(s))) for b, s in _ARRAY.findall(types)]
             instruction = known[name] = Instruction(opcode, arrays, operands, attributes)
-            if opcode == "parameter":
-                current.parameters[int(inside)] = instruction
             if is_root:
                 current.roots = operands if opcode == "tuple" else [instruction]
     if entry is None:

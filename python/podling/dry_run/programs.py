@@ -40,7 +40,7 @@ class Program:
 def _least_needs(program: Program, devices: int) -> dict[str, Any]:
     """What no compiler could do without."""
     signature, arguments = program.signature, program.arguments
-    results = [it.shard_bytes for it in arrays_of(signature.results)]
+    results = [it.shard_bytes for it in program.results]
     for i in signature.undecided:
         results[i] //= devices
     return {

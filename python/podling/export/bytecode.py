@@ -11,7 +11,7 @@ VERSION = "1.4.0"
 
 # torch-xla writes these for ops that XLA has and StableHLO lacks.
 _BUILT_IN_CALLS = {"mhlo.erf", "mhlo.tan", "mhlo.topk"}
-_ELEMENTS = {
+ELEMENTS = {
     "bool": "i1",
     **{f"int{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"ui{bits}" for bits in (8, 16, 32, 64)},
@@ -71,7 +71,7 @@ def to_text(bytecode: bytes, with_locations: bool) -> str:
 
 
 def _type(signature: VariableSignature) -> str:
-    return f"tensor<{'x'.join([*map(str, signature.shape), _ELEMENTS[signature.dtype]])}>"
+    return f"tensor<{'x'.join([*map(str, signature.shape), ELEMENTS[signature.dtype]])}>"
 
 
 def checked_module(function: StableHLOFunc) -> Any:
