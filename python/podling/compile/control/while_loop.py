@@ -30,7 +30,9 @@ class _Backward:
         self._size, self._carried = len(state), len(body.cotangents)
         self._sums = [(x.shape, x.dtype) for x in inputs[self._carried :]]
 
-    def __call__(self, given: list[Operand], dtypes: list[torch.dtype], device: torch.device) -> Any:
+    def __call__(
+        self, given: list[Operand], dtypes: list[torch.dtype], device: torch.device
+    ) -> Any:
         size, carried = self._size, self._carried
         incoming, (*saved, rounds) = given[:carried], given[carried:]
         first, constants = saved[:size], saved[size:]
