@@ -56,7 +56,7 @@ class Observer:
     def _compiling(self, recipe: _engine.Recipe) -> Iterator[None]:
         self._sampler.follow_this_thread()
         new = self._history.add(recipe, self._step)
-        change = new.change
+        change = new.change or recompiles.Change("new", "")
         program = {
             "number": recipe.number,
             "step": self._step,
@@ -64,11 +64,11 @@ class Observer:
             "cause": recipe.cause,
             "region": recipe.region,
             "cut_at": compiles.line_of(recipe.number),
-            "kind": change.kind if change else "new",
-            "change": str(change or ""),
-            "is_inherited": bool(change and change.is_inherited),
-            "lines": change.lines if change else [],
-            "is_users": bool(change and change.is_users),
+            "kind": change.kind,
+            "change": str(change),
+            "is_inherited": change.is_inherited,
+            "lines": change.lines,
+            "is_users": change.is_users,
             "remedy": remedies.remedy_for(new),
         }
         if new.may_be_first_pass():

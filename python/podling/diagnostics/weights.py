@@ -1,6 +1,5 @@
 """Where parameters are made, and how their marks split them."""
 
-import math
 import sys
 from typing import Any
 
@@ -12,6 +11,7 @@ from podling.job import stacks
 from podling.runtime import ranks
 from podling.runtime.devices import is_xla
 from podling.runtime.parameter_names import named_parameters
+from podling.spmd.sharding import holders
 
 
 class Weights:
@@ -22,19 +22,18 @@ class Weights:
         if parameter not in self._origins:
             self._origins[parameter] = stacks.lines(stacks.walk(sys._getframe()))
 
-    def _describe(self, parameter: torch.Tensor, name: str, devices: int) -> dict[str, Any]:
+    def _describe(self, parameter: torch.Tensor, name: str) -> dict[str, Any]:
         here = stacks.lines(stacks.walk(sys._getframe()))
         sharding = _engine.at_boundary(_engine.sharding_of(parameter), parameter.shape)
-        counts = sharding.tile_counts() if sharding else [1]
-        tiles = [tuple(sharding.tile_of(device)) if sharding else () for device in range(devices)]
-        numbers = {tile: number for number, tile in enumerate(sorted(set(tiles)))}
+        shards = holders(sharding).values()
+        numbers = {device: number for number, devices in enumerate(shards) for device in devices}
         return {
             "name": name,
             "lines": self._origins.get(parameter, here),
             "shape": list(parameter.shape),
             "bytes": parameter.nbytes,
-            "shard_count": math.prod(counts),
-            "shard_of_device": [numbers[tile] for tile in tiles],
+            "shard_count": len(shards),
+            "shard_of_device": [numbers[device] for device in sorted(numbers)],
         }
 
     def of(self, optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
@@ -44,9 +43,8 @@ class Weights:
         parameters = [
             it for group in optimizer.param_groups for it in group["params"] if is_xla(it)
         ]
-        devices = len(_engine.global_devices())
         names = {id(it): name for name, it in reversed([*named_parameters()])}
         return [
-            self._describe(it, names.get(id(it), f"parameter {position}"), devices)
+            self._describe(it, names.get(id(it), f"parameter {position}"))
             for position, it in enumerate(parameters)
         ]
