@@ -58,7 +58,8 @@ def serialize(text: str, names: Sequence[str] | None) -> bytes:
         module = ir.Module.parse(text)
         composites.build(module)
         if names is not None:
-            ir.SymbolTable(module.operation)["main"].arg_attrs = [
+            main: Any = ir.SymbolTable(module.operation)["main"]
+            main.arg_attrs = [
                 ir.DictAttr.get({"jax.arg_info": ir.StringAttr.get(name)}) for name in names
             ]
         return bytes(serialize_portable_artifact(module, VERSION))
