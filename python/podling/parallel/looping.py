@@ -19,9 +19,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from podling.compile.control.body import Body, Spec, are_on_device
 from podling.compile.control.errors import SCAN_EACH_RUN, CannotStack, CarryChanged, is_untraceable
 from podling.compile.control.layers import scan_layers
-from podling.compile.control.trees import Tree
 from podling.compile.replay.arguments import is_same
 from podling.compile.replay.guards import PLAIN
+from podling.compile.trees import Tree
 
 # Computes a block: in a loop's body if the last argument is true.
 Call = Callable[[nn.Module, Any, Any, bool], Any]

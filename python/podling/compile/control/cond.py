@@ -8,7 +8,7 @@ from torch import Tensor
 
 from podling.compile.control.body import Body, Operand, attach
 from podling.compile.control.errors import untraceable
-from podling.compile.control.trees import Tree
+from podling.compile.trees import Tree
 
 
 def _attach(

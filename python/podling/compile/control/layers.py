@@ -14,8 +14,8 @@ from podling import _engine
 from podling.compile.control.body import are_on_device, begin_forward_pass
 from podling.compile.control.errors import SCAN_EACH_RUN, CannotStack, CarryChanged
 from podling.compile.control.scan import scan
-from podling.compile.control.trees import Tree
 from podling.compile.replay.guards import PLAIN
+from podling.compile.trees import Tree
 
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from podling.compile.control.body import Body, Spec, are_on_device, attach, begin_forward_pass
-from podling.compile.control.trees import Tree
 from podling.compile.replay.guards import PLAIN
+from podling.compile.trees import Tree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

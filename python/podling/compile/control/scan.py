@@ -8,7 +8,7 @@ from torch import Tensor
 
 from podling.compile.control.body import Body, Function, Spec, are_on_device, attach, trace_loop
 from podling.compile.control.errors import CarryChanged
-from podling.compile.control.trees import Tree
+from podling.compile.trees import Tree
 
 
 class _Backward:

@@ -14,13 +14,13 @@ import torch
 
 from podling import _engine
 from podling.compile import regions
-from podling.compile.control.trees import Tree
 from podling.compile.replay import learning_rates, views
 from podling.compile.replay.arguments import Mutations, Removals, is_same, remove
 from podling.compile.replay.cache import ReplayCache
 from podling.compile.replay.guards import Guards
 from podling.compile.replay.learning_rates import LearningRate
 from podling.compile.replay.tracing import Trace
+from podling.compile.trees import Tree
 from podling.runtime import steps
 from podling.runtime.devices import is_wrapper, is_xla
 
