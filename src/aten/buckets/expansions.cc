@@ -28,11 +28,11 @@ bool is_padded_float(const at::Tensor& x) { return x.is_floating_point() && padd
 
 at::Tensor mean(const Route& route, Stack arguments) {
   const at::Tensor& given = arguments[0].toTensor();
-  const auto dtype = named(route, arguments, "dtype").toOptional<c10::ScalarType>();
+  const auto dtype = named(route.op, arguments, "dtype").toOptional<c10::ScalarType>();
   if (!padded_dim(given) || !c10::isFloatingType(dtype.value_or(given.scalar_type()))) return {};
   const at::Tensor x = dtype ? given.to(*dtype) : given;
-  return mean_of(x, named(route, arguments, "dim").toOptional<hlo::Ints>(),
-                 named(route, arguments, "keepdim") == true)
+  return mean_of(x, named(route.op, arguments, "dim").toOptional<hlo::Ints>(),
+                 named(route.op, arguments, "keepdim") == true)
       .to(x.scalar_type());
 }
 
@@ -56,7 +56,7 @@ at::Tensor with_reduction(const Route& route, Stack arguments, at::Reduction::Re
 }
 
 at::Tensor loss(const Route& route, Stack arguments) {
-  const int64_t reduction = named(route, arguments, "reduction").toInt();
+  const int64_t reduction = named(route.op, arguments, "reduction").toInt();
   if (reduction == at::Reduction::None || !is_padded_float(arguments[0].toTensor())) return {};
   const at::Tensor each = with_reduction(route, std::move(arguments), at::Reduction::None);
   return reduction == at::Reduction::Mean ? each.mean() : each.sum();
@@ -64,8 +64,9 @@ at::Tensor loss(const Route& route, Stack arguments) {
 
 at::Tensor loss_backward(const Route& route, Stack arguments) {
   const at::Tensor x = arguments[1].toTensor();
-  if (named(route, arguments, "reduction").toInt() != at::Reduction::Mean || !is_padded_float(x) ||
-      x.sizes() != arguments[2].toTensor().sizes() || x.scalar_type() == c10::kHalf) {
+  if (named(route.op, arguments, "reduction").toInt() != at::Reduction::Mean ||
+      !is_padded_float(x) || x.sizes() != arguments[2].toTensor().sizes() ||
+      x.scalar_type() == c10::kHalf) {
     return {};  // float16 could overflow before it is divided
   }
   const at::Tensor slopes = with_reduction(route, std::move(arguments), at::Reduction::Sum);

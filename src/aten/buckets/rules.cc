@@ -13,7 +13,7 @@ using Neutral = std::optional<c10::Scalar>;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 struct Call {
-  c10::IValue operator[](std::string_view name) const { return named(route, arguments, name); }
+  c10::IValue operator[](std::string_view name) const { return named(route.op, arguments, name); }
   int64_t rank(size_t operand) const { return tensors[operand]->dim(); }
   int64_t wrapped(int64_t dim) const { return dim < 0 ? dim + rank(0) : dim; }
   int64_t dim() const { return wrapped((*this)["dim"].toInt()); }
@@ -271,11 +271,6 @@ const auto& kMakers = table_of<Maker>({
 });
 
 }  // namespace
-
-c10::IValue named(const Route& route, c10::ArrayRef<c10::IValue> arguments, std::string_view name) {
-  const std::optional<int> position = route.op.schema().argumentIndexWithName(name);
-  return position ? arguments[*position] : c10::IValue();
-}
 
 RowRule elementwise_rule(c10::ArrayRef<const at::TensorBase*> tensors) {
   int64_t rank = 0;

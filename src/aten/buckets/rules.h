@@ -35,9 +35,6 @@ RowRule elementwise_rule(c10::ArrayRef<const at::TensorBase*> tensors);
 std::optional<RowRule> row_rule(const Route& route, c10::ArrayRef<c10::IValue> arguments,
                                 c10::ArrayRef<const at::TensorBase*> tensors);
 
-// The argument of this name, or None.
-c10::IValue named(const Route& route, c10::ArrayRef<c10::IValue> arguments, std::string_view name);
-
 // A table by op, from entries whose names are separated by spaces.
 template <typename Value>
 const auto& table_of(std::initializer_list<std::pair<const char*, Value>> entries) {

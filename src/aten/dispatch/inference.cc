@@ -117,25 +117,6 @@ Inference infer(const Route& route, Arguments arguments) {
   }
 }
 
-c10::IValue map_tensors(const c10::IValue& value,
-                        const std::function<at::Tensor(const at::Tensor&)>& replace) {
-  if (value.isTensor()) return value.toTensor().defined() ? replace(value.toTensor()) : value;
-  if (!value.isList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, replace));
-  return list;
-}
-
-std::vector<at::Tensor> flatten_results(Arguments results) {
-  std::vector<at::Tensor> tensors;
-  for (const c10::IValue& result : results) {
-    if (result.isTensorList() && results.size() == 1) return result.toTensorVector();
-    hlo::require(result.isTensor() || result.isNone(), "it returns more than tensors");
-    tensors.push_back(result.isNone() ? at::Tensor() : result.toTensor());
-  }
-  return tensors;
-}
-
 PlainDispatch::PlainDispatch()
     : excluded_(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset),
       torch_function_state_(at::impl::PythonTorchFunctionTLS::get_disabled_state()) {

@@ -1,8 +1,6 @@
 // What PyTorch says a call's results look like.
 #pragma once
 
-#include <functional>
-
 #include "aten/dispatch/signature.h"
 
 namespace podling::aten {
@@ -27,12 +25,6 @@ struct Inference {
 
 // Raises if PyTorch refuses the call.
 Inference infer(const Route& route, c10::ArrayRef<c10::IValue> arguments);
-
-// A copy of `value` with `replace` applied to each defined tensor in it.
-c10::IValue map_tensors(const c10::IValue& value,
-                        const std::function<at::Tensor(const at::Tensor&)>& replace);
-// The tensors among an op's results, with lists flattened. Raises on a result of another type.
-std::vector<at::Tensor> flatten_results(c10::ArrayRef<c10::IValue> results);
 
 // While one lives, ops go straight to their backend: no autograd, autocast or Python mode.
 class PlainDispatch {

@@ -1,8 +1,7 @@
 // What is worked out once for an op, from its schema.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
+#include "aten/dispatch/dispatcher.h"
 #include "ops/core/lowering.h"
 
 namespace podling::aten {

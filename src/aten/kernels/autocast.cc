@@ -2,7 +2,7 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
-#include "aten/dispatch/inference.h"
+#include "aten/dispatch/dispatcher.h"
 
 namespace podling::aten {
 namespace {
@@ -31,7 +31,7 @@ void run_with(Policy policy, const c10::OperatorHandle& op, torch::jit::Stack& s
   } else {
     c10::ScalarType dtype = c10::kFloat;
     if (policy == kLowerPrecision) dtype = at::autocast::get_autocast_dtype(c10::kXLA);
-    if (policy == kWidest) dtype = widest_dtype(torch::jit::last(stack, arguments.size()));
+    if (policy == kWidest) dtype = widest_dtype(arguments_of(op, stack));
     for (c10::IValue& argument : arguments) {
       argument = map_tensors(argument, [&](const at::Tensor& tensor) {
         return at::autocast::cached_cast(dtype, tensor, c10::kXLA);
@@ -51,8 +51,7 @@ void grouped_product(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 // They work in float32, and a result has the dtype of their input.
 void torchvision_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const c10::ScalarType dtype =
-      torch::jit::last(*stack, op.schema().arguments().size())[0].toTensor().scalar_type();
+  const c10::ScalarType dtype = arguments_of(op, *stack)[0].toTensor().scalar_type();
   run_with(kFloat32, op, *stack);
   c10::IValue& first = (*stack)[stack->size() - op.schema().returns().size()];
   if (first.toTensor().is_floating_point()) first = first.toTensor().to(dtype);
@@ -61,13 +60,6 @@ void torchvision_op(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 template <Policy kPolicy>
 void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   run_with(kPolicy, op, *stack);
-}
-
-template <Policy kPolicy>
-void cast_for(torch::Library& library, std::initializer_list<const char*> names) {
-  for (const char* name : names) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<kernel<kPolicy>>());
-  }
 }
 
 // What the CPU widens and CUDA does not. cross_entropy_loss is widened in its parts.
@@ -154,22 +146,20 @@ TORCH_LIBRARY_IMPL(_, AutocastXLA, library) {
 
 TORCH_LIBRARY_IMPL(aten, AutocastXLA, library) {
 #define PODLING_NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
-  cast_for<kLowerPrecision>(library, {AT_FORALL_LOWER_PRECISION_FP(PODLING_NAME)});
-  cast_for<kFloat32>(library, {AT_FORALL_FP32(PODLING_NAME) "binary_cross_entropy"});
-  cast_for<kFloat32Result>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(PODLING_NAME)});
-  cast_for<kWidest>(library, {AT_FORALL_PROMOTE(PODLING_NAME)});
+  impl_boxed<kernel<kLowerPrecision>>(library, {AT_FORALL_LOWER_PRECISION_FP(PODLING_NAME)});
+  impl_boxed<kernel<kFloat32>>(library, {AT_FORALL_FP32(PODLING_NAME) "binary_cross_entropy"});
+  impl_boxed<kernel<kFloat32Result>>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(PODLING_NAME)});
+  impl_boxed<kernel<kWidest>>(library, {AT_FORALL_PROMOTE(PODLING_NAME)});
 #undef PODLING_NAME
-  for (const char* name : kFloat32OnCpu) cast_for<kFloat32>(library, {name});
-  cast_for<kFloat32>(library, {"norm.Scalar", "norm.ScalarOpt_dim"});
-  cast_for<kWidest>(library, {"index_copy"});
-  library.impl("_grouped_mm", torch::CppFunction::makeFromBoxedFunction<grouped_product>());
+  impl_boxed<kernel<kFloat32>>(library, kFloat32OnCpu);
+  impl_boxed<kernel<kFloat32>>(library, {"norm.Scalar", "norm.ScalarOpt_dim"});
+  impl_boxed<kernel<kWidest>>(library, {"index_copy"});
+  impl_boxed<grouped_product>(library, {"_grouped_mm"});
 }
 
 TORCH_LIBRARY_IMPL(torchvision, AutocastXLA, library) {
-  for (const char* name :
-       {"deform_conv2d", "nms", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<torchvision_op>());
-  }
+  impl_boxed<torchvision_op>(
+      library, {"deform_conv2d", "nms", "ps_roi_align", "ps_roi_pool", "roi_align", "roi_pool"});
 }
 
 }  // namespace

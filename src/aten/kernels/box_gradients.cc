@@ -10,6 +10,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include "aten/dispatch/dispatcher.h"
 #include "aten/kernels/boxes.h"
 #include "aten/tensor/access.h"
 #include "aten/tensor/transfer.h"
@@ -17,7 +18,6 @@
 namespace podling::aten {
 namespace {
 
-using c10::DispatchKey;
 using c10::DispatchKeySet;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
@@ -74,9 +74,7 @@ bool has_tangent(const at::TensorBase& tensor) {
 
 // Subclasses, functorch's wrappers and forward-mode tangents stay with PyTorch's derivative.
 bool is_ordinary(const at::TensorBase& tensor) {
-  static const DispatchKeySet ordinary{DispatchKey::XLA, DispatchKey::AutogradXLA,
-                                       DispatchKey::ADInplaceOrView, DispatchKey::AutocastXLA};
-  return ordinary.has_all(tensor.key_set()) && !has_tangent(tensor);
+  return has_ordinary_keys(tensor) && !has_tangent(tensor);
 }
 
 bool may_be_box(const at::Tensor& self, bool source_requires_grad) {
@@ -99,10 +97,7 @@ at::Tensor& differentiate(DispatchKeySet keys, at::Tensor& self, const at::Tenso
     return box && (!source.defined() || takes_source()) && box->has_changed();
   };
   if (!may_be_box(self, source.defined() && source.requires_grad()) || !has_changed()) {
-    // PyTorch's own kernel serves all of autograd's keys. Under torch.compile `keys` also has those
-    // above them, which would lead back here.
-    return Op::redispatch((keys & c10::after_autograd_keyset).add(DispatchKey::AutogradOther), self,
-                          arguments...);
+    return Op::redispatch(to_usual_derivative(keys), self, arguments...);
   }
   torch::autograd::check_inplace(self, /*requires_grad=*/true);
   const std::function<at::Tensor()> write = [&] {

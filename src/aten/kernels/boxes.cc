@@ -2,13 +2,13 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/library.h>
 
 #include <algorithm>
 #include <set>
 
+#include "aten/dispatch/dispatcher.h"
 #include "aten/dispatch/record.h"
 #include "aten/tensor/access.h"
 #include "aten/tensor/device.h"
@@ -59,7 +59,7 @@ at::Tensor upload_distinct(const at::Tensor& source, const at::Tensor& like) {
 }
 
 void record_fill(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto arguments = arguments_of(op, *stack);
   const at::Tensor& self = arguments[0].toTensor();
   const c10::IValue filler = arguments.size() > 1 ? arguments[1] : c10::IValue(0);
   const std::optional<Box> box = Box::of(self);
@@ -74,9 +74,7 @@ void record_fill(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
-  for (const char* name : {"fill_.Scalar", "fill_.Tensor", "zero_"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<record_fill>());
-  }
+  impl_boxed<record_fill>(library, {"fill_.Scalar", "fill_.Tensor", "zero_"});
 }
 
 }  // namespace

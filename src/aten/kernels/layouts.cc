@@ -1,7 +1,8 @@
 #include "aten/kernels/layouts.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
+
+#include "aten/dispatch/dispatcher.h"
 
 namespace podling::aten {
 namespace {
@@ -15,8 +16,7 @@ void refuse(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit:
 // PyTorch picks this op's kernel by its tensors alone, whichever device it is asked for.
 void select_for_nesting(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack) {
-  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  const c10::IValue& device = arguments[op.schema().argumentIndexWithName("device").value_or(0)];
+  const c10::IValue device = named(op, arguments_of(op, *stack), "device");
   if (device.isDevice() ? device.toDevice().is_xla() : keys.has(DispatchKey::XLA)) {
     require_dense(op.schema().name(), c10::DispatchKeySet(DispatchKey::NestedTensor));
   }

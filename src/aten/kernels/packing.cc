@@ -13,7 +13,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "aten/kernels/own_ops.h"
+#include "aten/dispatch/dispatcher.h"
 #include "aten/kernels/spare_rows.h"
 #include "aten/tensor/transfer.h"
 

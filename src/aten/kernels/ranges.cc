@@ -1,11 +1,11 @@
 // A range's ends decide its length, which is worked out here so that they need not be part of the
 // signature: position ids then move through a decoding loop without a new program.
 #include <ATen/Dispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
 #include <torch/library.h>
 
+#include "aten/dispatch/dispatcher.h"
 #include "aten/dispatch/record.h"
 
 namespace podling::aten {
@@ -45,10 +45,8 @@ void record_range(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
-  using torch::CppFunction;
-  library.impl("arange.start_out",
-               CppFunction::makeFromBoxedFunction<record_range<arange_length>>());
-  library.impl("range.out", CppFunction::makeFromBoxedFunction<record_range<range_length>>());
+  impl_boxed<record_range<arange_length>>(library, {"arange.start_out"});
+  impl_boxed<record_range<range_length>>(library, {"range.out"});
 }
 
 }  // namespace

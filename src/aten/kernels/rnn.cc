@@ -11,7 +11,7 @@
 
 #include <algorithm>
 
-#include "aten/kernels/own_ops.h"
+#include "aten/dispatch/dispatcher.h"
 #include "aten/kernels/packing.h"
 #include "aten/tensor/transfer.h"
 #include "ops/nn/recurrence.h"
@@ -239,7 +239,7 @@ Tensors run_packed(RnnCell cell, c10::ArrayRef<c10::IValue> arguments) {
 
 template <RnnCell kCell>
 void rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto arguments = arguments_of(op, *stack);
   const bool is_packed = op.schema().overload_name() == "data";
   const Tensors results = (is_packed ? run_packed : run_padded)(kCell, arguments);
   if (results.empty()) {
@@ -250,19 +250,11 @@ void rnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   stack->insert(stack->end(), results.begin(), results.end());
 }
 
-template <RnnCell kCell>
-void implement(torch::Library& library, const std::string& name) {
-  for (const char* overload : {".input", ".data"}) {
-    library.impl((name + overload).c_str(),
-                 torch::CppFunction::makeFromBoxedFunction<rnn<kCell>>());
-  }
-}
-
 void implement_all(torch::Library& library) {
-  implement<kTanh>(library, "rnn_tanh");
-  implement<kRelu>(library, "rnn_relu");
-  implement<kGru>(library, "gru");
-  implement<kLstm>(library, "lstm");
+  impl_boxed<rnn<kTanh>>(library, {"rnn_tanh.input", "rnn_tanh.data"});
+  impl_boxed<rnn<kRelu>>(library, {"rnn_relu.input", "rnn_relu.data"});
+  impl_boxed<rnn<kGru>>(library, {"gru.input", "gru.data"});
+  impl_boxed<rnn<kLstm>>(library, {"lstm.input", "lstm.data"});
 }
 
 TORCH_LIBRARY_FRAGMENT(podling, library) {

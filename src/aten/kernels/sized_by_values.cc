@@ -2,13 +2,13 @@
 // as it does for a GPU, and the elements stay on the device.
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/Reduction.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/IndexingUtils.h>
 #include <torch/library.h>
 
 #include <algorithm>
 
 #include "aten/buckets/buckets.h"
+#include "aten/dispatch/dispatcher.h"
 #include "aten/dispatch/record.h"
 #include "aten/tensor/bucket.h"
 
@@ -132,17 +132,15 @@ void record_mse_loss_backward(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
-  using torch::CppFunction;
   library.impl("nonzero", TORCH_FN(nonzero));
   library.impl("masked_select", TORCH_FN(masked_select));
-  library.impl("index.Tensor", CppFunction::makeFromBoxedFunction<record_index>());
-  library.impl("index_select", CppFunction::makeFromBoxedFunction<record_index_select>());
-  library.impl("_index_put_impl_", CppFunction::makeFromBoxedFunction<record_index_put>());
-  library.impl("repeat_interleave.Tensor",
-               CppFunction::makeFromBoxedFunction<record_repeat_interleave>());
-  library.impl("mse_loss_backward", CppFunction::makeFromBoxedFunction<record_mse_loss_backward>());
-  library.impl("one_hot", CppFunction::makeFromBoxedFunction<record_one_hot>());
-  library.impl("bincount", CppFunction::makeFromBoxedFunction<record_bincount>());
+  impl_boxed<record_index>(library, {"index.Tensor"});
+  impl_boxed<record_index_select>(library, {"index_select"});
+  impl_boxed<record_index_put>(library, {"_index_put_impl_"});
+  impl_boxed<record_repeat_interleave>(library, {"repeat_interleave.Tensor"});
+  impl_boxed<record_mse_loss_backward>(library, {"mse_loss_backward"});
+  impl_boxed<record_one_hot>(library, {"one_hot"});
+  impl_boxed<record_bincount>(library, {"bincount"});
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // What a tape must look like for graph/stacks/ to find the same op for each layer's weight.
 #include <torch/library.h>
 
+#include "aten/dispatch/dispatcher.h"
 #include "aten/dispatch/record.h"
 #include "graph/stacks/stacks.h"
 
@@ -31,16 +32,12 @@ void fused_optimizer(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
 }
 
-TORCH_LIBRARY_IMPL(podling, XLA, library) {
-  library.impl("stack_each", torch::CppFunction::makeFromBoxedFunction<stack_each>());
-}
+TORCH_LIBRARY_IMPL(podling, XLA, library) { impl_boxed<stack_each>(library, {"stack_each"}); }
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
   for (const std::string name :
        {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}) {
-    for (const std::string& overload : {name, name + ".tensor_lr"}) {
-      library.impl(overload.c_str(), torch::CppFunction::makeFromBoxedFunction<fused_optimizer>());
-    }
+    impl_boxed<fused_optimizer>(library, {name.c_str(), (name + ".tensor_lr").c_str()});
   }
 }
 

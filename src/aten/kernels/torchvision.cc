@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "aten/kernels/own_ops.h"
+#include "aten/dispatch/dispatcher.h"
 #include "aten/kernels/spare_rows.h"
 
 namespace podling::aten {
@@ -78,10 +78,9 @@ TORCH_LIBRARY_FRAGMENT(podling, library) {
 }
 
 TORCH_LIBRARY_IMPL(torchvision, XLA, library) {
-  using torch::CppFunction;
-  library.impl("nms", CppFunction::makeFromBoxedFunction<nms>());
-  library.impl("roi_align", CppFunction::makeFromBoxedFunction<roi_align<false>>());
-  library.impl("_roi_align_backward", CppFunction::makeFromBoxedFunction<roi_align<true>>());
+  impl_boxed<nms>(library, {"nms"});
+  impl_boxed<roi_align<false>>(library, {"roi_align"});
+  impl_boxed<roi_align<true>>(library, {"_roi_align_backward"});
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
 // The forms of unique, from a sort and nonzero: the host reads only how many are left.
 #include <ATen/WrapDimUtils.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <torch/library.h>
 
+#include "aten/dispatch/dispatcher.h"
 #include "aten/dispatch/record.h"
 
 namespace podling::aten {
@@ -40,14 +40,10 @@ Runs find_runs(const at::Tensor& rows, const at::Tensor& order) {
 
 void unique(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  const auto arguments = torch::jit::last(*stack, schema.arguments().size());
-  const auto named = [&](const char* name) -> c10::IValue {
-    const std::optional<int> position = schema.argumentIndexWithName(name);
-    return position ? arguments[*position] : c10::IValue();
-  };
+  const auto arguments = arguments_of(op, *stack);
   const bool consecutive = schema.name().ends_with("consecutive");
   const at::Tensor self = arguments[0].toTensor();
-  const std::optional<int64_t> given_dim = named("dim").toOptional<int64_t>();
+  const std::optional<int64_t> given_dim = named(op, arguments, "dim").toOptional<int64_t>();
   const at::Tensor source = given_dim ? self : self.flatten();
   const int64_t dim = at::maybe_wrap_dim(given_dim.value_or(0), source.dim());
   if (source.numel() == 0 || source.dim() == 0 || source.is_complex() ||
@@ -61,7 +57,7 @@ void unique(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
                                        : lexicographic_order(rows);
   const Runs runs = find_runs(rows, order);
   const auto if_asked = [&](const char* flag, const at::Tensor& result) {
-    return given_dim || named(flag) == true ? result : result.new_empty({0});
+    return given_dim || named(op, arguments, flag) == true ? result : result.new_empty({0});
   };
   torch::jit::Stack results = {
       source.index_select(dim, runs.first_rows),
@@ -73,10 +69,8 @@ void unique(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
-  for (const char* name :
-       {"_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<unique>());
-  }
+  impl_boxed<unique>(library, {"_unique", "_unique2", "unique_dim", "unique_consecutive",
+                               "unique_dim_consecutive"});
 }
 
 }  // namespace

@@ -9,13 +9,11 @@
 #include <algorithm>
 #include <ranges>
 
+#include "aten/dispatch/dispatcher.h"
 #include "graph/engine.h"
 
 namespace podling::aten {
 namespace {
-
-using c10::DispatchKey;
-using c10::DispatchKeySet;
 
 // Undefined unless the view keeps the first dimensions of `self`, and overlaps within the others.
 at::Tensor as_windows(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntArrayRef strides,
@@ -51,23 +49,17 @@ at::Tensor as_windows(const at::Tensor& self, c10::IntArrayRef sizes, c10::IntAr
   return view.squeeze(-1).permute(hlo::inverse_permutation(order));
 }
 
-at::Tensor as_strided(DispatchKeySet keys, const at::Tensor& self, c10::SymIntArrayRef sizes,
+at::Tensor as_strided(c10::DispatchKeySet keys, const at::Tensor& self, c10::SymIntArrayRef sizes,
                       c10::SymIntArrayRef strides, std::optional<c10::SymInt> offset) {
-  static const DispatchKeySet ordinary{DispatchKey::XLA, DispatchKey::AutogradXLA,
-                                       DispatchKey::ADInplaceOrView, DispatchKey::AutocastXLA};
-  if (graph::mode() == graph::Mode::kSpmd && ordinary.has_all(self.key_set()) &&
-      self.requires_grad() && c10::GradMode::is_enabled() && self.is_contiguous() &&
-      sizes.size() == strides.size()) {
+  if (graph::mode() == graph::Mode::kSpmd && has_ordinary_keys(self) && self.requires_grad() &&
+      c10::GradMode::is_enabled() && self.is_contiguous() && sizes.size() == strides.size()) {
     at::Tensor view =
         as_windows(self, C10_AS_INTARRAYREF_SLOW(sizes), C10_AS_INTARRAYREF_SLOW(strides),
                    offset ? offset->expect_int() - self.storage_offset() : 0);
     if (view.defined()) return view;
   }
-  // PyTorch's own kernel serves all of autograd's keys. Under torch.compile `keys` also has those
-  // above them, which would lead back here.
-  return at::_ops::as_strided::redispatch(
-      (keys & c10::after_autograd_keyset).add(DispatchKey::AutogradOther), self, sizes, strides,
-      std::move(offset));
+  return at::_ops::as_strided::redispatch(to_usual_derivative(keys), self, sizes, strides,
+                                          std::move(offset));
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradXLA, library) { library.impl("as_strided", TORCH_FN(as_strided)); }
