@@ -1,5 +1,7 @@
 #include "aten/control/body.h"
 
+#include <c10/util/strides.h>
+
 #include <algorithm>
 #include <map>
 #include <set>
@@ -10,7 +12,7 @@
 #include "aten/tensor/dtype.h"
 #include "graph/cache.h"
 #include "hlo/ops/collective.h"
-#include "ops/shape/strided.h"
+#include "hlo/ops/ops.h"
 
 namespace podling::aten {
 namespace {
@@ -168,7 +170,7 @@ OpPtr cond_op(const OpPtr& if_true, const OpPtr& if_false, int64_t shared) {
 
 at::Tensor tensor_of(graph::ValuePtr value, const hlo::Ints& shape, c10::ScalarType dtype,
                      c10::Device device) {
-  at::Tensor tensor = make_tensor(shape, ops::Geometry::contiguous(shape).strides, dtype, device);
+  at::Tensor tensor = make_tensor(shape, c10::contiguous_strides(shape), dtype, device);
   if (tensor.numel() > 0) cell_of(tensor).value = std::move(value);
   return tensor;
 }

@@ -1,5 +1,7 @@
 #include "aten/tensor/access.h"
 
+#include <c10/util/strides.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -90,7 +92,7 @@ Cell& typed_cell(const at::TensorBase& tensor) {
   array.type = {to_dtype(tensor.scalar_type()), hlo::pick(tensor.sizes().vec(), order)};
   cell.dtype = tensor.scalar_type();
   cell.sizes = c10::DimVector(array.type.shape);
-  cell.strides = c10::DimVector(ops::Geometry::contiguous(array.type.shape).strides);
+  cell.strides = c10::contiguous_strides(cell.sizes);
   cell.value = graph::host_value(std::move(array));
   return cell;
 }
@@ -99,7 +101,7 @@ Cell& typed_cell(const at::TensorBase& tensor) {
 graph::ValuePtr trimmed(graph::Tape& tape, const Cell& cell, c10::Device device) {
   c10::DimVector sizes = cell.sizes;
   sizes[cell.bucket->dim] = cell.bucket->capacity;
-  const hlo::Ints strides = ops::Geometry::contiguous({sizes.begin(), sizes.end()}).strides;
+  const c10::DimVector strides = c10::contiguous_strides(sizes);
   const at::TensorBase padded = make_tensor(sizes, strides, cell.dtype, device);
   cell_of(padded).value = cell.value;
   return read_value(tape, make_view(padded.storage(), cell.sizes, strides, 0, cell.dtype));

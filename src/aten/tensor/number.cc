@@ -1,26 +1,14 @@
 #include "aten/tensor/number.h"
 
+#include <ATen/ops/_local_scalar_dense_cpu_dispatch.h>
 #include <c10/core/DynamicCast.h>
 
 #include "aten/tensor/dtype.h"
 
 namespace podling::aten {
 
-c10::Scalar host_number(const at::TensorBase& tensor) {
-  const c10::ScalarType dtype = tensor.scalar_type();
-  const void* data = tensor.const_data_ptr();
-  c10::Scalar number;
-  if (dtype == c10::kBool) {
-    number = c10::fetch_and_cast<bool>(dtype, data);
-  } else if (dtype == c10::kUInt64) {
-    number = c10::fetch_and_cast<uint64_t>(dtype, data);
-  } else if (c10::isComplexType(dtype)) {
-    number = c10::fetch_and_cast<c10::complex<double>>(dtype, data);
-  } else if (c10::isFloatingType(dtype)) {
-    number = c10::fetch_and_cast<double>(dtype, data);
-  } else {
-    number = c10::fetch_and_cast<int64_t>(dtype, data);
-  }
+c10::Scalar host_number(const at::Tensor& tensor) {
+  c10::Scalar number = at::cpu::_local_scalar_dense(tensor);
   if (tensor.is_conj()) number = number.conj();
   return tensor.is_neg() ? -number : number;
 }
