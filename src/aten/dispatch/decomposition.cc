@@ -1,14 +1,13 @@
 #include "aten/dispatch/decomposition.h"
 
-#include <ATen/ExpandUtils.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
 #include "aten/dispatch/hooks.h"
 #include "aten/tensor/access.h"
+#include "aten/tensor/bucket.h"
 #include "aten/tensor/dtype.h"
-#include "aten/tensor/storage.h"
 
 namespace podling::aten {
 namespace {
@@ -24,9 +23,7 @@ c10::OperatorHandle find_decomposition(const c10::OperatorHandle& op) {
 
 // A tensor like `like` whose value is only a name for `value`.
 at::Tensor stand_in(const at::Tensor& like, const hlo::Value& value) {
-  at::Tensor tensor =
-      make_tensor(like.sizes(), at::infer_dense_strides(like.sizes(), like.strides()),
-                  like.scalar_type(), like.device());
+  at::Tensor tensor = make_ordered_like(like, like.sizes());
   if (tensor.numel() > 0) {
     cell_of(tensor).value = std::make_shared<graph::Value>(
         graph::Value{value.dtype(), std::make_shared<graph::Data>(value.type)});

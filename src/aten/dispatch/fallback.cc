@@ -1,7 +1,6 @@
 #include "aten/dispatch/fallback.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <set>
@@ -19,11 +18,7 @@ namespace podling::aten {
 namespace {
 
 at::Tensor all_of_storage(const at::Tensor& tensor) {
-  const auto count = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
-  at::Tensor all = tensor.as_strided({count}, {1}, 0);
-  all._set_conj(false);
-  all._set_neg(false);
-  return all;
+  return make_view(tensor.storage(), {storage_numel(tensor)}, {1}, 0, tensor.scalar_type());
 }
 
 // CPU twins of a call's xla tensors. Storages that the op writes are copied whole, so that the CPU
@@ -45,12 +40,7 @@ class Twins {
     const auto written = written_.find(tensor.storage().unsafeGetStorageImpl());
     if (written == written_.end()) return twin = tensor.cpu();
     if (!written->second.defined()) written->second = all_of_storage(tensor).cpu();
-    twin = at::empty({0}, tensor.scalar_type())
-               .set_(written->second.storage(), tensor.storage_offset(), tensor.sizes(),
-                     tensor.strides());
-    twin._set_conj(tensor.is_conj());
-    twin._set_neg(tensor.is_neg());
-    return twin;
+    return twin = host_view(tensor, written->second.storage());
   }
 
   void write_back(const at::Tensor& tensor) {

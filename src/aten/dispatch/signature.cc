@@ -120,16 +120,9 @@ void upload_indices(const Route& route, std::span<c10::IValue> arguments) {
   for (size_t i = 1; i < arguments.size(); ++i) {
     if (!route.arguments[i].may_be_on_cpu || !arguments[0].isTensor()) continue;
     const c10::Device device = arguments[0].toTensor().device();
-    c10::List<std::optional<at::Tensor>> indices;
-    for (const c10::IValue& index : arguments[i].toListRef()) {
-      if (!index.isTensor() || !index.toTensor().defined()) {
-        indices.push_back(std::nullopt);
-      } else {
-        const at::Tensor& tensor = index.toTensor();
-        indices.push_back(device.is_xla() && tensor.is_cpu() ? upload(tensor, device) : tensor);
-      }
-    }
-    arguments[i] = std::move(indices);
+    arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& index) {
+      return device.is_xla() && index.is_cpu() ? upload(index, device) : index;
+    });
   }
 }
 

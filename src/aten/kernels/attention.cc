@@ -118,9 +118,7 @@ bool is_constant(double scale, const at::Tensor& query) {
   static auto& firsts = graph::immortal<graph::Cache<hlo::Ints, First>>(kMostShapes);
   hlo::Ints key = query.sizes().vec();
   key.push_back(static_cast<int64_t>(query.scalar_type()));
-  if (const First first = firsts.find(key)) return *first == scale;
-  firsts.insert(std::move(key), std::make_shared<const double>(scale));
-  return true;
+  return *firsts.find_or_make(key, [&] { return std::make_shared<const double>(scale); }) == scale;
 }
 
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -14,7 +14,6 @@
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "aten/tensor/transfer.h"
-#include "aten/tensor/view.h"
 #include "hlo/ops/ops.h"
 
 namespace podling::aten {

@@ -1,6 +1,5 @@
 // Ops that make tensors, or change which elements of a storage they mean. They record only marks.
 #include <ATen/EmptyTensor.h>
-#include <ATen/ExpandUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
@@ -13,10 +12,10 @@
 #include <ATen/ops/view_native.h>
 #include <torch/library.h>
 
+#include "aten/tensor/bucket.h"
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "aten/tensor/marks.h"
-#include "aten/tensor/storage.h"
 
 namespace podling::aten {
 namespace {
@@ -58,12 +57,9 @@ at::Tensor empty_like(const at::Tensor& self, std::optional<c10::ScalarType> dty
                       std::optional<bool> pin_memory, std::optional<c10::MemoryFormat> format) {
   const bool preserves =
       format.value_or(c10::MemoryFormat::Preserve) == c10::MemoryFormat::Preserve;
-  const at::Tensor like =
-      !preserves || self.is_non_overlapping_and_dense()
-          ? self
-          : at::Tensor(make_tensor(self.sizes(),
-                                   at::infer_dense_strides(self.sizes(), self.strides()),
-                                   self.scalar_type(), self.device()));
+  const at::Tensor like = !preserves || self.is_non_overlapping_and_dense()
+                              ? self
+                              : at::Tensor(make_ordered_like(self, self.sizes()));
   at::Tensor result = at::native::empty_like(like, dtype, layout, device, pin_memory, format);
   inherit_sharding(result, self);
   return result;

@@ -15,10 +15,6 @@ void require(bool holds, const char* otherwise) {
   if (!holds) throw NotReplayable(otherwise);
 }
 
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
-}
-
 constexpr const char* kReads =
     "reads a tensor's value, syncs, or has an op that falls back to the CPU";
 constexpr const char* kUntraced = "uses a tensor that another thread or step has made";

@@ -21,10 +21,6 @@ c10::DispatchKeySet keys_of(const at::Tensor& tensor) {
   return tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
 }
 
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
-
 }  // namespace
 
 Replay::Form Replay::Form::of(const at::Tensor& tensor) {

@@ -14,6 +14,10 @@ namespace podling::aten {
 using TensorList = std::vector<const at::Tensor*>;
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
+inline int64_t version_of(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.is_inference() ? tensor._version() : 0;
+}
+
 // A function's effect. It reaches storages through its inputs, whichever those are at each replay.
 class Replay {
  public:
@@ -78,7 +82,6 @@ class Replay {
   struct Before {
     Contents contents;
     size_t shares_value_with;  // the first storage that has its value
-    bool operator==(const Before&) const = default;
   };
   struct Write {
     size_t storage;

@@ -96,8 +96,8 @@ std::optional<PaddedView> padded_view(const at::TensorBase& tensor, const Cell& 
       result.capacity = padded_block / stride;
     }
   }
-  const auto held = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
-  if (last_in_block >= block || last >= std::min(held, c10::multiply_integers(cell.sizes))) {
+  if (last_in_block >= block ||
+      last >= std::min(storage_numel(tensor), c10::multiply_integers(cell.sizes))) {
     return std::nullopt;
   }
 

@@ -38,6 +38,9 @@ Cell& cell_of(const c10::StorageImpl& storage);
 hlo::ShardingPtr sharding_of(const at::TensorBase& tensor);
 // Marks a tensor that has not been written yet as `source` is marked, if they have one shape.
 void inherit_sharding(const at::TensorBase& tensor, const at::TensorBase& source);
+inline int64_t storage_numel(const at::TensorBase& tensor) {
+  return static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
+}
 // Whether writing `tensor` replaces all of its storage.
 bool covers_storage(const at::TensorBase& tensor);
 // Raises if the storage has been resized to less than the tensor needs.

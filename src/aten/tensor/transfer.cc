@@ -112,6 +112,14 @@ at::Tensor as_tensor(const runtime::HostArray& array) {
       at::TensorOptions(to_scalar_type(array.type.dtype)));
 }
 
+at::Tensor host_view(const at::Tensor& tensor, const c10::Storage& storage) {
+  at::Tensor view = at::empty({0}, tensor.scalar_type());
+  view.set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  view._set_conj(tensor.is_conj());
+  view._set_neg(tensor.is_neg());
+  return view;
+}
+
 at::Tensor download(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
@@ -134,11 +142,7 @@ at::Tensor download(const at::Tensor& tensor) {
   if (storage.strides() != c10::IntArrayRef(cell.strides)) {
     storage = at::empty_strided(cell.sizes, cell.strides, cell.dtype).copy_(storage);
   }
-  at::Tensor view = at::empty({0}, tensor.scalar_type());
-  view.set_(storage.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
-  view._set_conj(tensor.is_conj());
-  view._set_neg(tensor.is_neg());
-  return view;
+  return host_view(tensor, storage.storage());
 }
 
 void require_value(const at::Tensor& tensor) {

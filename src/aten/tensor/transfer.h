@@ -8,6 +8,8 @@ namespace podling::aten {
 
 // A CPU tensor on the same memory.
 at::Tensor as_tensor(const runtime::HostArray& array);
+// The same view as `tensor`, of a CPU copy of its storage.
+at::Tensor host_view(const at::Tensor& tensor, const c10::Storage& storage);
 
 // The tensor's elements on the CPU. The result may share memory with the engine: do not write to
 // it.

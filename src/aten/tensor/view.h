@@ -19,10 +19,6 @@ struct Move {
   hlo::Ints strides;
 };
 
-inline int64_t storage_numel(const at::TensorBase& tensor) {
-  return static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
-}
-
 // `read` is the tensor's read_dtype(), and `given` that of the elements, if it is a write. With
 // `any_offset` the move also serves every view that differs from this one only in its offset.
 Move plan_move(const at::TensorBase& tensor, hlo::DType read, std::optional<hlo::DType> given,
