@@ -45,7 +45,7 @@ class StoreQueues : public graph::Queues {
 // `vector` has a value of its own, which this starts to compute.
 graph::TransferPtr post(const at::Tensor& vector, bool is_send, std::optional<int64_t> peer,
                         int64_t channel, std::string what) {
-  graph::Device& device = graph::device(vector.device().index());
+  graph::Device& device = aten::graph_device(vector);
   if (aten::Recorder* recorder = aten::Recorder::active()) recorder->note_read();
   const graph::ValuePtr value = aten::read_value(aten::begin_op(vector.device()).tape, vector);
   aten::raising_as_pytorch([&] { device.flush("transfer"); });
@@ -60,7 +60,7 @@ graph::TransferPtr post(const at::Tensor& vector, bool is_send, std::optional<in
 
 // Returns the peer. What has been received becomes the value of `vector`.
 int64_t complete(const graph::TransferPtr& transfer, const at::Tensor& vector) {
-  graph::Device& device = graph::device(vector.device().index());
+  graph::Device& device = aten::graph_device(vector);
   device.negotiator().wait(transfer);
   if (const graph::DataPtr data = std::exchange(transfer->data, nullptr)) {
     aten::write(device.lock().tape, vector, std::make_shared<graph::Value>(data->type.dtype, data));

@@ -78,7 +78,7 @@ py::dict counters_of(const py::dict& state) {
 // Whether reading it would run the ops that have been recorded.
 bool is_pending(const at::Tensor& tensor) {
   const graph::ValuePtr value = aten::look_up_cell(tensor).value;
-  return value && !graph::device(tensor.device().index()).data(*value);
+  return value && !aten::graph_device(tensor).data(*value);
 }
 
 void bind_failures(py::module_& module) {

@@ -51,7 +51,7 @@ at::Tensor pad_on_host(const at::Tensor& rows, int64_t dim, int64_t capacity) {
 
 // Makes `padded`, which is as `tensor`'s cell but for its length, the bucket of that cell.
 void store(const at::TensorBase& tensor, const at::TensorBase& padded, int64_t dim) {
-  const auto recording = graph::device(tensor.device().index()).lock();
+  const auto recording = graph_device(tensor).lock();
   Cell& cell = cell_of(tensor);
   if (!cell.value) cell.take_layout(tensor);
   cell.value = read_value(recording.tape, padded);
@@ -218,7 +218,7 @@ class PaddedCall {
   bool find_counts() {
     for (const Operand& operand : operands_) {
       if (operand.given.numel() == 0) return false;
-      if (!operand.padded || !operand.padded->dim) continue;
+      if (!operand.padded) continue;
       const int64_t dim = *operand.padded->dim;
       const Rows own{operand.given.size(dim), operand.padded->capacity};
       Rows& rows = rows_.try_emplace(operand.factors[dim], own).first->second;
@@ -343,7 +343,7 @@ class PaddedCall {
 // Most calls have nothing to do with the buckets that are alive.
 bool may_have_rows(Operands tensors) {
   return std::ranges::any_of(tensors, [](const at::TensorBase* tensor) {
-    const auto recording = graph::device(tensor->device().index()).lock();
+    const auto recording = graph_device(*tensor).lock();
     const Cell& cell = cell_of(*tensor);
     return cell.bucket || !cell.value || std::ranges::count(tensor->strides(), 0) > 0;
   });
@@ -447,7 +447,7 @@ bool is_from_host(const at::TensorBase& tensor) {
       tensor.storage().nbytes() > kMostBytesPaddedOnHost) {
     return false;
   }
-  const graph::DataPtr data = graph::device(tensor.device().index()).data(*cell.value);
+  const graph::DataPtr data = graph_device(tensor).data(*cell.value);
   return data && data->whole().step == 0;
 }
 

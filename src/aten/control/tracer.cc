@@ -91,8 +91,7 @@ graph::Step Tracer::close() {
 }
 
 graph::ValuePtr Tracer::placeholder(const hlo::Type& type) {
-  return placeholders_.emplace_back(std::make_shared<graph::Value>(
-      graph::Value{type.dtype, std::make_shared<graph::Data>(type)}));
+  return placeholders_.emplace_back(ScratchTape::placeholder(type));
 }
 
 void Tracer::note_use(const c10::Storage& storage, Cell& cell) {

@@ -24,10 +24,7 @@ c10::OperatorHandle find_decomposition(const c10::OperatorHandle& op) {
 // A tensor like `like` whose value is only a name for `value`.
 at::Tensor stand_in(const at::Tensor& like, const hlo::Value& value) {
   at::Tensor tensor = make_ordered_like(like, like.sizes());
-  if (tensor.numel() > 0) {
-    cell_of(tensor).value = std::make_shared<graph::Value>(
-        graph::Value{value.dtype(), std::make_shared<graph::Data>(value.type)});
-  }
+  if (tensor.numel() > 0) cell_of(tensor).value = ScratchTape::placeholder(value.type);
   return tensor;
 }
 

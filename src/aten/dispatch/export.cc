@@ -33,10 +33,9 @@ Exported export_function(const std::vector<at::Tensor>& arguments,
   hlo::Builder builder;
   std::map<graph::DataPtr, hlo::Value> parameters;
   for (const at::Tensor& argument : arguments) {
-    const auto data = std::make_shared<graph::Data>(type_of(argument));
-    parameters[data] = builder.parameter(data->type);
-    if (argument.numel() == 0) continue;
-    cell_of(argument).value = std::make_shared<graph::Value>(graph::Value{data->type.dtype, data});
+    const graph::ValuePtr value = ScratchTape::placeholder(type_of(argument));
+    parameters[value->data] = builder.parameter(value->data->type);
+    if (argument.numel() > 0) cell_of(argument).value = value;
   }
   const hlo::Value key = builder.parameter({hlo::kU32, {2}});
 

@@ -259,16 +259,13 @@ PlanPtr make_plan(const Route& route, const Signature& signature,
   }
 }
 
-graph::Cache<Signature::Key, PlanPtr>& plans() {
-  static auto& plans = graph::immortal<graph::Cache<Signature::Key, PlanPtr>>(kMostPlans);
-  return plans;
-}
+auto& plans = graph::immortal<graph::Cache<Signature::Key, PlanPtr>>(kMostPlans);
 
 }  // namespace
 
 PlanPtr plan_for(const Route& route, const Signature& signature,
                  c10::ArrayRef<c10::IValue> arguments) {
-  PlanPtr plan = signature.complete ? plans().find(signature.key) : nullptr;
+  PlanPtr plan = signature.complete ? plans.find(signature.key) : nullptr;
   if (plan) return plan;
   plan = make_plan(route, signature, arguments);
   if (!plan->fallback) keep_plan(signature, plan);
@@ -276,7 +273,7 @@ PlanPtr plan_for(const Route& route, const Signature& signature,
 }
 
 void keep_plan(const Signature& signature, PlanPtr plan) {
-  if (signature.complete) plans().insert(signature.key, std::move(plan));
+  if (signature.complete) plans.insert(signature.key, std::move(plan));
 }
 
 }  // namespace podling::aten

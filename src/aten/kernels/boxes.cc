@@ -131,7 +131,7 @@ bool Box::has_changed() const {
                    storage_numel(view)};
   key.insert(key.end(), dims.begin(), dims.end());
   key.insert(key.end(), window.sizes().begin(), window.sizes().end());
-  const auto recording = graph::device(view.device().index()).lock();
+  const auto recording = graph_device(view).lock();
   std::shared_ptr<History> history = histories.find(key);
   if (view.numel() == 0) return history && history->has_changed;
   if (!history) {
@@ -174,7 +174,7 @@ std::optional<at::Tensor> Box::widen(const at::Tensor& source) const {
 }
 
 void Box::write(const at::Tensor& widened) const {
-  graph::Device& device = graph::device(view.device().index());
+  graph::Device& device = graph_device(view);
   graph::Role role = role_of({&view}, device);
   role.is_copy = true;
   const auto recording = begin_op(device, role);

@@ -132,9 +132,9 @@ class Layers {
         trains_(arguments[5].toBool()),
         directions_(arguments[6].toBool() ? 2 : 1) {}
 
-  // Otherwise PyTorch's composite serves, or says what is wrong.
+  // `input` is plain. If they do not suit it, PyTorch's composite serves, or says what is wrong.
   bool suit(const at::Tensor& input, int64_t batch) const {
-    if (!are_plain(input) || !are_plain(states_) || !are_plain(weights_) || input.numel() == 0 ||
+    if (!are_plain(states_) || !are_plain(weights_) || input.numel() == 0 ||
         !input.is_floating_point() || states_.size() != (cell_ == kLstm ? 2 : 1)) {
       return false;
     }

@@ -5,7 +5,7 @@
 #include <torch/library.h>
 
 #include "aten/tensor/access.h"
-#include "graph/engine.h"
+#include "aten/tensor/device.h"
 #include "graph/program/offsets.h"
 #include "hlo/ops/ops.h"
 
@@ -47,7 +47,7 @@ at::Tensor roll(const at::Tensor& self, c10::IntArrayRef shifts, c10::IntArrayRe
   std::vector<int64_t> wrapped = dims.vec();
   at::maybe_wrap_dims(wrapped, self.dim(), /*wrap_scalars=*/false);
 
-  graph::Device& device = graph::device(self.device().index());
+  graph::Device& device = graph_device(self);
   const auto recording = begin_op(device, role_of({&self}, device));
   graph::Tape& tape = recording.tape;
   const hlo::Type type{read_dtype(self), self.sizes().vec()};

@@ -159,13 +159,13 @@ graph::Device::Recording begin_op(graph::Device& device, const graph::Role& role
 }
 
 Cell look_up_cell(const at::TensorBase& tensor) {
-  const auto recording = graph::device(tensor.device().index()).lock();
+  const auto recording = graph_device(tensor).lock();
   return cell_of(tensor);
 }
 
 hlo::DType look_up_dtype(const at::TensorBase& tensor) {
   if (!has_used_bfloat16()) return to_dtype(tensor.scalar_type());
-  const auto recording = graph::device(tensor.device().index()).lock();
+  const auto recording = graph_device(tensor).lock();
   return read_dtype(tensor);
 }
 

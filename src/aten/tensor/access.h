@@ -11,6 +11,10 @@ namespace podling::aten {
 
 // While one lives, this thread records here instead of on a device, and cannot read values.
 struct ScratchTape : hlo::Scoped<ScratchTape> {
+  // An input that has a type and no elements.
+  static graph::ValuePtr placeholder(const hlo::Type& type) {
+    return std::make_shared<graph::Value>(type.dtype, std::make_shared<graph::Data>(type));
+  }
   // Stands for a generator's next draws, which are only counted.
   std::array<graph::Ref, 3> draw(int count);
 

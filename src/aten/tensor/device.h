@@ -1,7 +1,7 @@
 // The `xla` device as PyTorch sees it.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <ATen/core/TensorBase.h>
 
 #include <optional>
 
@@ -16,6 +16,10 @@ void set_default_device(c10::DeviceIndex index);
 
 // With its index filled in. Starts the client, and raises if there is no such device.
 c10::Device resolve(std::optional<c10::Device> device);
+
+inline graph::Device& graph_device(const at::TensorBase& tensor) {
+  return graph::device(tensor.device().index());
+}
 
 // Runs `wait` and gives a failed step the exception type that PyTorch raises.
 template <typename Wait>

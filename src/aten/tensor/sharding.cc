@@ -11,14 +11,11 @@
 namespace podling::aten {
 namespace {
 
-graph::Device& device_of(const at::Tensor& tensor) {
-  return graph::device(tensor.device().index());
-}
-
 // Null unless the tensor is a host copy that no program has taken yet.
 graph::DataPtr on_host(const at::Tensor& tensor) {
   const Cell cell = look_up_cell(tensor);
-  const graph::DataPtr data = cell.matches(tensor) ? device_of(tensor).data(*cell.value) : nullptr;
+  const graph::DataPtr data =
+      cell.matches(tensor) ? graph_device(tensor).data(*cell.value) : nullptr;
   return data && data->host().bytes ? data : nullptr;
 }
 
@@ -31,7 +28,7 @@ void apply(const at::Tensor& tensor, hlo::ShardingPtr sharding) {
     return;
   }
   // Loader threads mark batches, and must not cut the tape.
-  const auto recording = on_host(tensor) ? device_of(tensor).lock() : begin_op(tensor.device());
+  const auto recording = on_host(tensor) ? graph_device(tensor).lock() : begin_op(tensor.device());
   graph::ValuePtr value = read_value(recording.tape, tensor);
   if (is_whole) {
     if (!cell.has_layout_of(tensor)) cell.value = nullptr;
@@ -66,7 +63,7 @@ graph::DataPtr make_resident(const at::Tensor& tensor) {
   if (tensor.numel() == 0) return nullptr;
   if (Recorder* recorder = Recorder::active()) recorder->note_read();
   const graph::ValuePtr value = read_value(begin_op(tensor.device()).tape, tensor);
-  graph::Device& device = device_of(tensor);
+  graph::Device& device = graph_device(tensor);
   graph::DataPtr data = raising_as_pytorch([&] { return device.compute(value); });
   runtime::Buffers buffers = resident(*data, *device.group());
   if (!data->row.stack) return data;
@@ -77,11 +74,11 @@ graph::DataPtr make_resident(const at::Tensor& tensor) {
 }
 
 void prefetch(const at::Tensor& tensor) {
-  if (const graph::DataPtr data = on_host(tensor)) resident(*data, *device_of(tensor).group());
+  if (const graph::DataPtr data = on_host(tensor)) resident(*data, *graph_device(tensor).group());
 }
 
 void offload(const at::Tensor& tensor) {
-  graph::Device& device = device_of(tensor);
+  graph::Device& device = graph_device(tensor);
   if (!device.group()->target().has_host_memory() || !graph::client().compiles_kernels()) return;
   const auto recording = device.lock();
   const graph::ValuePtr& value = cell_of(tensor).value;
@@ -100,7 +97,7 @@ std::vector<at::Tensor> local_shards(const at::Tensor& tensor) {
 }
 
 void load_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>& shards) {
-  const graph::DeviceGroupPtr group = device_of(tensor).group();
+  const graph::DeviceGroupPtr group = graph_device(tensor).group();
   const hlo::Type type{held_dtype(tensor.scalar_type(), tensor.dim()), tensor.sizes().vec()};
   const hlo::ShardingPtr sharding = at_boundary(sharding_of(tensor), type.shape);
   const hlo::Ints shape = shard_shape(sharding, type.shape);
@@ -118,8 +115,7 @@ void load_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>& 
   const auto data = std::make_shared<graph::Data>(type);
   data->place(sharding);
   data->fill(std::move(buffers));
-  write(device_of(tensor).lock().tape, tensor,
-        std::make_shared<graph::Value>(graph::Value{type.dtype, data}));
+  write(graph_device(tensor).lock().tape, tensor, std::make_shared<graph::Value>(type.dtype, data));
 }
 
 }  // namespace podling::aten

@@ -147,13 +147,13 @@ at::Tensor download(const at::Tensor& tensor) {
 
 void require_value(const at::Tensor& tensor) {
   if (const graph::ValuePtr value = look_up_cell(tensor).value) {
-    raising_as_pytorch([&] { graph::device(tensor.device().index()).compute(value); });
+    raising_as_pytorch([&] { graph_device(tensor).compute(value); });
   }
 }
 
 bool has_failed(const at::Tensor& tensor) {
   const graph::ValuePtr value = look_up_cell(tensor).value;
-  const graph::DataPtr data = value ? graph::device(tensor.device().index()).data(*value) : nullptr;
+  const graph::DataPtr data = value ? graph_device(tensor).data(*value) : nullptr;
   return data && data->failure();
 }
 
@@ -173,7 +173,7 @@ void assign(const at::Tensor& tensor, const at::Tensor& source) {
     return;
   }
 
-  graph::Device& device = graph::device(tensor.device().index());
+  graph::Device& device = graph_device(tensor);
   graph::Role role = role_of({&tensor, &source}, device);
   role.is_copy = true;
   const auto recording = begin_op(device, role);
