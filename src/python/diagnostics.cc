@@ -19,17 +19,13 @@ class Stacks {
   int32_t current() {
     if (PyGILState_GetThisThreadState() == nullptr) return 0;
     const py::gil_scoped_acquire gil;
+    Frames frames = walk();
     std::vector<uint64_t> key;
-    for_each_frame([&](PyFrameObject* frame, const py::object& code) {
-      key.insert(key.end(), {reinterpret_cast<uint64_t>(code.ptr()),
-                             static_cast<uint64_t>(PyFrame_GetLineNumber(frame))});
-    });
+    for (const auto& [code, line] : frames) {
+      key.insert(key.end(), {reinterpret_cast<uint64_t>(code.ptr()), static_cast<uint64_t>(line)});
+    }
     if (const auto known = numbers_.find(key); known != numbers_.end()) return known->second;
     if (key.empty() || stacks_.size() == kMostStacks) return 0;
-    Frames frames;
-    for_each_frame([&](PyFrameObject* frame, const py::object& code) {
-      frames.emplace_back(code, PyFrame_GetLineNumber(frame));
-    });
     stacks_.push_back(std::move(frames));
     return numbers_[key] = static_cast<int32_t>(stacks_.size());
   }
@@ -41,15 +37,17 @@ class Stacks {
  private:
   static constexpr size_t kMostStacks = 1 << 17;
 
-  template <typename Visit>
-  static void for_each_frame(Visit visit) {
+  static Frames walk() {
+    Frames frames;
     auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
     while (frame) {
       auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
-      visit(raw,
-            py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw))));
+      frames.emplace_back(
+          py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw))),
+          PyFrame_GetLineNumber(raw));
       frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
     }
+    return frames;
   }
 
   std::unordered_map<std::vector<uint64_t>, int32_t, graph::HashWords> numbers_;

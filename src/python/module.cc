@@ -49,11 +49,6 @@ void seed_all(uint64_t seed) {
   own.set_current_seed(seed);
 }
 
-void check_signals() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
 bool is_interrupt(const std::exception& error) {
   const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
   if (raised == nullptr) return false;
@@ -80,7 +75,9 @@ void bind_setup(py::module_& module) {
     graph::set_client_chooser([choose = std::move(choose)] { return ask_for_client(choose); });
     // Only the main thread runs signal handlers; others need not queue for the GIL.
     graph::hooks.check_interrupt = [] {
-      if (gettid() == getpid()) check_signals();
+      if (gettid() != getpid()) return;
+      const py::gil_scoped_acquire gil;
+      if (PyErr_CheckSignals() != 0) throw py::error_already_set();
     };
     // PyTorch keeps the GIL in some methods that read a tensor, and a client in Python needs it.
     graph::hooks.step_aside = []() -> std::shared_ptr<void> {

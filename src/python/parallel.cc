@@ -7,8 +7,6 @@
 #include "aten/tensor/device.h"
 #include "aten/tensor/marks.h"
 #include "aten/tensor/sharding.h"
-#include "aten/tensor/storage.h"
-#include "aten/tensor/transfer.h"
 #include "graph/execution/uploads.h"
 #include "graph/hooks.h"
 #include "python/bindings.h"
@@ -33,14 +31,6 @@ Placement placement(const at::Tensor& tensor) {
     buffers.emplace_back(buffer->device_id(), buffer->shape());
   }
   return {data->sharding().value_or(nullptr), byte_size(data->type.dtype), buffers};
-}
-
-at::Tensor local_shard(const at::Tensor& tensor, size_t device) {
-  const graph::DataPtr data = aten::make_resident(tensor);
-  TORCH_CHECK(data, "an empty tensor has no shards");
-  const runtime::BufferPtr buffer = data->buffers().at(device);
-  const auto array = graph::client().download(*buffer, {data->type.dtype, buffer->shape()});
-  return aten::as_tensor(array).to(tensor.scalar_type());
 }
 
 void bind_shardings(py::module_& module) {
@@ -69,7 +59,7 @@ void bind_shardings(py::module_& module) {
   module.def("marked_leaves", aten::marked_leaves);
   module.def("placement", wrap_pybind_function_no_gil(placement), kInterned);
   module.def("prefetch", wrap_pybind_function_no_gil(aten::prefetch));
-  module.def("local_shard", wrap_pybind_function_no_gil(local_shard));
+  module.def("local_shard", wrap_pybind_function_no_gil(aten::local_shard));
   module.def("local_shards", wrap_pybind_function_no_gil(aten::local_shards));
   module.def("load_local_shards", wrap_pybind_function_no_gil(aten::load_local_shards));
 }

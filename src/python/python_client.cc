@@ -1,4 +1,5 @@
 // A Client whose work a Python object does. No call here is made with an engine lock held.
+#include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
 
 #include <iostream>
@@ -78,15 +79,6 @@ struct PythonExecutable : runtime::Executable, Held {
   }
   mutable std::atomic<bool> has_run = false;
   mutable hlo::Ints result_bytes;  // noted at the first run, under the GIL
-};
-
-// Gloo announces each new connection on standard output, which belongs to the user's program.
-class QuietGloo {
- public:
-  QuietGloo() { std::cout.setstate(std::ios::failbit); }
-  ~QuietGloo() { std::cout.clear(); }
-  QuietGloo(const QuietGloo&) = delete;
-  QuietGloo& operator=(const QuietGloo&) = delete;
 };
 
 py::memoryview bytes_of(const runtime::HostArray& array) {
@@ -172,8 +164,12 @@ class PythonClient : public runtime::Client {
       }
     }
     const auto& program = static_cast<const PythonExecutable&>(executable);
-    std::optional<QuietGloo> quiet;
-    if (!program.has_run.exchange(true)) quiet.emplace();
+    // Gloo announces each new connection on standard output, which belongs to the user's program.
+    const bool is_first = !program.has_run.exchange(true);
+    if (is_first) std::cout.setstate(std::ios::failbit);
+    const auto restore_output = c10::make_scope_exit([&] {
+      if (is_first) std::cout.clear();
+    });
     std::vector<Buffers> results(launches.size());
     in_python([&] {
       const auto temporaries = program.handle.attr("temporary_bytes").cast<int64_t>();

@@ -40,6 +40,11 @@ void apply(const at::Tensor& tensor, hlo::ShardingPtr sharding) {
   write(recording.tape, tensor, std::move(value));
 }
 
+at::Tensor download_shard(const graph::Data& data, const runtime::Buffer& shard,
+                          c10::ScalarType dtype) {
+  return as_tensor(graph::client().download(shard, {data.type.dtype, shard.shape()})).to(dtype);
+}
+
 }  // namespace
 
 void mark_sharding(const at::Tensor& tensor, hlo::ShardingPtr sharding) {
@@ -85,13 +90,18 @@ void offload(const at::Tensor& tensor) {
   if (value && !value->data) value->offloads = true;
 }
 
+at::Tensor local_shard(const at::Tensor& tensor, size_t device) {
+  const graph::DataPtr data = make_resident(tensor);
+  TORCH_CHECK(data, "an empty tensor has no shards");
+  return download_shard(*data, *data->buffers().at(device), tensor.scalar_type());
+}
+
 std::vector<at::Tensor> local_shards(const at::Tensor& tensor) {
   const graph::DataPtr data = make_resident(tensor);
   if (!data) return {};
   std::vector<at::Tensor> shards;
   for (const runtime::BufferPtr& buffer : data->buffers()) {
-    const auto array = graph::client().download(*buffer, {data->type.dtype, buffer->shape()});
-    shards.push_back(as_tensor(array).to(tensor.scalar_type()));
+    shards.push_back(download_shard(*data, *buffer, tensor.scalar_type()));
   }
   return shards;
 }

@@ -19,7 +19,8 @@ void prefetch(const at::Tensor& tensor);
 // has written it and the target can do so.
 void offload(const at::Tensor& tensor);
 
-// CPU copies of what each device of this process holds.
+// CPU copies of what one device of this process holds, or each.
+at::Tensor local_shard(const at::Tensor& tensor, size_t device);
 std::vector<at::Tensor> local_shards(const at::Tensor& tensor);
 // The reverse. The tensor must be dense and marked.
 void load_local_shards(const at::Tensor& tensor, const std::vector<at::Tensor>& shards);
