@@ -2,19 +2,18 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/library.h>
 
 #include <algorithm>
 #include <set>
 
+#include "aten/dispatch/dispatcher.h"
 #include "aten/dispatch/record.h"
 #include "aten/tensor/access.h"
 #include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "aten/tensor/transfer.h"
-#include "aten/tensor/view.h"
 #include "hlo/ops/ops.h"
 
 namespace podling::aten {
@@ -59,7 +58,7 @@ at::Tensor upload_distinct(const at::Tensor& source, const at::Tensor& like) {
 }
 
 void record_fill(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto arguments = arguments_of(op, *stack);
   const at::Tensor& self = arguments[0].toTensor();
   const c10::IValue filler = arguments.size() > 1 ? arguments[1] : c10::IValue(0);
   const std::optional<Box> box = Box::of(self);
@@ -74,9 +73,7 @@ void record_fill(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 TORCH_LIBRARY_IMPL(aten, XLA, library) {
-  for (const char* name : {"fill_.Scalar", "fill_.Tensor", "zero_"}) {
-    library.impl(name, torch::CppFunction::makeFromBoxedFunction<record_fill>());
-  }
+  impl_boxed<record_fill>(library, {"fill_.Scalar", "fill_.Tensor", "zero_"});
 }
 
 }  // namespace
@@ -134,7 +131,7 @@ bool Box::has_changed() const {
                    storage_numel(view)};
   key.insert(key.end(), dims.begin(), dims.end());
   key.insert(key.end(), window.sizes().begin(), window.sizes().end());
-  const auto recording = graph::device(view.device().index()).lock();
+  const auto recording = graph_device(view).lock();
   std::shared_ptr<History> history = histories.find(key);
   if (view.numel() == 0) return history && history->has_changed;
   if (!history) {
@@ -177,7 +174,7 @@ std::optional<at::Tensor> Box::widen(const at::Tensor& source) const {
 }
 
 void Box::write(const at::Tensor& widened) const {
-  graph::Device& device = graph::device(view.device().index());
+  graph::Device& device = graph_device(view);
   graph::Role role = role_of({&view}, device);
   role.is_copy = true;
   const auto recording = begin_op(device, role);

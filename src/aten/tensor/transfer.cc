@@ -112,6 +112,14 @@ at::Tensor as_tensor(const runtime::HostArray& array) {
       at::TensorOptions(to_scalar_type(array.type.dtype)));
 }
 
+at::Tensor host_view(const at::Tensor& tensor, const c10::Storage& storage) {
+  at::Tensor view = at::empty({0}, tensor.scalar_type());
+  view.set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  view._set_conj(tensor.is_conj());
+  view._set_neg(tensor.is_neg());
+  return view;
+}
+
 at::Tensor download(const at::Tensor& tensor) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   if (tensor.numel() == 0) return at::empty(tensor.sizes(), tensor.scalar_type());
@@ -134,22 +142,18 @@ at::Tensor download(const at::Tensor& tensor) {
   if (storage.strides() != c10::IntArrayRef(cell.strides)) {
     storage = at::empty_strided(cell.sizes, cell.strides, cell.dtype).copy_(storage);
   }
-  at::Tensor view = at::empty({0}, tensor.scalar_type());
-  view.set_(storage.storage(), tensor.storage_offset(), tensor.sizes(), tensor.strides());
-  view._set_conj(tensor.is_conj());
-  view._set_neg(tensor.is_neg());
-  return view;
+  return host_view(tensor, storage.storage());
 }
 
 void require_value(const at::Tensor& tensor) {
   if (const graph::ValuePtr value = look_up_cell(tensor).value) {
-    raising_as_pytorch([&] { graph::device(tensor.device().index()).compute(value); });
+    raising_as_pytorch([&] { graph_device(tensor).compute(value); });
   }
 }
 
 bool has_failed(const at::Tensor& tensor) {
   const graph::ValuePtr value = look_up_cell(tensor).value;
-  const graph::DataPtr data = value ? graph::device(tensor.device().index()).data(*value) : nullptr;
+  const graph::DataPtr data = value ? graph_device(tensor).data(*value) : nullptr;
   return data && data->failure();
 }
 
@@ -169,7 +173,7 @@ void assign(const at::Tensor& tensor, const at::Tensor& source) {
     return;
   }
 
-  graph::Device& device = graph::device(tensor.device().index());
+  graph::Device& device = graph_device(tensor);
   graph::Role role = role_of({&tensor, &source}, device);
   role.is_copy = true;
   const auto recording = begin_op(device, role);
