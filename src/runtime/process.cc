@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cstdlib>
 #include <fstream>
-#include <memory>
 
 #include "hlo/ir/error.h"
 

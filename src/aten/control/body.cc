@@ -8,7 +8,6 @@
 
 #include "aten/control/tracer.h"
 #include "aten/dispatch/record.h"
-#include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "graph/cache.h"
 #include "hlo/ops/collective.h"

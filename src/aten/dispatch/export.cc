@@ -68,8 +68,7 @@ Exported export_function(const std::vector<at::Tensor>& arguments,
     if (next != locations.begin()) builder.set_location(std::prev(next)->second);
   };
   locate(0);
-  const hlo::Values slots =
-      step.replay(inputs, {}, [&](size_t op, auto&) { locate(op + 1); }).slots;
+  const hlo::Values slots = step.replay(inputs, [&](size_t op, auto&) { locate(op + 1); }).slots;
   builder.take_checks();
 
   hlo::Values outputs;

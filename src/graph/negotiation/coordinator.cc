@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "hlo/ir/error.h"
-
 namespace podling::graph {
 namespace {
 

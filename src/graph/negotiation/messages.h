@@ -1,8 +1,6 @@
 // What replicas and the coordinator tell each other, and how it travels.
 #pragma once
 
-#include <functional>
-#include <memory>
 #include <string>
 
 #include "hlo/ir/type.h"

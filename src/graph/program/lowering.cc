@@ -31,7 +31,7 @@ hlo::Module write(const Step& step, Program& program) {
   inputs.push_back(builder.parameter({hlo::kI32, {}}));
   Undoing undoing(step, inputs, inputs.back());
   const hlo::Values slots =
-      step.replay(inputs, {}, std::bind_front(&Undoing::after_op, &undoing)).slots;
+      step.replay(inputs, std::bind_front(&Undoing::after_op, &undoing)).slots;
 
   hlo::Module module{.partitioned = step.group->partitioned()};
   const auto shardings = output_shardings(step, module);

@@ -25,16 +25,12 @@ void Step::append(const OpPtr& op, std::span<const Ref> operands, Origin origin)
   communicates |= op->fragment.communicates;
 }
 
-Step::Replayed Step::replay(const hlo::Values& input_values, const std::vector<bool>& only,
+Step::Replayed Step::replay(const hlo::Values& input_values,
                             const std::function<void(size_t, Replayed&)>& after_op) const {
   Replayed replayed;
   hlo::Values& slots = replayed.slots;
   std::optional<hlo::Value>& token = replayed.token;
   for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
-    if (!only.empty() && !only[index]) {
-      slots.resize(first + op.results.size());
-      return;
-    }
     hlo::Values operands;
     for (const Ref ref : refs) operands.push_back(ref < 0 ? input_values[~ref] : slots[ref]);
     // Each collective waits for the one before, so that replicas whose programs differ in other

@@ -79,9 +79,8 @@ struct Step {
     // Depends on every collective. Absent if there is none.
     std::optional<hlo::Value> token;
   };
-  // Writes the ops into the current builder. If `only` is not empty, ops for which it is false are
-  // left out. `after_op` may change what has been written so far.
-  Replayed replay(const hlo::Values& input_values, const std::vector<bool>& only = {},
+  // Writes the ops into the current builder. `after_op` may change what has been written so far.
+  Replayed replay(const hlo::Values& input_values,
                   const std::function<void(size_t op, Replayed&)>& after_op = nullptr) const;
 
   // The step that computes just these outputs. It renames their slots, but no alias or undo.

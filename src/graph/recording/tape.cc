@@ -4,7 +4,6 @@
 #include <atomic>
 #include <utility>
 
-#include "graph/cache.h"
 #include "graph/program/offsets.h"
 #include "graph/recording/draws.h"
 #include "hlo/ops/ops.h"

@@ -1,7 +1,5 @@
 #include "hlo/ops/placement.h"
 
-#include "hlo/ir/text.h"
-
 namespace podling::hlo {
 namespace {
 

@@ -1,5 +1,4 @@
 // The gamma function's relatives.
-#include <cmath>
 #include <numbers>
 
 #include "ops/core/lowering.h"
