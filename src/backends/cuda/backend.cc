@@ -17,11 +17,6 @@ class CudaBackend : public Backend {
   Values attention(const AttentionCall& call, const Target& target) const override {
     return cudnn_attention(call, target);
   }
-
-  Values attention_backward(const AttentionCall& call, const Value& output, const Value& log_sum,
-                            const Value& grad, const Target& target) const override {
-    return cudnn_attention_backward(call, output, log_sum, grad, target);
-  }
 };
 
 [[maybe_unused]] const bool is_registered = Backend::add(Platform::kCuda, new CudaBackend());

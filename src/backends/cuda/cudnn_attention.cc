@@ -63,13 +63,13 @@ std::string product_config(std::string_view name, bool has_scores, int left, int
 }
 
 // An xla.gpu.GpuBackendConfig as JSON.
-std::string config_of(const AttentionCall& call, bool is_backward) {
+std::string config_of(const AttentionCall& call) {
   const std::string products =
-      is_backward ? product_config("bmm1_grad_gemm1", true, 2, 1) +
-                        product_config("bmm1_grad_gemm2", true, 3, 1) +
-                        product_config("bmm2_grad_gemm1", true, 2, 1) +
-                        product_config("bmm2_grad_gemm2", false, 3, 3)
-                  : product_config("bmm1", false, 3, 3) + product_config("bmm2", true, 3, 1);
+      call.backward ? product_config("bmm1_grad_gemm1", true, 2, 1) +
+                          product_config("bmm1_grad_gemm2", true, 3, 1) +
+                          product_config("bmm2_grad_gemm1", true, 2, 1) +
+                          product_config("bmm2_grad_gemm2", false, 3, 3)
+                    : product_config("bmm1", false, 3, 3) + product_config("bmm2", true, 3, 1);
   const Value& query = call.query;
   return format(
       R"({{"operation_queue_id": "0", "cudnn_fmha_backend_config": {{"algorithm": {{"algo_id": "0", )"
@@ -85,42 +85,26 @@ std::string config_of(const AttentionCall& call, bool is_backward) {
       call.mask.window);
 }
 
-std::string target_of(bool has_bias, bool is_backward) {
-  return format("__cudnn$fmha{}Softmax{}", has_bias ? "ScaleBias" : "",
-                is_backward ? "Backward" : "");
-}
-
 }  // namespace
 
 Values cudnn_attention(const AttentionCall& call, const Target& target) {
   require_supported(call, target);
+  const auto& backward = call.backward;
   Values operands = {rows_first(call.query), rows_first(call.key), rows_first(call.value)};
+  if (backward) operands.insert(operands.end(), {backward->log_sum, rows_first(backward->grad)});
   const std::optional<Value> bias = bias_of(call);
   if (bias) operands.push_back(*bias);
-  const Ints rows = pick(call.query.shape(), {0, 1, 2});
-  Values results = custom_call(
-      {.target = target_of(bias.has_value(), false),
-       .config = config_of(call, false),
-       .result_layouts = std::vector(1, kRowsFirst)},
-      operands,
-      {{call.query.dtype(), concat(rows, {call.value.size(3)})}, {kF32, rows}, kWorkspace});
-  results.pop_back();
-  return results;
-}
+  if (backward) operands.push_back(rows_first(backward->output));
 
-Values cudnn_attention_backward(const AttentionCall& call, const Value& output,
-                                const Value& log_sum, const Value& grad, const Target& target) {
-  require_supported(call, target);
-  Values operands = {rows_first(call.query), rows_first(call.key), rows_first(call.value), log_sum,
-                     rows_first(grad)};
-  const std::optional<Value> bias = bias_of(call);
-  if (bias) operands.push_back(*bias);
-  operands.push_back(rows_first(output));
-  Values results =
-      custom_call({.target = target_of(bias.has_value(), true),
-                   .config = config_of(call, true),
-                   .result_layouts = std::vector(3, kRowsFirst)},
-                  operands, {call.query.type, call.key.type, call.value.type, kWorkspace});
+  const Ints rows = pick(call.query.shape(), {0, 1, 2});
+  std::vector<Type> types = {
+      {call.query.dtype(), concat(rows, {call.value.size(3)})}, {kF32, rows}, kWorkspace};
+  if (backward) types = {call.query.type, call.key.type, call.value.type, kWorkspace};
+  Values results = custom_call({.target = format("__cudnn$fmha{}Softmax{}", bias ? "ScaleBias" : "",
+                                                 backward ? "Backward" : ""),
+                                .config = config_of(call),
+                                .result_layouts = std::vector(backward ? 3 : 1, kRowsFirst)},
+                               operands, types);
   results.pop_back();
   return results;
 }

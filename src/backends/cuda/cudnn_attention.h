@@ -5,10 +5,7 @@
 
 namespace podling::cuda {
 
-// As the methods of ops::Backend.
+// As ops::Backend::attention.
 hlo::Values cudnn_attention(const ops::AttentionCall& call, const hlo::Target& target);
-hlo::Values cudnn_attention_backward(const ops::AttentionCall& call, const hlo::Value& output,
-                                     const hlo::Value& log_sum, const hlo::Value& grad,
-                                     const hlo::Target& target);
 
 }  // namespace podling::cuda

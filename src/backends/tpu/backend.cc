@@ -16,37 +16,29 @@ Values call_kernel(const std::string& name, const Values& operands, const Kernel
   return call(defined_function(std::get<int64_t>(answer)), operands);
 }
 
-// `saved` is what the backward pass takes besides.
-Values splash(const std::string& name, const AttentionCall& call, const Values& saved) {
-  const AttentionMask& mask = call.mask;
-  Values operands = {call.query, call.key, call.value};
-  if (mask.query_segments)
-    operands.insert(operands.end(), {*mask.query_segments, *mask.key_segments});
-  if (mask.dense) {
-    decline_unless(mask.dense->size(1) == 1, "each head has a mask of its own");
-    operands.push_back(
-        broadcast(*mask.dense, {mask.dense->size(0), 1, call.query.size(2), call.key.size(2)}));
-  }
-  operands.insert(operands.end(), saved.begin(), saved.end());
-  const auto flag = [](bool is_set) { return int64_t{is_set ? 1 : 0}; };
-  return call_kernel(name, operands,
-                     {{"causal", flag(mask.is_causal)},
-                      {"window", mask.window},
-                      {"segments", flag(mask.query_segments.has_value())},
-                      {"mask", flag(mask.dense.has_value())},
-                      {"scale", call.scale}});
-}
-
 class TpuBackend : public Backend {
   const char* attention_kernel() const override { return "splash_attention"; }
 
   Values attention(const AttentionCall& call, const Target& /*target*/) const override {
-    return splash("attention", call, {});
-  }
-
-  Values attention_backward(const AttentionCall& call, const Value& output, const Value& log_sum,
-                            const Value& grad, const Target& /*target*/) const override {
-    return splash("attention_backward", call, {output, log_sum, grad});
+    const AttentionMask& mask = call.mask;
+    Values operands = {call.query, call.key, call.value};
+    if (mask.query_segments)
+      operands.insert(operands.end(), {*mask.query_segments, *mask.key_segments});
+    if (mask.dense) {
+      decline_unless(mask.dense->size(1) == 1, "each head has a mask of its own");
+      operands.push_back(
+          broadcast(*mask.dense, {mask.dense->size(0), 1, call.query.size(2), call.key.size(2)}));
+    }
+    if (const auto& saved = call.backward) {
+      operands.insert(operands.end(), {saved->output, saved->log_sum, saved->grad});
+    }
+    const auto flag = [](bool is_set) { return int64_t{is_set ? 1 : 0}; };
+    return call_kernel(call.backward ? "attention_backward" : "attention", operands,
+                       {{"causal", flag(mask.is_causal)},
+                        {"window", mask.window},
+                        {"segments", flag(mask.query_segments.has_value())},
+                        {"mask", flag(mask.dense.has_value())},
+                        {"scale", call.scale}});
   }
 
   const char* grouped_product_kernel() const override { return "megablox"; }

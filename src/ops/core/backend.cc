@@ -26,10 +26,6 @@ Value Backend::matrix_product(const Value&, const Value&) const { has_none(); }
 Value Backend::convolution(const ConvolutionCall&, const Value&, const Value&) const { has_none(); }
 Value Backend::float8_product(const Value&, const Value&) const { has_none(); }
 Values Backend::attention(const AttentionCall&, const Target&) const { has_none(); }
-Values Backend::attention_backward(const AttentionCall&, const Value&, const Value&, const Value&,
-                                   const Target&) const {
-  has_none();
-}
 Value Backend::grouped_product(const Value&, const Value&, bool, const Value&) const { has_none(); }
 Value Backend::grouped_outer_product(const Value&, const Value&, const Value&) const { has_none(); }
 

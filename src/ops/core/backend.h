@@ -17,12 +17,18 @@ struct ConvolutionCall {
   Ints result_shape;
 };
 
-// One device's part. The values are [batch, heads, rows, features], and key heads divide the
-// others.
+// The values are [batch, heads, rows, features], and key heads divide the others. The forward pass
+// gives the output and the float32 log-sum-exp of each row, and the backward pass the gradients of
+// the query, the key and the value.
 struct AttentionCall {
+  struct Backward {
+    Value output, log_sum, grad;
+  };
+
   Value query, key, value;
-  AttentionMask mask;  // with nothing to add to the scores, and no `rows`
+  AttentionMask mask;
   double scale;
+  std::optional<Backward> backward;
 };
 
 class Backend {
@@ -42,12 +48,9 @@ class Backend {
 
   // Null if it has no such kernel. The counter "Kernel:<name>" counts its calls in programs.
   virtual const char* attention_kernel() const { return nullptr; }
-  // The output, and the float32 log-sum-exp of each row. Rows that see no key need only be finite.
+  // One device's part, whose mask has no `bias` and no `rows`. Rows that see no key need only be
+  // finite.
   virtual Values attention(const AttentionCall& call, const Target& target) const;
-  // The gradients of the query, the key and the value.
-  virtual Values attention_backward(const AttentionCall& call, const Value& output,
-                                    const Value& log_sum, const Value& grad,
-                                    const Target& target) const;
 
   virtual const char* grouped_product_kernel() const { return nullptr; }
   // As in grouped_product.cc, but with the int32 size of each group.

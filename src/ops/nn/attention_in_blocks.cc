@@ -91,7 +91,8 @@ Values BlockedAttention::forward() const {
   });
 }
 
-Values BlockedAttention::gradients(const Value& grad, const Value& output, bool wants_bias) const {
+Values BlockedAttention::gradients(bool wants_bias) const {
+  const Value& grad = backward->grad;
   const DType math = math_dtype(query.dtype());
   Values zeros = {full_like(query, 0), full(key.shape(), 0, math), full(value.shape(), 0, math)};
   if (wants_bias) zeros.push_back(full(mask.bias->shape(), 0, math));
@@ -101,7 +102,7 @@ Values BlockedAttention::gradients(const Value& grad, const Value& output, bool 
     const Value rows = iota({block.rows, 1}, 0, kI32) + block.first;
     const Value dy =
         block.rows == grad.size(2) ? grad : select(rows < block.first_new, 0, block.of(grad));
-    const Attention::Gradients d = attend(*this, block).gradients(dy, block.of(output));
+    const Attention::Gradients d = attend(*this, block).gradients(dy, block.of(backward->output));
     Values next = {block.into(now[0], d.query), add_to_front(now[1], d.key),
                    add_to_front(now[2], d.value)};
     if (wants_bias) {

@@ -3,8 +3,8 @@
 // needs nothing from the forward pass but its output, and both round as the plain form does.
 #pragma once
 
+#include "ops/core/backend.h"
 #include "ops/nn/attention.h"
-#include "ops/nn/attention_mask.h"
 #include "ops/random/threefry.h"
 
 namespace podling::ops {
@@ -16,21 +16,17 @@ bool is_long_attention(const Size& rows, const Size& keys) {
   return rows * keys >= int64_t{2048} * 2048 && rows >= 512 && keys >= 512;
 }
 
-struct BlockedAttention {
+struct BlockedAttention : AttentionCall {
   struct Dropout {
     Words seed;
     Value chance;  // of being kept
     Value factor;
   };
 
-  // The output and each row's log-sum-exp.
   Values forward() const;
-  // Those of the query, the key, the value and, if it is wanted, the bias.
-  Values gradients(const Value& grad, const Value& output, bool wants_bias) const;
+  // The bias's gradient comes last, if it is wanted.
+  Values gradients(bool wants_bias) const;
 
-  Value query, key, value;
-  AttentionMask mask;
-  double scale;
   Precision precision;
   std::optional<Dropout> dropout;
 };

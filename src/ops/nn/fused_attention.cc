@@ -60,17 +60,21 @@ class Lowerer {
     // depend on the place in the whole, so with those it has to.
     const bool moves = is_long_attention(tensors_[0].size(2), tensors_[1].size(2)) && !dropout_ &&
                        !settings_.wants_bias && !split(tensors_).is_in_place;
-    return moves ? on_each_device(tensors_, mask_, portable) : portable(tensors_, mask_);
+    return moves ? on_each_device(tensors_, mask_, portable) : portable(call_of(tensors_, mask_));
   }
 
  private:
-  using Body = std::function<Values(const Values&, const AttentionMask&)>;
+  using Body = std::function<Values(const AttentionCall&)>;
 
-  Values portable(const Values& x, const AttentionMask& mask) const {
-    const BlockedAttention call{x[0],    x[1], x[2], mask, settings_.scale, settings_.precision,
-                                dropout_};
-    return settings_.is_backward ? call.gradients(x[5], x[3], settings_.wants_bias)
-                                 : call.forward();
+  AttentionCall call_of(const Values& x, const AttentionMask& mask) const {
+    AttentionCall call{x[0], x[1], x[2], mask, settings_.scale};
+    if (settings_.is_backward) call.backward = {x[3], x[4], x[5]};
+    return call;
+  }
+
+  Values portable(const AttentionCall& call) const {
+    const BlockedAttention blocked{call, settings_.precision, dropout_};
+    return call.backward ? blocked.gradients(settings_.wants_bias) : blocked.forward();
   }
 
   Values by_kernel() {
@@ -87,11 +91,8 @@ class Lowerer {
     AttentionMask mask = mask_;
     mask.rows.reset();
 
-    const Backend& own = Backend::of(site_.target());
-    Values results = on_each_device(tensors, mask, [&](const Values& x, const AttentionMask& part) {
-      const AttentionCall call{x[0], x[1], x[2], part, settings_.scale};
-      return settings_.is_backward ? own.attention_backward(call, x[3], x[4], x[5], site_.target())
-                                   : own.attention(call, site_.target());
+    Values results = on_each_device(tensors, mask, [&](const AttentionCall& call) {
+      return Backend::of(site_.target()).attention(call, site_.target());
     });
     if (!settings_.is_backward && sees_any)
       results[0] = select(unsqueeze(*sees_any, 3), results[0], 0);
@@ -120,7 +121,7 @@ class Lowerer {
                                          : std::vector<Ints>{whole, {0, 1, Rule::kWhole}};
     mask.list(tensors, rule.operands);
     Values results = site_.on_each_device(rule, tensors, [&](const Values& parts) {
-      return body(parts, mask.with(parts.begin() + std::ssize(tensors_)));
+      return body(call_of(parts, mask.with(parts.begin() + std::ssize(tensors_))));
     });
     if (repeats && settings_.is_backward) {
       for (const size_t i : {1, 2}) results[i] = sum_heads(results[i], tensors_[1].size(1));
