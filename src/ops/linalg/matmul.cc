@@ -5,25 +5,25 @@ namespace podling::ops {
 namespace {
 
 // Contracts a's last dimension with b's first after the batch.
-Value contract(const Value& a, const Value& b, int64_t batch_rank) {
-  const Ints batch = range(batch_rank);
+Value contract(const Value& a, const Value& b) {
+  const Ints batch = range(a.rank() - 2);
   const auto portable = [&] {
-    return dot(a, b, {{a.rank() - 1}, {batch_rank}, batch, batch}, product_precision());
+    return dot(a, b, {{a.rank() - 1}, {std::ssize(batch)}, batch, batch}, product_precision());
   };
   if (a.rank() != 2 || b.rank() != 2) return portable();
   return own_or_portable([&] { return backend().matrix_product(a, b); }, portable);
 }
 
 // The same, in the dtype that the platform prefers if `may_round`.
-Value multiply(Wide a, Wide b, int64_t batch_rank = 0, bool may_round = true) {
+Value multiply(Wide a, Wide b, bool may_round = true) {
   require(a.narrow == b.narrow, "the operands' dtypes differ");
   // An outer product sums nothing, and is how positions become angles.
   if (a.rank() > 1 && a.size(-1) > 1) {
     a = factor(a);
     b = factor(b);
   }
-  if (!may_round) return contract(a, b, batch_rank);
-  return contract(backend().product_operand(a), backend().product_operand(b), batch_rank);
+  if (!may_round) return contract(a, b);
+  return contract(backend().product_operand(a), backend().product_operand(b));
 }
 
 // beta * x + alpha * product. With a beta of 0, x is ignored even where it is NaN.
@@ -42,19 +42,12 @@ Value accumulate(const Wide& x, const Wide& like, Value product, const Scalar& b
   return product + select(factor == 0, 0, factor * addend);
 }
 
-// A bias is added to a rounded product, which a GPU does in the product's own kernel.
-Value multiply_add(const Wide& x, const Wide& a, const Wide& b, int64_t batch_rank,
-                   const Scalar& beta, const Scalar& alpha) {
-  return accumulate(x, a, multiply(a, b, batch_rank, beta.is(1) && alpha.is(1)), beta, alpha);
-}
-
-LOWER("mm mv", kContiguous)(Wide a, Wide b) { return multiply(a, b); };
-LOWER("bmm", kContiguous)(Wide a, Wide b) { return multiply(a, b, 1); };
-LOWER("dot")(Wide a, Wide b) { return multiply(a, b); };
+LOWER("mm mv bmm dot", kContiguous)(Wide a, Wide b) { return multiply(a, b); };
 LOWER("vdot")(Wide a, Wide b) { return multiply({conj(a), a.narrow}, b); };
 
-LOWER("addmm addmv", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar alpha) {
-  return multiply_add(x, a, b, 0, beta, alpha);
+// A bias is added to a rounded product, which a GPU does in the product's own kernel.
+LOWER("addmm addmv baddbmm", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar alpha) {
+  return accumulate(x, a, multiply(a, b, /*may_round=*/beta.is(1) && alpha.is(1)), beta, alpha);
 };
 
 LOWER("addr")(Value x, Value a, Value b, Scalar beta, Scalar alpha) {
@@ -63,12 +56,8 @@ LOWER("addr")(Value x, Value a, Value b, Scalar beta, Scalar alpha) {
   return accumulate(promoted(x), promoted(x), outer, beta, alpha);
 };
 
-LOWER("baddbmm", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar alpha) {
-  return multiply_add(x, a, b, 1, beta, alpha);
-};
-
 LOWER("addbmm", kContiguous)(Wide x, Wide a, Wide b, Scalar beta, Scalar alpha) {
-  return accumulate(x, a, sum(multiply(a, b, 1, /*may_round=*/false), {0}), beta, alpha);
+  return accumulate(x, a, sum(multiply(a, b, /*may_round=*/false), {0}), beta, alpha);
 };
 
 }  // namespace
