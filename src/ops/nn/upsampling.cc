@@ -128,41 +128,30 @@ Value resize(Value x, Mode mode, const Ints& inputs, const Ints& outputs, bool b
   return x;
 }
 
+// Lowers each of these ops, and its gradient.
 template <Mode kMode>
-Value forward(Wide x, Ints outputs) {
-  return resize(x, kMode, x.shape(), outputs, /*backward=*/false);
+bool add_mode(std::initializer_list<std::string> names) {
+  for (const std::string& name : names) {
+    const std::string gradient = name + "_backward";
+    LOWER(name.c_str(), kLikeInput)(Wide x, Ints outputs) {
+      return resize(x, kMode, x.shape(), outputs, /*backward=*/false);
+    };
+    LOWER(gradient.c_str())(Wide grad, Ints outputs, Ints inputs) {
+      return resize(grad, kMode, inputs, outputs, /*backward=*/true);
+    };
+  }
+  return true;
 }
 
-template <Mode kMode>
-Value backward(Wide grad, Ints outputs, Ints inputs) {
-  return resize(grad, kMode, inputs, outputs, /*backward=*/true);
-}
-
-constexpr Mode kSmoothLinear = antialiased<triangle, 1>;
-constexpr Mode kSmoothCubic = antialiased<catmull_rom, 2>;
-constexpr Mode kLanczos = antialiased<lanczos, 3>;
-
-LOWER_AS(forward<nearest>, "upsample_nearest1d upsample_nearest2d upsample_nearest3d", kLikeInput);
-LOWER_AS(forward<nearest_exact>,
-         "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
-         kLikeInput);
-LOWER_AS(forward<linear>, "upsample_linear1d upsample_bilinear2d upsample_trilinear3d", kLikeInput);
-LOWER_AS(forward<cubic>, "upsample_bicubic2d", kLikeInput);
-LOWER_AS(forward<kSmoothLinear>, "_upsample_bilinear2d_aa", kLikeInput);
-LOWER_AS(forward<kSmoothCubic>, "_upsample_bicubic2d_aa", kLikeInput);
-LOWER_AS(forward<kLanczos>, "_upsample_lanczos2d_aa", kLikeInput);
-
-LOWER_AS(backward<nearest>,
-         "upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward");
-LOWER_AS(backward<nearest_exact>,
-         "_upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward "
-         "_upsample_nearest_exact3d_backward");
-LOWER_AS(backward<linear>,
-         "upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward");
-LOWER_AS(backward<cubic>, "upsample_bicubic2d_backward");
-LOWER_AS(backward<kSmoothLinear>, "_upsample_bilinear2d_aa_backward");
-LOWER_AS(backward<kSmoothCubic>, "_upsample_bicubic2d_aa_backward");
-LOWER_AS(backward<kLanczos>, "_upsample_lanczos2d_aa_backward");
+[[maybe_unused]] const bool are_registered =
+    add_mode<nearest>({"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d"}) &&
+    add_mode<nearest_exact>(
+        {"_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"}) &&
+    add_mode<linear>({"upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"}) &&
+    add_mode<cubic>({"upsample_bicubic2d"}) &&
+    add_mode<antialiased<triangle, 1>>({"_upsample_bilinear2d_aa"}) &&
+    add_mode<antialiased<catmull_rom, 2>>({"_upsample_bicubic2d_aa"}) &&
+    add_mode<antialiased<lanczos, 3>>({"_upsample_lanczos2d_aa"});
 
 }  // namespace
 }  // namespace podling::ops
