@@ -66,9 +66,15 @@ LOWER("nms", kWithoutMeta)(Wide boxes, Wide scores, Scalar count, Scalar thresho
 // Regions along the rows or the columns of an image. Each is cut into bins, and each bin is the
 // mean of `grid` samples.
 struct Axis {
-  Axis(const Value& from, const Value& to, int64_t bins, int64_t pixels, const Value& ratio,
-       bool aligned)
-      : bins(bins), pixels(pixels), start(aligned ? from - 0.5 : from) {
+  // They lie between the columns `first` and `first + 2` of `rois`.
+  Axis(const Value& rois, int64_t first, const Scalar& scale, int64_t bins, int64_t pixels,
+       const Scalar& sampling_ratio, bool aligned)
+      : bins(bins), pixels(pixels) {
+    const Value factor = scale.cast(rois.dtype());
+    const Value from = column(rois, first) * factor;
+    const Value to = column(rois, first + 2) * factor;
+    const Value ratio = sampling_ratio.cast(rois.dtype());
+    start = aligned ? from - 0.5 : from;
     const Value length = aligned ? to - 0.5 - start : maximum(to - start, 1);
     bin = length / bins;
     // XLA divides by multiplying with a rounded reciprocal, which can pass an integer.
@@ -104,8 +110,8 @@ class Regions {
   // `input` is [images, channels, height, width].
   Regions(const Value& rois, const Scalar& scale, const Ints& bins, const Ints& input,
           const Scalar& ratio, bool aligned, const Scalar& count)
-      : rows_(axis(rois, scale, 2, bins[0], input[2], ratio, aligned)),
-        columns_(axis(rois, scale, 1, bins[1], input[3], ratio, aligned)),
+      : rows_(rois, 2, scale, bins[0], input[2], ratio, aligned),
+        columns_(rois, 1, scale, bins[1], input[3], ratio, aligned),
         count_(count.cast(kI32)) {
     constexpr int64_t kMostElements = 1 << 20;
     constexpr double kMostSamples = 1 << 30;
@@ -125,45 +131,32 @@ class Regions {
     Values pixels;  // the image, row and column
     Value weights;  // [regions, bin row, bin column, 2, 2, 1]
   };
-  using Visit = std::function<Value(const Sample&, const Value& state)>;
-  // Goes through a chunk's samples.
-  using Fold = std::function<Value(const Value& initial, const Visit&)>;
+
+  // The last chunk may start before `unseen`, and then leaves those regions out.
+  struct Chunk {
+    Value start, unseen;
+  };
 
   // Memory is bounded by taking the regions in chunks, and their samples one by one.
-  Value for_each_chunk(
-      const Value& initial,
-      const std::function<Value(const Value& start, const Fold&, const Value& state)>& body) const {
+  Value for_each_chunk(const Value& initial,
+                       const std::function<Value(const Chunk&, const Value& state)>& body) const {
     const auto each = [&](const Value& step, const Values& state) {
-      const Value start = minimum(step * chunk_, samples_.size(0) - chunk_);
-      const auto fold = [&](const Value& first, const Visit& visit) {
-        return fold_samples(start, step * chunk_, first, visit);
-      };
-      return Values{body(start, fold, state[0])};
+      const Value unseen = step * chunk_;
+      return Values{body({minimum(unseen, samples_.size(0) - chunk_), unseen}, state[0])};
     };
     return counted_loop((count_ + (chunk_ - 1)) / chunk_, {initial}, each)[0];
   }
 
-  Value chunk_of(const Value& x, const Value& start) const {
-    return dynamic_slice_in_dim(x, 0, start, chunk_);
+  Value part_of(const Value& x, const Chunk& chunk) const {
+    return dynamic_slice_in_dim(x, 0, chunk.start, chunk_);
   }
 
- private:
-  static Axis axis(const Value& rois, const Scalar& scale, int64_t first, int64_t bins,
-                   int64_t pixels, const Scalar& ratio, bool aligned) {
-    const Value factor = scale.cast(rois.dtype());
-    return {column(rois, first) * factor,
-            column(rois, first + 2) * factor,
-            bins,
-            pixels,
-            ratio.cast(rois.dtype()),
-            aligned};
-  }
-
-  // The last chunk may begin before `unseen`, and then leaves those regions out.
-  Value fold_samples(const Value& start, const Value& unseen, const Value& initial,
-                     const Visit& visit) const {
-    const auto pick = [&](const Value& x) { return chunk_of(x, start); };
-    const Value samples = select(iota({chunk_, 1}, 0, kI32) + start < unseen, 0, pick(samples_));
+  Value for_each_sample(
+      const Chunk& chunk, const Value& initial,
+      const std::function<Value(const Sample&, const Value& state)>& visit) const {
+    const auto pick = [&](const Value& x) { return part_of(x, chunk); };
+    const Value samples =
+        select(iota({chunk_, 1}, 0, kI32) + chunk.start < chunk.unseen, 0, pick(samples_));
     const Value width = maximum(convert(pick(columns_.grid), kI32), 1);
     const Ints shape = {chunk_, rows_.bins, columns_.bins, 2, 2};
     const auto spread = [&](const Value& x, const Ints& dims) {
@@ -182,6 +175,7 @@ class Regions {
     return counted_loop(max(samples, {0, 1}), {initial}, each)[0];
   }
 
+ private:
   Axis rows_, columns_;
   Value count_;
   Value image_, samples_;  // [regions, 1]
@@ -205,10 +199,10 @@ LOWER("roi_align", kWithoutMeta)
       const Value taps = convert(gather(pixels, {0, 1, 2}, it.pixels), input.dtype());
       return total + sum(weighted(taps, it.weights), {3, 4});
     };
-    pooled = regions.for_each_chunk(
-        pooled, [&](const Value& start, const Regions::Fold& fold, const Value& all) {
-          return update_slice_in_dim(all, 0, start, fold(regions.chunk_of(all, start), add));
-        });
+    pooled = regions.for_each_chunk(pooled, [&](const Regions::Chunk& chunk, const Value& all) {
+      const Value part = regions.for_each_sample(chunk, regions.part_of(all, chunk), add);
+      return update_slice_in_dim(all, 0, chunk.start, part);
+    });
   }
   return convert(move_dim(pooled, 3, 1), input.narrow);
 };
@@ -221,15 +215,13 @@ LOWER("roi_align_backward", kWithoutMeta)
           "the gradient does not have the output's shape");
   if (product(input) == 0) return full(input, 0, grad.narrow);
   const Regions regions(rois, scale, {height, width}, input, ratio, aligned, count);
-  const Value pixels = regions.for_each_chunk(
-      full({images, rows, columns, channels}, 0, grad.dtype()),
-      [&](const Value& start, const Regions::Fold& fold, const Value& all) {
-        const Value bins =
-            unsqueeze(unsqueeze(move_dim(regions.chunk_of(grad, start), 1, 3), 3), 3);
-        return fold(all, [&](const Regions::Sample& it, const Value& total) {
-          return scatter(total, {0, 1, 2}, it.pixels, weighted(bins, it.weights), std::plus<>());
-        });
-      });
+  const Value zeros = full({images, rows, columns, channels}, 0, grad.dtype());
+  const Value pixels = regions.for_each_chunk(zeros, [&](const auto& chunk, const Value& all) {
+    const Value bins = unsqueeze(unsqueeze(move_dim(regions.part_of(grad, chunk), 1, 3), 3), 3);
+    return regions.for_each_sample(chunk, all, [&](const Regions::Sample& it, const Value& total) {
+      return scatter(total, {0, 1, 2}, it.pixels, weighted(bins, it.weights), std::plus<>());
+    });
+  });
   return convert(move_dim(pixels, 3, 1), grad.narrow);
 };
 
