@@ -14,6 +14,15 @@ struct Factors {
 
   // LAPACK counts from 1.
   Value pivots() const { return squeeze(swaps, row_dim(swaps)) + 1; }
+
+  // The position of the first zero on the diagonal, or else 0.
+  Value info() const {
+    const Value u = diagonal(lu);
+    const Value none = highest(kI32);
+    const Value first =
+        min(select(u == 0, column_numbers(u) + 1, none), {row_dim(u), column_dim(u)});
+    return select(first == none, 0, first);
+  }
 };
 
 // Row i of the result is row order[i] of a, where `order` is a column.
@@ -87,8 +96,9 @@ Value upper_factor(const Value& lu) {
   return upper_triangle(top_left(lu, diagonal_size(lu), lu.size(-1)));
 }
 
-// The x for which A x = b, or A^H x = b.
-Value solve(const Factors& factors, const Value& b, bool use_adjoint = false) {
+// The x for which A x = b if `left`, and else x A = b. A^H may stand for A.
+Value solve(const Factors& factors, const Value& b, bool left = true, bool use_adjoint = false) {
+  if (!left) return adjoint(solve(factors, adjoint(b), /*left=*/true, !use_adjoint));
   require_matrices({factors.lu, b});
   const Value order = row_order(factors, use_adjoint);
   if (use_adjoint) {
@@ -101,11 +111,6 @@ Value solve(const Factors& factors, const Value& b, bool use_adjoint = false) {
   return solve_triangular(factors.lu, y, {.upper = true});
 }
 
-// The x for which x A = b, or x A^H = b.
-Value solve_from_right(const Factors& factors, const Value& b, bool use_adjoint = false) {
-  return adjoint(solve(factors, adjoint(b), !use_adjoint));
-}
-
 void require_pivoting(bool pivot) { require(pivot, "the CPU has no LU without pivoting"); }
 void require_no_check(bool check) { require(!check, "check_errors=True raises at the call"); }
 
@@ -113,7 +118,7 @@ LOWER("linalg_lu_factor_ex")(Value a, bool pivot, bool check_errors) {
   require_pivoting(pivot);
   require_no_check(check_errors);
   const Factors factors = factor(a);
-  return Values{factors.lu, factors.pivots(), first_zero_pivot(factors.lu)};
+  return Values{factors.lu, factors.pivots(), factors.info()};
 };
 
 LOWER("linalg_lu")(Value a, bool pivot) {
@@ -130,8 +135,7 @@ LOWER("lu_unpack")(Value lu, Value pivots, bool unpack_data, bool unpack_pivots)
 };
 
 LOWER("linalg_lu_solve")(Value lu, Value pivots, Value b, bool left, bool use_adjoint) {
-  const Factors factors = given_factors(lu, pivots);
-  return left ? solve(factors, b, use_adjoint) : solve_from_right(factors, b, use_adjoint);
+  return solve(given_factors(lu, pivots), b, left, use_adjoint);
 };
 
 LOWER("_linalg_solve_ex")(Value a, Value b, bool left, bool check_errors) {
@@ -139,14 +143,13 @@ LOWER("_linalg_solve_ex")(Value a, Value b, bool left, bool check_errors) {
   const Factors factors = factor(a);
   const bool vectors = b.rank() == 1 || b.shape() == concat(batch_shape(a), {a.size(-2)});
   if (vectors) b = unsqueeze(b, b.rank());
-  return Values{left ? solve(factors, b) : solve_from_right(factors, b), factors.lu,
-                factors.pivots(), first_zero_pivot(factors.lu)};
+  return Values{solve(factors, b, left), factors.lu, factors.pivots(), factors.info()};
 };
 
 LOWER("linalg_inv_ex")(Value a, bool check_errors) {
   require_no_check(check_errors);
   const Factors factors = factor(a);
-  return Values{solve(factors, identity(a.shape(), a.dtype())), first_zero_pivot(factors.lu)};
+  return Values{solve(factors, identity(a.shape(), a.dtype())), factors.info()};
 };
 
 bool first_argument_is_contiguous() {

@@ -59,14 +59,6 @@ Value diagonal(const Value& a) {
              kKeepDim);
 }
 
-Value first_zero_pivot(const Value& a) {
-  const Value pivots = diagonal(a);
-  const Value none = highest(kI32);
-  const Value first =
-      min(select(pivots == 0, column_numbers(pivots) + 1, none), {row_dim(a), column_dim(a)});
-  return select(first == none, 0, first);
-}
-
 Value identity(const Ints& shape, DType dtype) {
   const int64_t rank = std::ssize(shape);
   return convert(iota(shape, rank - 2, kI32) == iota(shape, rank - 1, kI32), dtype);

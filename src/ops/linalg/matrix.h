@@ -33,8 +33,6 @@ Value column(const Value& a, const Value& index);
 Value top_left(const Value& a, int64_t rows, int64_t columns);
 // As a row.
 Value diagonal(const Value& a);
-// The position, from 1, of the first zero on the diagonal, or else 0: LAPACK's `info`.
-Value first_zero_pivot(const Value& a);
 
 Value identity(const Ints& shape, DType dtype);
 Value transposed(const Value& a);
