@@ -38,13 +38,6 @@ Value binary_search(const Value& sorted, const Value& values, bool after_equal) 
   return counted_loop(steps, {zeros, full_like(zeros, size)}, halve)[0];
 }
 
-Value insertion_points(const Value& sorted, const Value& values, bool int32, bool right) {
-  const DType dtype = comparison_dtype(sorted, values);
-  require(dtype != kBool, "expected numbers");
-  return convert(binary_search(convert(sorted, dtype), convert(values, dtype), right),
-                 int32 ? kI32 : kI64);
-}
-
 // A Python number is rounded once, to the dtype that it is compared in.
 Value beside(const Scalar& number, const Value& x) {
   return number.cast(comparison_dtype(scalar(0, number.dtype()), x));
@@ -59,7 +52,11 @@ Value search_sorted(Value sequence, const Value& values, bool int32, bool right,
     sequence = gather_along(sequence, sequence.rank() - 1,
                             checked(*sorter, sequence.size(-1), DeviceAssert::kRuntimeError));
   }
-  return insertion_points(sequence, values, int32, right || side == "right");
+  const DType dtype = comparison_dtype(sequence, values);
+  require(dtype != kBool, "expected numbers");
+  const Value points =
+      binary_search(convert(sequence, dtype), convert(values, dtype), right || side == "right");
+  return convert(points, int32 ? kI32 : kI64);
 }
 
 LOWER_AS(search_sorted, "searchsorted.Tensor", kWithoutMeta);
@@ -70,14 +67,14 @@ LOWER("searchsorted.Scalar", kWithoutMeta)
   return search_sorted(sequence, beside(value, sequence), int32, right, side, sorter);
 };
 
-LOWER("bucketize.Tensor", kWithoutMeta)(Value values, Value boundaries, bool int32, bool right) {
+Value bucketize(const Value& values, const Value& boundaries, bool int32, bool right) {
   require(boundaries.rank() == 1, "the boundaries must be a vector");
-  return insertion_points(boundaries, values, int32, right);
-};
+  return search_sorted(boundaries, values, int32, right, {}, {});
+}
 
+LOWER_AS(bucketize, "bucketize.Tensor", kWithoutMeta);
 LOWER("bucketize.Scalar", kWithoutMeta)(Scalar value, Value boundaries, bool int32, bool right) {
-  require(boundaries.rank() == 1, "the boundaries must be a vector");
-  return insertion_points(boundaries, beside(value, boundaries), int32, right);
+  return bucketize(beside(value, boundaries), boundaries, int32, right);
 };
 
 Value is_in(const Value& elements, const Value& candidates, bool invert) {
