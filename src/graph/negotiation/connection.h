@@ -1,6 +1,9 @@
 // This process's part in the negotiation: the threads that wait for messages.
 #pragma once
 
+#include <functional>
+#include <memory>
+
 #include "graph/negotiation/messages.h"
 
 namespace podling::graph {
