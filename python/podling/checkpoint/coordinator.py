@@ -29,11 +29,6 @@ class _Failure:
     kind: type[Exception]
     text: str
 
-    @staticmethod
-    def of(error: Exception, prefix: str = "") -> "_Failure":
-        kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
-        return _Failure(kind, f"{prefix}{error}")
-
 
 def _load(message: bytes) -> Any:
     """A job may have no key, so only what the ranks have to tell each other."""
@@ -88,7 +83,8 @@ class Coordinator:
                 return action()
             except Exception as error:
                 errors.append(error)
-                return _Failure.of(error, f"the checkpoint failed on rank {self.rank}: ")
+                kind = next((kind for kind in _KINDS if isinstance(error, kind)), RuntimeError)
+                return _Failure(kind, f"the checkpoint failed on rank {self.rank}: {error}")
 
         def conclude(results: list[Any]) -> Any:
             if failures := [it for it in results if isinstance(it, _Failure)]:
@@ -128,7 +124,8 @@ class Coordinator:
         messages = Messages(store, f"{self._prefix}/{name}")
         if self.is_leader:
             if absent := messages.absent(others, timeout):
-                messages.put(leader, pickle.dumps(_Failure.of(_gave_up(absent, timeout))))
+                failure = _Failure(RuntimeError, str(_gave_up(absent, timeout)))
+                messages.put(leader, pickle.dumps(failure))
                 raise _gave_up(absent, timeout)
             outcome = conclude([result, *map(_load, messages.get(others))])
             messages.put(leader, pickle.dumps(outcome))

@@ -24,10 +24,6 @@ _MOST_ATTRIBUTE_ITEMS = 64
 _MOST_BYTES = 1 << 20
 
 
-class ChangedError(RuntimeError):
-    pass
-
-
 class _Groups:
     """An optimizer, with the learning rates that it had."""
 
@@ -94,7 +90,7 @@ class Snapshot:
                 self._add_probe(parts)
         if any(map(shards.is_dtensor, self._parts)):
             # The state_dict() of `fully_shard` swaps the weights, which the loop may be using.
-            raise ChangedError("DTensors are saved only by the loop")
+            raise RuntimeError("DTensors are saved only by the loop")
         if not self._probes:
             self._add_probe(self._parts)
         self._versions = list(map(_version, self._parts))
@@ -134,4 +130,4 @@ class Snapshot:
         if versions != self._versions or any(
             _local_bytes(now) != _local_bytes(then) for now, then in self._probes
         ):
-            raise ChangedError(f"the state has changed since step {self.step}")
+            raise RuntimeError(f"the state has changed since step {self.step}")
