@@ -205,23 +205,19 @@ class Checkpoint:
         raise _corrupt(url, f"the bytes of {bad[0].fqn} are not those that were saved")
 
     def read(
-        self,
-        reads: list[ReadItem],
-        load_value: Callable[[str, memoryview], Any],
-        deliver: Callable[[ReadItem, Any], None],
-        threads: int,
+        self, reads: list[ReadItem], deliver: Callable[[ReadItem, Any], None], threads: int
     ) -> None:
-        """Calls `deliver`, on other threads, with each read and the record that it is from."""
+        """Calls `deliver`, on other threads, with each read and the record that it is from: a
+        tensor, or the bytes of any other value."""
         wanted = collections.defaultdict(list)
         for read in reads:
             wanted[read.storage_index].append(read)
 
         def load(run: list[MetadataIndex]) -> None:
             for index, data in self._fetch(run).items():
+                content: Any = data
                 if wanted[index][0].type == LoadItemType.TENSOR:
                     content = torch.load(io.BytesIO(data), "cpu", weights_only=True)
-                else:
-                    content = load_value(index.fqn, data)
                 for read in wanted[index]:
                     deliver(read, content)
 

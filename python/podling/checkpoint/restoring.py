@@ -81,21 +81,18 @@ class Restore:
     def read(self, threads: int) -> None:
         reads = create_default_local_load_plan(self._values, self._checkpoint.metadata).items
         reads += [read for loader in self._shard_loaders.values() for read in loader.reads]
-        self._checkpoint.read(reads, self._load_value, self._deliver, threads)
+        self._checkpoint.read(reads, self._deliver, threads)
 
     def validate(self) -> None:
         """All that can refuse does so here, before any tensor is overwritten."""
         for action in (*self._checks, *self._early_loads):
             action()
 
-    def _load_value(self, name: str, data: memoryview) -> Any:
-        with self._unpickling(name):
-            return self._loader.value(data)
-
     def _deliver(self, read: ReadItem, content: Any) -> None:
         name = read.dest_index.fqn
         if read.type == LoadItemType.BYTE_IO:
-            self._values[name] = content
+            with self._unpickling(name):
+                self._values[name] = self._loader.value(content)
             return
         part = shards.box(content.detach(), read.storage_offsets, read)
         if name in self._shard_loaders:
