@@ -55,15 +55,19 @@ class Replica:
 
 
 class JobError(Exception):
-    pass
+    has_culprit = fails = False
 
 
 class EarlyExitError(JobError):
     """Some have left, perhaps with a status of their own that says why."""
 
+    has_culprit = True
+
 
 class DivergenceError(JobError):
     """What the job has computed is wrong, even if all have finished."""
+
+    fails = True
 
 
 _Launches = list[tuple[Member, CollectiveLaunch]]

@@ -16,14 +16,7 @@ import torch.distributed as dist
 from podling import _engine
 from podling.job import job, network, shutdown
 from podling.job.messages import await_readers
-from podling.job.watchdog.detector import (
-    CollectiveLaunch,
-    DivergenceError,
-    EarlyExitError,
-    HangDetector,
-    JobError,
-    Replica,
-)
+from podling.job.watchdog.detector import CollectiveLaunch, HangDetector, JobError, Replica
 from podling.job.watchdog.device_status import DeviceStatus
 from podling.job.watchdog.membership import Member, list_members
 from podling_host.base import supervisor
@@ -206,11 +199,7 @@ class Monitor:
             try:
                 self._review()
             except JobError as error:
-                self._announce(
-                    str(error),
-                    isinstance(error, EarlyExitError),
-                    isinstance(error, DivergenceError),
-                )
+                self._announce(str(error), error.has_culprit, error.fails)
 
     def _poll(self) -> None:
         is_first, is_counted, waited = self._own.rank == 0, False, 0.0
