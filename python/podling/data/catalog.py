@@ -200,19 +200,18 @@ def find(source: Source, split: str | None, cache: Cache) -> Catalog:
     if split:
         raise ValueError(f"{source} has no index, so no split {split!r}. Name that split's shards.")
     folders = {url.rpartition("/")[0] for url, _ in files}
-    index = None
+    index = layout.Index({})
     with contextlib.suppress(OSError, ValueError):  # only the shards were asked for
-        index = layout.read_index(min(folders)) if len(folders) == 1 else None
-    entries = itertools.chain(*index.splits.values()) if index else ()
-    listed = {(entry.name, entry.size): entry for entry in entries}
+        if len(folders) == 1:
+            index = layout.read_index(min(folders)) or index
+    listed = {(it.name, it.size): it for it in itertools.chain(*index.splits.values())}
     shards = []
     for url, details in files:
         folder, _, name = url.rpartition("/")
         entry = listed.get((name, details["size"]))
         shards.append(_indexed(folder, entry) if entry else _unindexed(url, details))
-    classes, levels = (index.classes, index.levels) if index else (None, None)
     is_held_out = all(_is_held_out(shard.url) for shard in shards)
-    return Catalog(_counted(shards, cache), classes, (), levels, is_held_out)
+    return Catalog(_counted(shards, cache), index.classes, (), index.levels, is_held_out)
 
 
 def write_index(url: Source, split: str = "train") -> None:
