@@ -17,6 +17,7 @@ from podling.parallel import unfilled
 from podling.parallel.conversions import conversions
 from podling.runtime import ranks
 from podling.runtime.devices import is_xla
+from podling_host.storage import urls
 
 _INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 1 << 30
@@ -170,5 +171,6 @@ def save_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                 config.save_pretrained(path)
         size = sum(it.nbytes for tensors in files for it in tensors.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}
-        (path / _INDEX).write_text(json.dumps(index, indent=2))
+        with urls.atomic_write(path / _INDEX) as file:
+            file.write(json.dumps(index, indent=2).encode())
     exchange.rendezvous("save_weights")
