@@ -193,6 +193,22 @@ def test_a_wrong_url_says_what_is_wrong(bucket, kind):
         kind(f"{bucket.url}/typo")
 
 
+@pytest.mark.parametrize(("mode", "content"), [("wb", b"a"), ("w", "a")])
+def test_a_gcsfs_file_that_was_not_stored_never_closes_quietly(monkeypatch, mode, content):
+    from torch_xla.utils import gcsfs
+
+    def refuse(url, data):
+        raise PermissionError(url)
+
+    monkeypatch.setattr(gcsfs.urls, "write", refuse)
+    file = gcsfs.open("memory://folder/a", mode)
+    file.write(content)
+    for call in (file.flush, file.flush, file.close):
+        with pytest.raises(PermissionError, match="folder/a"):
+            call()
+    assert file.closed
+
+
 def test_the_gcsfs_names(bucket, tmp_path):
     from torch_xla.utils import gcsfs
 

@@ -1,6 +1,7 @@
 """Files in Google Cloud Storage. Each function also takes a local path."""
 
 import builtins
+import copy
 import glob
 import io
 import os
@@ -26,6 +27,7 @@ class _Upload(io.BytesIO):
     def __init__(self, url: str, content: bytes, is_stored: bool) -> None:
         super().__init__(content)
         self._url, self._is_stored = url, is_stored
+        self._error: OSError | None = None  # of the latest upload
 
     def write(self, data: Any) -> int:
         self._is_stored = False
@@ -42,7 +44,14 @@ class _Upload(io.BytesIO):
     def flush(self) -> None:
         if not self._is_stored:
             self._is_stored = True  # if this raises, the garbage collector must not try again
-            urls.write(self._url, self.getvalue())
+            try:
+                urls.write(self._url, self.getvalue())
+            except OSError as error:
+                self._error = copy.copy(error)  # without the traceback, which holds this file
+                raise
+            self._error = None
+        elif self._error:
+            raise copy.copy(self._error)
 
     def close(self) -> None:
         try:
