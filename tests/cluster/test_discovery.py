@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from podling.dry_run import targets
 from podling_host.cluster import discovery, slurm, tpu_host, tpu_types
 from podling_host.cluster.discovery import Pod, pod
 from support.tpu_host import cloud_tpu, fake_tpu_host
@@ -36,7 +37,8 @@ def host(tmp_path):
 def test_types(name, chips, hosts, devices, topology, gib, teraflops):
     tpu = tpu_types.parse(name)
     assert (tpu.chips, tpu.hosts, tpu.devices, tpu.topology) == (chips, hosts, devices, topology)
-    assert (tpu.hbm_bytes, tpu.bf16_flops) == (gib * 2**30, teraflops * 1e12)
+    target = targets.parse(name)
+    assert (target.memory_bytes, target.rates.flops) == (gib * 2**30, teraflops * 1e12)
     assert tpu.accelerator_type == name.replace("v5e", "v5litepod")
 
 

@@ -27,17 +27,19 @@ _H100 = {
     "threads_per_warp": 32,
 }
 
-# A second, of a chip's memory and of its links, from the makers' data sheets.
-_GIGABYTES = {
-    "h100": (3350, 450),
-    "h100 hosts": (3350, 400),  # a ring enters each through its eight links of 400 Gb/s
-    "v2": (700, 248),
-    "v3": (900, 328),
-    "v4": (1200, 300),
-    "v5e": (819, 200),
-    "v5p": (2765, 600),
-    "v6e": (1640, 400),
-    "7x": (7380, 600),
+# From the makers' data sheets: a chip's kind as PJRT reports it, and its bytes of memory; and in a
+# second, its teraflops in bfloat16 and the gigabytes of its memory and of its links.
+_H100_CHIP = ("NVIDIA H100 80GB HBM3", int(_H100["device_memory_size"]), 989, 3350)
+_CHIPS = {
+    "h100": (*_H100_CHIP, 450),
+    "h100 hosts": (*_H100_CHIP, 400),  # a ring enters each through its eight links of 400 Gb/s
+    "v2": ("TPU v2", 16 << 30, 46, 700, 248),
+    "v3": ("TPU v3", 32 << 30, 123, 900, 328),
+    "v4": ("TPU v4", 32 << 30, 275, 1200, 300),
+    "v5e": ("TPU v5 lite", 16 << 30, 197, 819, 200),
+    "v5p": ("TPU v5", 95 << 30, 459, 2765, 600),
+    "v6e": ("TPU v6 lite", 32 << 30, 918, 1640, 400),
+    "7x": ("TPU7x", 192 << 30, 2307, 7380, 600),
 }
 
 
@@ -50,23 +52,17 @@ class Rates:
     network: float  # bytes one way, over all its links
 
 
-@dataclass(frozen=True)
 class Target:
-    name: str
-    chips: int
-    devices: int
-    devices_per_host: int
-    memory_bytes: int  # of a device
-    bf16_flops: float  # a second, of a device
-    device_kind: str
-    tpu: tpu_types.TpuType | None = None
-
-    @property
-    def rates(self) -> Rates:
+    def __init__(self, name: str, chips: int, tpu: tpu_types.TpuType | None = None) -> None:
+        self.name, self.chips, self.tpu = name, chips, tpu
+        self.devices = tpu.devices if tpu else chips
+        self.devices_per_host = tpu.devices_per_host if tpu else min(chips, 8)
         gpus = "h100" if self.devices == self.devices_per_host else "h100 hosts"
-        memory, network = _GIGABYTES[self.tpu.generation if self.tpu else gpus]
-        unit = 1e9 * self.chips / self.devices
-        return Rates(self.bf16_flops, memory * unit, network * unit)
+        kind, memory, teraflops, traffic, network = _CHIPS[tpu.generation if tpu else gpus]
+        each = self.devices // chips
+        self.device_kind = kind
+        self.memory_bytes = memory // each  # of a device
+        self.rates = Rates(teraflops * 1e12 / each, traffic * 1e9 / each, network * 1e9 / each)
 
     @property
     def platform(self) -> str:
@@ -86,14 +82,7 @@ class Target:
         return [{"compute_capability": "9.0"}] * self.devices
 
 
-def _h100s(count: int) -> Target:
-    memory_bytes = int(_H100["device_memory_size"])
-    return Target(
-        f"h100-{count}", count, count, min(count, 8), memory_bytes, 989e12, "NVIDIA H100 80GB HBM3"
-    )
-
-
-_GPUS = {it.name: it for it in map(_h100s, (1, 2, 4, 8, 16, 32, 64, 128, 256))}
+_GPUS = {f"h100-{count}": count for count in (1, 2, 4, 8, 16, 32, 64, 128, 256)}
 
 
 def gpu_config(target: Target) -> str:
@@ -114,21 +103,11 @@ def larger_than(target: Target) -> list[Target]:
 
 
 def parse(name: str) -> Target:
-    if gpu := _GPUS.get(name.strip().lower()):
-        return gpu
-    tpu = tpu_types.find(name)
-    if tpu is None:
-        raise ValueError(
-            f"{name!r} is not a known target. The GPUs are {', '.join(_GPUS)}. "
-            f"The TPUs are {tpu_types.known()}."
-        )
-    return Target(
-        tpu.name,
-        tpu.chips,
-        tpu.devices,
-        tpu.devices_per_host,
-        tpu.hbm_bytes,
-        tpu.bf16_flops,
-        tpu.device_kind,
-        tpu,
+    if tpu := tpu_types.find(name):
+        return Target(tpu.name, tpu.chips, tpu)
+    if (gpus := name.strip().lower()) in _GPUS:
+        return Target(gpus, _GPUS[gpus])
+    raise ValueError(
+        f"{name!r} is not a known target. The GPUs are {', '.join(_GPUS)}. "
+        f"The TPUs are {tpu_types.known()}."
     )

@@ -85,7 +85,7 @@ def _step(record: _Record, target: Target) -> dict[str, Any] | None:
         "flops_per_device": flops,
         "collective_bytes_per_device": dict(sorted(collectives.items())),
         "has_loops": any(program["has_loops"] for program in programs),
-        "least_seconds": flops / target.bf16_flops,
+        "least_seconds": flops / target.rates.flops,
     }
 
 

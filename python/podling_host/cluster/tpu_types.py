@@ -12,9 +12,6 @@ Grid = tuple[int, int, int]
 class _Generation:
     counted: int  # a type's name counts cores or chips: this many for each chip
     devices: int  # of a chip
-    hbm_gib: int  # of a chip
-    bf16_teraflops: int  # of a chip
-    device_kind: str
     compiler_name: str | None
     grids: str
 
@@ -22,13 +19,13 @@ class _Generation:
 _SQUARES = "4x4 4x8 8x8 8x16 16x16"
 _CUBES = "2x2x1 2x2x2 2x2x4 2x4x4 4x4x4 4x4x8 4x4x12 4x8x8 8x8x8 8x8x12 8x8x16 8x16x16"
 _GENERATIONS = {
-    "v2": _Generation(2, 2, 16, 46, "TPU v2", None, "2x2 4x4 8x8 8x16 16x16"),
-    "v3": _Generation(2, 2, 32, 123, "TPU v3", None, f"2x2 {_SQUARES} 16x32 32x32"),
-    "v4": _Generation(2, 1, 32, 275, "TPU v4", "v4", _CUBES),
-    "v5e": _Generation(1, 1, 16, 197, "TPU v5 lite", "v5e", f"1x1 2x2 2x4 {_SQUARES}"),
-    "v5p": _Generation(2, 1, 95, 459, "TPU v5", "v5", f"{_CUBES} 16x16x16 16x16x24"),
-    "v6e": _Generation(1, 1, 32, 918, "TPU v6 lite", "v6e", f"1x1 2x2 2x4 {_SQUARES}"),
-    "7x": _Generation(2, 2, 192, 2307, "TPU7x", "tpu7x", f"{_CUBES} 16x16x16"),
+    "v2": _Generation(2, 2, None, "2x2 4x4 8x8 8x16 16x16"),
+    "v3": _Generation(2, 2, None, f"2x2 {_SQUARES} 16x32 32x32"),
+    "v4": _Generation(2, 1, "v4", _CUBES),
+    "v5e": _Generation(1, 1, "v5e", f"1x1 2x2 2x4 {_SQUARES}"),
+    "v5p": _Generation(2, 1, "v5", f"{_CUBES} 16x16x16 16x16x24"),
+    "v6e": _Generation(1, 1, "v6e", f"1x1 2x2 2x4 {_SQUARES}"),
+    "7x": _Generation(2, 2, "tpu7x", f"{_CUBES} 16x16x16"),
 }
 
 
@@ -45,9 +42,6 @@ class TpuType:
     host_chip_grid: Grid  # the chips of one host
     host_grid: Grid
     topology: str | None  # its name for libtpu's offline compiler
-    hbm_bytes: int  # of a device
-    bf16_flops: float  # a second, of a device
-    device_kind: str  # as PJRT reports it
 
 
 def _describe(generation: str, shape: str) -> TpuType:
@@ -69,9 +63,6 @@ def _describe(generation: str, shape: str) -> TpuType:
         host_chip_grid=own,
         host_grid=(x // own[0], y // own[1], z // own[2]),
         topology=facts.compiler_name and f"{facts.compiler_name}:{shape}",
-        hbm_bytes=facts.hbm_gib * 2**30 // facts.devices,
-        bf16_flops=facts.bf16_teraflops * 1e12 / facts.devices,
-        device_kind=facts.device_kind,
     )
 
 
