@@ -40,8 +40,10 @@ GIB = 2**30
     ],
 )
 def test_bad_input(command, options, message):
+    options = dict(options)
+    settings = Settings(options.pop("target", "v5e-8"))
     with pytest.raises(CommandError, match=message) as raised:
-        fit(command, **{"target": "v5e-8", **options})
+        fit(command, settings, **options)
     assert raised.value.status == 2
 
 

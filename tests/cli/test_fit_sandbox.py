@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import trustme
 
+from podling.dry_run.journal import Settings
 from podling_cli.fit.command import fit
 from podling_host.base.errors import CommandError
 from podling_host.storage import gcs, urls
@@ -51,7 +52,7 @@ def shell(script, launcher=()):
 
 def python(code, **options):
     with pytest.raises(CommandError, match="never used an xla device") as raised:
-        fit([sys.executable, "-c", code], "v5e-1", **options)
+        fit([sys.executable, "-c", code], Settings("v5e-1"), **options)
     return shown(raised.value)
 
 
@@ -109,7 +110,7 @@ def test_refuses_where_there_is_no_isolation(project):
 def test_refuses_without_unshare(project, monkeypatch):
     monkeypatch.setenv("PATH", str(project))
     with pytest.raises(CommandError, match=r"cannot isolate .*unshare: No such file"):
-        fit(["/bin/rm", "last.pt"], "v5e-1")
+        fit(["/bin/rm", "last.pt"], Settings("v5e-1"))
     assert (project / "last.pt").exists()
 
 

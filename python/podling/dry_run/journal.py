@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,8 +14,8 @@ Event = dict[str, Any]
 @dataclass(frozen=True)
 class Settings:
     target: str
-    estimate: bool  # with the CPU's compiler, even if the target's is there
-    placeholder: float
+    estimate: bool = False  # with the CPU's compiler, even if the target's is there
+    placeholder: float = math.nan
     whole: bool = False  # libtpu makes the code of large programs too
     keeps_hlo: bool = False
     probes: bool = False  # it ends once the sizes of the model and its batch are known

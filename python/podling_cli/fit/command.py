@@ -1,12 +1,12 @@
 """Starts a command as a dry run, and follows it to its end."""
 
 import contextlib
-import math
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from podling.dry_run import outputs, targets
@@ -135,20 +135,17 @@ def dry_run(
 
 def fit(
     command: Sequence[str],
-    target: str,
+    settings: Settings,
     price: float | None = None,
     steps: int | None = None,
-    estimate: bool = False,
-    placeholder: float = math.nan,
-    whole: bool = False,
     hlo: Path | None = None,
     network: bool = False,
     plan: Plan | None = None,
 ) -> findings.Findings:
-    chosen = parse_target(target, price, steps)
+    chosen = parse_target(settings.target, price, steps)
     if hlo:
         _check_hlo_folder(hlo)
-    settings = Settings(chosen.name, estimate, placeholder, whole, bool(hlo))
+    settings = replace(settings, keeps_hlo=bool(hlo))
     with dry_run(command, settings, plan, network) as (journal, events):
         undelivered = outputs.deliver(events)
         found = findings.draw(events, chosen, last_output(journal), network)

@@ -61,15 +61,13 @@ def fit(
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     if search and hlo:
         raise CommandError("fit: --hlo goes with one plan. Search first, then pass that --plan.")
+    settings = Settings(target, estimate, placeholder, whole)
     if search:
-        settings = Settings(target, estimate, placeholder, whole)
         path = plan or Path("plan.json")
         found = plan_search.search(command, settings, path, price, steps, network)
     else:
         given = read_plan(plan) if plan else None
-        found = dry_run.fit(
-            command, target, price, steps, estimate, placeholder, whole, hlo, network, given
-        )
+        found = dry_run.fit(command, settings, price, steps, hlo, network, given)
     render = plan_search.render if search else text.render
     print(json.dumps(found, indent=2) if as_json else render(found))
     raise Exit(0 if found["fits"] else 1)

@@ -1,11 +1,11 @@
 """`podling fit --search`: finds the fastest plan that fits, and writes it to a file."""
 
 import dataclasses
-import functools
 import json
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -127,9 +127,7 @@ def search(
             f"fit: no plan splits a batch of {work.rows} over {target.devices} devices. Under SPMD "
             "the script's batch is that of all devices, so make it a multiple of them."
         )
-    options = {name: getattr(settings, name) for name in ("estimate", "placeholder", "whole")}
-    fit = functools.partial(dry_run.fit, command, target.name, network=network, **options)
-    rows = _compile_best(work, target, fit)
+    rows = _compile_best(work, target, partial(dry_run.fit, command, settings, network=network))
     for row in rows:
         if row["fits"] and price is not None and steps is not None:
             row["cost"] = row["modelled_seconds"] * steps / 3600 * target.chips * price
