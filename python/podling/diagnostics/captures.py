@@ -33,7 +33,7 @@ class Capture:
             job.store().set(f"{self._prefix}/began/{job.process().rank}", "")
         self._traces_device = _engine.started() and _engine.start_device_trace()
         scopes.name_modules(self)
-        self._timeline = Timeline().open()
+        self._timeline = Timeline()
 
     def _collect(self, messages: Messages, ranks: list[int]) -> list[Part]:
         arrived = messages.poll(ranks, _SECONDS_FOR_OTHERS)

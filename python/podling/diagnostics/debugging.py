@@ -66,5 +66,4 @@ def start_if_asked() -> None:
             log.log_runs()
             _write(str(Explanation().analyse([exported])))
 
-    observer.start()
     shutdown.at_any_exit(report)

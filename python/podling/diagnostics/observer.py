@@ -18,6 +18,8 @@ from podling_host.explain.explanation import Explanation
 
 
 class Observer:
+    """It observes from now until `stop`."""
+
     def __init__(self) -> None:
         self.on_program: Callable[[dict[str, Any]], None] = lambda _program: None
         self.on_step: Callable[[], None] = lambda: None
@@ -30,9 +32,7 @@ class Observer:
         self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._step = 0
         self._undo = contextlib.ExitStack()
-
-    def start(self) -> None:
-        self._undo.callback(self.timeline.open().close)
+        self._undo.callback(self.timeline.close)
         self._undo.callback(self._sampler.stop)
         self._undo.enter_context(register_optimizer_step_post_hook(self._stepped))
         self._undo.enter_context(register_module_parameter_registration_hook(self._weights.note))
@@ -111,7 +111,6 @@ def _exported(event: timeline.Event) -> dict[str, Any]:
 def explain() -> Iterator[Explanation]:
     """Observe this process's steps. Afterwards, print the result or take its `as_dict()`."""
     observer, explanation = Observer(), Explanation()
-    observer.start()
     try:
         yield explanation
     finally:

@@ -51,17 +51,16 @@ def _update() -> None:
 
 
 class Timeline:
+    """It collects from now until `close`."""
+
     def __init__(self, needs_lines_of_ops: bool = False) -> None:
         self.needs_lines_of_ops = needs_lines_of_ops
         self.events: list[Event] = []
         self.is_full = False
-
-    def open(self) -> "Timeline":
         with _lock:
             _deliver([])
             _open.append(self)
             _update()
-        return self
 
     def read(self) -> list[Event]:
         _deliver([])
@@ -70,8 +69,7 @@ class Timeline:
     def close(self) -> list[Event]:
         with _lock:
             _deliver([])
-            if self in _open:
-                _open.remove(self)
+            _open.remove(self)
             _update()
         return self.events
 

@@ -61,26 +61,20 @@ def _remove(layers: str) -> None:
     shutil.rmtree(layers)
 
 
+def _send(init: socket.socket, **request: Any) -> None:
+    init.sendall(json.dumps(request).encode() + b"\n")
+
+
 class Sandbox:
     """`listener` accepts the connections to a port of the sandbox's own loopback."""
 
-    def __init__(self, init: socket.socket, command: Sequence[str]) -> None:
-        self._init, self._command = init, command
-        self.listener: socket.socket
-
-    def _send(self, **request: Any) -> None:
-        self._init.sendall(json.dumps(request).encode() + b"\n")
-
-    def _set_up(self, layers: str, shared: Path, expected: list[str]) -> bool:
-        with contextlib.suppress(ConnectionError):
-            self._send(layers=layers, shared=os.path.realpath(shared), expected=expected)
-            for descriptor in socket.recv_fds(self._init, 1, 1)[1]:
-                self.listener = socket.socket(fileno=descriptor)
-                return True
-        return False
+    def __init__(
+        self, init: socket.socket, command: Sequence[str], listener: socket.socket
+    ) -> None:
+        self._init, self._command, self.listener = init, command, listener
 
     def start(self, variables: Mapping[str, str]) -> None:
-        self._send(args=list(self._command), env=dict(variables))
+        _send(self._init, args=list(self._command), env=dict(variables))
 
     def wait(self, seconds: float | None = None) -> int | None:
         """The command's exit status, minus its signal, or None if it still runs."""
@@ -118,9 +112,13 @@ def isolated(command: Sequence[str], shared: Path) -> Iterator[Sandbox]:
                 raise _refusal(f"{error.filename}: {error.strerror}") from None
         stack.callback(process.wait)
         stack.callback(ours.shutdown, socket.SHUT_RDWR)
-        sandbox = Sandbox(ours, command)
-        if not sandbox._set_up(layers, shared, expected):
+        try:
+            _send(ours, layers=layers, shared=os.path.realpath(shared), expected=expected)
+            descriptors = socket.recv_fds(ours, 1, 1)[1]
+        except ConnectionError:
+            descriptors = []
+        if not descriptors:
             process.wait()
             raise _refusal((shared / "output").read_text(errors="replace").strip())
-        with sandbox.listener:
-            yield sandbox
+        with socket.socket(fileno=descriptors[0]) as listener:
+            yield Sandbox(ours, command, listener)
