@@ -92,7 +92,9 @@ class Recording:
         if saver := _saver_on_stack():
             self._saved_bytes += nbytes
             if self._saved_bytes > _MOST_SAVED_BYTES:
-                self._end("saves", f"{saver}(), from {stacks.line()}")
+                if self._client and os.getpid() == self._pid:
+                    self._client.programs.finish()
+                self._journal.end("saves", f"{saver}(), from {stacks.line()}")
         elif (where := stacks.line()) not in self._reads:
             self._reads.add(where)
             self._journal.add("read", where=where)
@@ -124,8 +126,3 @@ class Recording:
             _engine.sync()
             _engine.wait()
             self._client.programs.finish()
-
-    def _end(self, reason: str, detail: str) -> None:
-        if self._client and os.getpid() == self._pid:
-            self._client.programs.finish()
-        self._journal.end(reason, detail)

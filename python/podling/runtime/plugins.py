@@ -86,7 +86,7 @@ class _Plugin:
     has_hardware: Callable[[], bool]
     options: Callable[[], Options] = dict
     path: Callable[[], str | None] = lambda: None  # one that the user has given
-    chip_count: Callable[[], int] | None = None  # of one that a program has registered
+    chip_count: Callable[[], int] | None = None  # where each has a process of its own
 
     def find(self) -> str | None:
         if path := self.path():
@@ -114,6 +114,7 @@ _PLUGINS = {
         tuple((f"jax_plugins.xla_cuda{major}", "xla_cuda_plugin.so") for major in (13, 12)),
         lambda: NVIDIA_CONTROL.exists(),
         _cuda_options,
+        chip_count=lambda: max(torch.cuda.device_count(), 1),
     ),
     "CPU": _Plugin(
         "xla-cpu-pjrt",
@@ -180,9 +181,6 @@ def host() -> Host:
     if kind == "TPU":
         tpu_host.require_known_chips()
         return Host(tpu.device_count(), tpu.process_count())
-    if kind == "CUDA":
-        count = max(torch.cuda.device_count(), 1)
-        return Host(count, count)
     if kind != "CPU":
         raise RuntimeError(
             "spawn: Podling cannot count the devices of a plugin that it does not know. Set "

@@ -38,16 +38,6 @@ class _Closures(threading.local):
         while self.running and (self.running[0].done() or len(self.running) > leave):
             self.running.popleft().result()
 
-    def run(self) -> None:
-        closures, self.queued = self.queued, []
-        for closure in closures:
-            if not closure.run_async:
-                closure.function(*closure.args)
-                continue
-            self.background = self.background or ThreadPoolExecutor(1, "podling-closures")
-            self.running.append(self.background.submit(closure.function, *closure.args))
-        self.collect(_MOST_WAITING)
-
 
 _closures = _Closures()
 sync_observers: list[Callable[[], None]] = []
@@ -78,7 +68,14 @@ def queued_closures() -> int:
 
 
 def run_closures() -> None:
-    _closures.run()
+    closures, _closures.queued = _closures.queued, []
+    for closure in closures:
+        if not closure.run_async:
+            closure.function(*closure.args)
+            continue
+        _closures.background = _closures.background or ThreadPoolExecutor(1, "podling-closures")
+        _closures.running.append(_closures.background.submit(closure.function, *closure.args))
+    _closures.collect(_MOST_WAITING)
 
 
 def drop_closures_after(position: Position) -> None:
