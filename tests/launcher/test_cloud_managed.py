@@ -19,6 +19,7 @@ from launcher.stand_in_cloud import (
 )
 from podling_host.base.errors import CommandError
 from podling_host.launcher.cloud import cluster, existing, gcloud
+from podling_host.launcher.options import Options
 
 pytestmark = pytest.mark.long
 
@@ -294,6 +295,11 @@ def test_nothing_is_created_without_a_place_for_the_token(cloud):
     assert not cloud.changes()
 
 
+def test_max_hours_must_be_a_number():
+    with pytest.raises(CommandError, match="must be above 0"):
+        Options(["true"], max_hours=float("nan"))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -301,7 +307,6 @@ def test_nothing_is_created_without_a_place_for_the_token(cloud):
         ({"create": None, "spot": True}, "--spot describes a TPU to create"),
         ({"create": None, "runtime_version": "x"}, "--runtime-version describes"),
         ({"create": None, "delete_after": True}, "there is no TPU pod"),
-        ({"max_hours": float("nan")}, "must be above 0"),
         ({"create": None, "internal_ips": True}, "--internal-ips describes"),
         ({"create": None, "compute_engine": True}, "--compute-engine describes"),
         ({"compute_engine": True}, "is for v5p, v6e, 7x, not for a v5e-8"),

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -124,11 +125,10 @@ class _Job:
         lines = installing.command_lines(options, name, [it["pci"] for it in host_infos])
         # Outside the environment, which may have to be replaced.
         specs = [self._spec(i, host, lines[i], path=[]) for i, host in enumerate(hosts)]
-        failure = Run(agents, self._console, specs).complete(
-            self._deadline, self._cluster.preempted
-        )
-        return failure and Failure(
-            failure.status, f"--setup: {failure.summary}", failure.host, False
+        run = Run(agents, self._console, specs)
+        failure = run.complete(self._deadline, self._cluster.preempted)
+        return failure and replace(
+            failure, summary=f"--setup: {failure.summary}", may_restart=False
         )
 
     def _on_start(self) -> None:

@@ -37,25 +37,20 @@ def cluster(
     *,
     delete_after: bool = False,
     max_hours: float | None = None,
-    compute_engine: bool = False,
     **wishes: Any,
 ) -> Cluster:
-    """`wishes` are the fields of an Order, which are named as their flags are."""
+    """`wishes` are for `orders.choose`, and are named as their flags are."""
     _check_name("--tpu", name)
-    if max_hours is not None and not max_hours > 0:
-        raise CommandError(f"--max-hours is {max_hours}, but must be above 0.")
     order = None
     if create is not None:
         try:
             tpu = tpu_types.parse(create)
         except ValueError as error:
             raise CommandError(f"--create: {error}") from None
-        order = orders.choose(name, tpu, compute_engine, **wishes)
+        order = orders.choose(name, tpu, **wishes)
         if order.flex_start and 3600 * (max_hours or 0) > orders.FLEX_START_SECONDS:
             raise CommandError("a --flex-start TPU runs for 168 hours at most: lower --max-hours.")
-    elif given := [
-        it for it, value in {**wishes, "compute_engine": compute_engine}.items() if value
-    ]:
+    elif given := [it for it, value in wishes.items() if value]:
         flag = f"--{given[0].replace('_', '-')}"
         raise CommandError(f"{flag} describes a TPU to create. Add --create TYPE, or drop it.")
     deadline = math.inf if max_hours is None else time.time() + 3600 * max_hours

@@ -246,7 +246,7 @@ class GroupOrder(InstanceOrder):
         ]
 
 
-def choose(name: str, tpu: TpuType, compute_engine: bool, **wishes: Any) -> Order:
+def choose(name: str, tpu: TpuType, compute_engine: bool = False, **wishes: Any) -> Order:
     """`wishes` are the other fields of an Order."""
     models = [it for it in ("spot", "flex_start", "reservation") if wishes.get(it)]
     if len(models) > 1:
