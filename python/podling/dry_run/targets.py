@@ -53,8 +53,12 @@ class Rates:
 
 
 class Target:
+    """A TPU, or with none that many H100s."""
+
     def __init__(self, name: str, chips: int, tpu: tpu_types.TpuType | None = None) -> None:
         self.name, self.chips, self.tpu = name, chips, tpu
+        self.platform, self.hardware = ("tpu", "TPU") if tpu else ("cuda", "GPU")
+        self.plugin = plugins._PLUGINS[self.platform.upper()]
         self.devices = tpu.devices if tpu else chips
         self.devices_per_host = tpu.devices_per_host if tpu else min(chips, 8)
         gpus = "h100" if self.devices == self.devices_per_host else "h100 hosts"
@@ -63,18 +67,6 @@ class Target:
         self.device_kind = kind
         self.memory_bytes = memory // each  # of a device
         self.rates = Rates(teraflops * 1e12 / each, traffic * 1e9 / each, network * 1e9 / each)
-
-    @property
-    def platform(self) -> str:
-        return "tpu" if self.tpu else "cuda"
-
-    @property
-    def hardware(self) -> str:
-        return "TPU" if self.tpu else "GPU"
-
-    @property
-    def plugin(self) -> plugins._Plugin:
-        return plugins._PLUGINS[self.platform.upper()]
 
     def device_attributes(self) -> list[dict[str, Any]]:
         if self.tpu:
