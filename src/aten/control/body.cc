@@ -62,7 +62,8 @@ Ref operand_for(graph::Tape& tape, const Operand& operand, const hlo::Type& type
 Body::Body(graph::Step step) : key_{kExtract, std::ssize(step.code), std::ssize(step.inputs)} {
   key_.insert(key_.end(), step.code.begin(), step.code.end());
   for (const graph::Step::Input& input : step.inputs) {
-    const auto& [dtype, shape] = input_types_.emplace_back(input.type());
+    const auto [dtype, shape] = input.type();
+    step_.inputs.push_back({std::make_shared<graph::Data>(input.type())});
     key_.insert(key_.end(), {static_cast<int64_t>(dtype), std::ssize(shape)});
     key_.insert(key_.end(), shape.begin(), shape.end());
   }
@@ -111,20 +112,17 @@ OpPtr Body::extract(const Refs& operands, const Refs& results, Pass pass) const 
     const std::set given(operands.begin(), operands.end());
     const std::vector<bool> is_needed =
         needed(results, pass, [&](Ref ref, size_t) { return ref < 0 || given.contains(ref); });
-    std::vector<hlo::Type> slot_types;
     bool communicates = false;
-    step_.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref>, Ref) {
-      slot_types.insert(slot_types.end(), op.results.begin(), op.results.end());
-      communicates |= is_needed[i] && op.communicates;
-    });
+    for (size_t i = 0; i < step_.ops.size(); ++i) {
+      communicates |= is_needed[i] && step_.ops[i]->fragment.communicates;
+    }
 
     hlo::Builder builder;
     hlo::Values outputs;
     if (communicates) outputs.push_back(builder.parameter({hlo::kBool, {}}));
     std::map<Ref, hlo::Value> values;
-    for (const Ref ref : operands) {
-      values[ref] = builder.parameter(ref < 0 ? input_types_.at(~ref) : slot_types.at(ref));
-    }
+    const graph::Wiring wiring(step_);
+    for (const Ref ref : operands) values[ref] = builder.parameter(wiring.type(ref));
     std::vector<hlo::Check> checks;
     step_.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref> refs, Ref slot) {
       if (!is_needed[i]) return;

@@ -36,8 +36,7 @@ class Body {
   std::vector<bool> needed(const Refs& results, Pass pass,
                            const std::function<bool(graph::Ref, size_t op)>& is_given) const;
 
-  graph::Step step_;
-  std::vector<hlo::Type> input_types_;
+  graph::Step step_;  // its inputs have only their types
   hlo::Ints key_;
 };
 

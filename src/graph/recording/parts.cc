@@ -75,9 +75,7 @@ Ref Cutter::version_before(Ref slot, Ref limit) const {
 Cutter::Wanted& Cutter::want(Ref slot) {
   Wanted& wanted = wanted_[slot];
   if (wanted.data) return wanted;
-  const size_t op = wiring_.producer[slot];
-  wanted.data =
-      std::make_shared<Data>(step_.ops[op]->fragment.results[slot - wiring_.first_slot[op]]);
+  wanted.data = std::make_shared<Data>(wiring_.type(slot));
   if (!step_.group->partitioned()) wanted.data->place(nullptr);
   return wanted;
 }

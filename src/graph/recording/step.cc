@@ -50,12 +50,12 @@ Step::Replayed Step::replay(const hlo::Values& input_values,
 }
 
 Step Step::ancestors(std::vector<Output> wanted) const {
-  const auto [producer, operands, first_slot] = Wiring(*this);
+  const Wiring wiring(*this);
   std::vector<bool> needed(ops.size());
-  for (const Output& output : wanted) needed[producer.at(output.slot)] = true;
+  for (const Output& output : wanted) needed[wiring.producer.at(output.slot)] = true;
   for (size_t index = ops.size(); index-- > 0;) {
-    for (const Ref ref : operands[index]) {
-      if (needed[index] && ref >= 0) needed[producer[ref]] = true;
+    for (const Ref ref : wiring.operands[index]) {
+      if (needed[index] && ref >= 0) needed[wiring.producer[ref]] = true;
     }
   }
 
@@ -136,13 +136,19 @@ std::vector<std::vector<Step::Output>> Step::unconnected_outputs() const {
   return groups;
 }
 
-Wiring::Wiring(const Step& step) {
+Wiring::Wiring(const Step& step) : step(step) {
   step.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
     producer.resize(first + op.results.size(), i);
     operands.push_back(refs);
     first_slot.push_back(first);
   });
   first_slot.push_back(static_cast<Ref>(producer.size()));
+}
+
+hlo::Type Wiring::type(Ref ref) const {
+  if (ref < 0) return step.inputs.at(~ref).type();
+  const size_t op = producer.at(ref);
+  return step.ops[op]->fragment.results[ref - first_slot[op]];
 }
 
 }  // namespace podling::graph

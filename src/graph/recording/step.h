@@ -127,10 +127,12 @@ struct Step {
   std::vector<Thread> writers;  // of tensors, in place
 };
 
-// Which op gives each slot of a step, and what each takes. It points into the step's code.
+// Which op gives each slot of a step, and what each takes. It points into the step.
 struct Wiring {
   explicit Wiring(const Step& step);
+  hlo::Type type(Ref ref) const;
 
+  const Step& step;
   std::vector<size_t> producer;                // by slot
   std::vector<std::span<const Ref>> operands;  // by op
   std::vector<Ref> first_slot;                 // by op, and then the number of slots

@@ -31,7 +31,7 @@ Columns::Columns(const Step& step, const Wiring& wiring)
   int stage = 0;
   for (size_t op = 0; op < step.ops.size(); ++op) {
     if (!step.ops[op]->fragment.checks.empty() || op == step.forward_pass_start()) stage += 2;
-    stages_.push_back(stage + (std::ranges::binary_search(step.differentiated, op) ? 1 : 0));
+    stages_.push_back(stage + (step.is_differentiated(op) ? 1 : 0));
     for (size_t i = 0; i < wiring.operands[op].size(); ++i) {
       uses_[index(wiring.operands[op][i])].emplace_back(op, i);
     }
@@ -45,12 +45,6 @@ Columns::Columns(const Step& step, const Wiring& wiring)
   for (size_t op = 0; op < step.ops.size(); ++op) {
     if (step.ops[op]->name == "cat" && roles_[op].kind == Role::kAlone) add_picking(op);
   }
-}
-
-hlo::Type Columns::type(Ref ref) const {
-  if (ref < 0) return step_.inputs[~ref].type();
-  const size_t op = wiring_.producer[ref];
-  return step_.ops[op]->fragment.results[ref - wiring_.first_slot[op]];
 }
 
 int Columns::find(const std::vector<Ref>& rows) const {

@@ -49,7 +49,6 @@ class Columns {
   const Place& place(Ref ref) const { return places_[index(ref)]; }
   // The column with just these rows.
   int find(const std::vector<Ref>& rows) const;
-  hlo::Type type(Ref ref) const;
 
  private:
   // An op, and which of its operands.

@@ -132,7 +132,7 @@ class Folder {
     }
 
     // Left to itself, the compiler might split a stack by row.
-    const hlo::Ints shape = columns_.type(column.rows[0]).shape;
+    const hlo::Ints shape = wiring_.type(column.rows[0]).shape;
     std::optional<hlo::ShardingPtr> sharding;
     if (!step_.group->partitioned() || shape.empty()) sharding = nullptr;
     if (*alias != kNone) sharding = input(rows(*alias)[0]).sharding();
@@ -147,7 +147,7 @@ class Folder {
     if (!kept) return;
     StackRows& values = made_.emplace_back();
     const auto stack =
-        std::make_shared<Data>(stacked(columns_.type(column.rows[0]), std::ssize(column.rows)));
+        std::make_shared<Data>(stacked(wiring_.type(column.rows[0]), std::ssize(column.rows)));
     stack->place(of_stack(kept->sharding));
     for (const Ref slot : column.rows) {
       const Step::Output* output = std::exchange(outputs_[slot], nullptr);
@@ -210,9 +210,7 @@ class Folder {
   }
 
   Ref append(const OpPtr& op, std::span<const Ref> operands) {
-    if (std::ranges::binary_search(step_.differentiated, op_)) {
-      folded_.differentiated.push_back(folded_.ops.size());
-    }
+    if (step_.is_differentiated(op_)) folded_.differentiated.push_back(folded_.ops.size());
     const auto first = static_cast<Ref>(folded_.replaced.size());
     folded_.append(op, operands, step_.origin(op_));
     folded_.positions.push_back(step_.position(op_));
@@ -256,7 +254,7 @@ class Folder {
           std::ranges::all_of(refs, [&](Ref ref) { return input(ref).donatable; });
       return known;
     }
-    const OpPtr join = join_op(columns_.type(refs[0]), std::ssize(refs));
+    const OpPtr join = join_op(wiring_.type(refs[0]), std::ssize(refs));
     for (Ref& ref : refs) ref = row_of(ref);
     return known = append(join, refs);
   }
@@ -273,7 +271,7 @@ class Folder {
       const Ref whole = column == kNone ? row_of(ref) : stack_of(column);
       if (starts.try_emplace(whole, length).second) {
         operands.push_back(whole);
-        types.push_back(column == kNone ? columns_.type(ref) : stacked(columns_.type(ref), count));
+        types.push_back(column == kNone ? wiring_.type(ref) : stacked(wiring_.type(ref), count));
         length += count;
       }
       positions.push_back(starts[whole] + row);
