@@ -87,16 +87,15 @@ Decomposed decompose(const Route& route, c10::ArrayRef<c10::IValue> arguments,
     inputs[i] =
         argument != given.end() ? tensors[argument - given.begin()] : as_literal(step.inputs[i]);
   }
-  const hlo::Values slots = step.replay(inputs).slots;
-  const auto value_of = [&](graph::Ref ref) { return ref < 0 ? inputs[~ref] : slots[ref]; };
+  const graph::Step::Replayed replayed = step.replay(inputs);
 
-  for (const auto& [tensor, ref] : update_refs) call.updates.emplace_back(tensor, value_of(ref));
+  for (const auto& [tensor, ref] : update_refs) call.updates.emplace_back(tensor, replayed[ref]);
   Decomposed decomposed;
   for (size_t i = 0; i < results.size(); ++i) {
     decomposed.layouts.push_back(Layout::of(results[i]));
     hlo::Value& value = decomposed.values.emplace_back();
     if (const auto& ref = result_refs[i]) {
-      value = value_of(*ref);
+      value = replayed[*ref];
     } else if (results[i].defined()) {
       value = hlo::full(results[i].sizes().vec(), 0, to_dtype(results[i].scalar_type()));
     }

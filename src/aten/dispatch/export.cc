@@ -68,7 +68,7 @@ Exported export_function(const std::vector<at::Tensor>& arguments,
     if (next != locations.begin()) builder.set_location(std::prev(next)->second);
   };
   locate(0);
-  const hlo::Values slots = step.replay(inputs, [&](size_t op, auto&) { locate(op + 1); }).slots;
+  const auto replayed = step.replay(inputs, [&](size_t op, auto&) { locate(op + 1); });
   builder.take_checks();
 
   hlo::Values outputs;
@@ -76,7 +76,7 @@ Exported export_function(const std::vector<at::Tensor>& arguments,
     const auto [dtype, shape] = type_of(results[i]);
     const graph::Ref ref = refs[i];
     outputs.push_back(ref == graph::kNoRef ? hlo::full(shape, 0, dtype)
-                                           : convert(ref < 0 ? inputs[~ref] : slots[ref], dtype));
+                                           : convert(replayed[ref], dtype));
   }
   std::vector<size_t> used;
   hlo::Module module{.main = builder.finish(outputs, &used)};

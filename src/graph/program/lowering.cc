@@ -29,7 +29,7 @@ hlo::Module write(const Step& step, Program& program) {
   hlo::Values inputs;
   for (const Step::Input& input : step.inputs) inputs.push_back(builder.parameter(input.type()));
   inputs.push_back(builder.parameter({hlo::kI32, {}}));
-  Undoing undoing(step, inputs, inputs.back());
+  Undoing undoing(step, inputs.back());
   const hlo::Values slots =
       step.replay(inputs, std::bind_front(&Undoing::after_op, &undoing)).slots;
 

@@ -12,8 +12,8 @@ size_t first_exchange(const Step& step) {
   return op;
 }
 
-Undoing::Undoing(const Step& step, const hlo::Values& inputs, const hlo::Value& earlier_status)
-    : step_(step), inputs_(inputs), first_exchange_(first_exchange(step)) {
+Undoing::Undoing(const Step& step, const hlo::Value& earlier_status)
+    : step_(step), first_exchange_(first_exchange(step)) {
   set_status(earlier_status % Status::kKinds);
   for (size_t op = 0; op < step.ops.size(); ++op) {
     if (step.ops[op]->fragment.communicates) last_exchange_ = op;
@@ -56,7 +56,7 @@ void Undoing::after_op(size_t op, Step::Replayed& replayed) {
   for (auto it = fallbacks_.begin(); it != fallbacks_.end() && it->first < std::ssize(slots);
        it = fallbacks_.erase(it)) {
     const auto [slot, ref] = *it;
-    slots[slot] = select(is_well_, slots[slot], ref < 0 ? inputs_[~ref] : slots[ref]);
+    slots[slot] = select(is_well_, slots[slot], replayed[ref]);
   }
 }
 

@@ -25,7 +25,7 @@ size_t first_exchange(const Step& step);
 // Follows Step::replay, and makes the writes to tensors depend on the status.
 class Undoing {
  public:
-  Undoing(const Step& step, const hlo::Values& inputs, const hlo::Value& earlier_status);
+  Undoing(const Step& step, const hlo::Value& earlier_status);
 
   void after_op(size_t op, Step::Replayed& replayed);
   // Nothing if the step cannot fail by itself.
@@ -37,7 +37,6 @@ class Undoing {
   void share_status(const hlo::Value& token);
 
   const Step& step_;
-  const hlo::Values& inputs_;
   bool has_local_values_ = false;
   // Between these ops it is unknown whether all replicas have got so far.
   size_t first_exchange_;

@@ -27,12 +27,12 @@ void Step::append(const OpPtr& op, std::span<const Ref> operands, Origin origin)
 
 Step::Replayed Step::replay(const hlo::Values& input_values,
                             const std::function<void(size_t, Replayed&)>& after_op) const {
-  Replayed replayed;
+  Replayed replayed{input_values};
   hlo::Values& slots = replayed.slots;
   std::optional<hlo::Value>& token = replayed.token;
   for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
     hlo::Values operands;
-    for (const Ref ref : refs) operands.push_back(ref < 0 ? input_values[~ref] : slots[ref]);
+    for (const Ref ref : refs) operands.push_back(replayed[ref]);
     // Each collective waits for the one before, so that replicas whose programs differ in other
     // ways still run all of them, and in one order.
     if (op.communicates && token) wait_for_token(*token, operands);

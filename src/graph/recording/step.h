@@ -75,6 +75,9 @@ struct Step {
   }
 
   struct Replayed {
+    const hlo::Value& operator[](Ref ref) const { return ref < 0 ? inputs[~ref] : slots[ref]; }
+
+    const hlo::Values& inputs;
     hlo::Values slots;
     // Depends on every collective. Absent if there is none.
     std::optional<hlo::Value> token;
