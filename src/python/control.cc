@@ -10,8 +10,6 @@
 namespace podling {
 namespace {
 
-using Pass = std::pair<size_t, size_t>;
-
 struct Op {
   graph::OpPtr op;
 };
@@ -42,13 +40,9 @@ void bind_control(py::module_& module) {
         END_HANDLE_TH_ERRORS_PYBIND
       });
   py::class_<Body>(module, "Body")
-      .def("operands",
-           [](const Body& body, const Refs& results, Pass pass, bool recompute) {
-             return body.operands(results, {pass.first, pass.second}, recompute);
-           })
-      .def("extract", [](const Body& body, const Refs& operands, const Refs& results, Pass pass) {
-        return Op{body.extract(operands, results, {pass.first, pass.second})};
-      });
+      .def("operands", &Body::operands)
+      .def("extract", [](const Body& body, const Refs& operands, const Refs& results,
+                         Body::Pass pass) { return Op{body.extract(operands, results, pass)}; });
   py::class_<Tracer>(module, "Tracer")
       .def_static(
           "innermost", [] { return Tracer::innermost(); }, py::return_value_policy::reference)

@@ -10,8 +10,8 @@
 #include "aten/dispatch/record.h"
 #include "aten/tensor/dtype.h"
 #include "graph/cache.h"
+#include "graph/stacks/stack_ops.h"
 #include "hlo/ops/collective.h"
-#include "hlo/ops/ops.h"
 
 namespace podling::aten {
 namespace {
@@ -82,7 +82,7 @@ std::vector<bool> Body::needed(const Refs& results, Pass pass,
   std::ranges::for_each(results, need);
   for (size_t i = needed.size(); i-- > 0;) {
     const hlo::Fragment& op = step_.ops[i]->fragment;
-    if (i >= pass.begin && i < pass.end && (op.communicates || !op.checks.empty())) {
+    if (i >= pass.first && i < pass.second && (op.communicates || !op.checks.empty())) {
       needed[i] = true;
     }
     if (needed[i]) std::ranges::for_each(wiring.operands[i], need);
@@ -95,7 +95,7 @@ Refs Body::operands(const Refs& results, Pass pass, bool recompute) const {
   needed(results, pass, [&](Ref ref, size_t i) {
     if (ref >= 0) {
       const hlo::Fragment& op = step_.ops[i]->fragment;
-      if (i >= pass.begin || (!op.communicates && (recompute || is_cheap(op)))) return false;
+      if (i >= pass.first || (!op.communicates && (recompute || is_cheap(op)))) return false;
     }
     given.insert(ref);
     return true;
@@ -105,7 +105,7 @@ Refs Body::operands(const Refs& results, Pass pass, bool recompute) const {
 
 OpPtr Body::extract(const Refs& operands, const Refs& results, Pass pass) const {
   hlo::Ints key = key_;
-  key.insert(key.end(), {static_cast<int64_t>(pass.begin), static_cast<int64_t>(pass.end),
+  key.insert(key.end(), {static_cast<int64_t>(pass.first), static_cast<int64_t>(pass.second),
                          std::ssize(operands)});
   for (const Refs* refs : {&operands, &results}) key.insert(key.end(), refs->begin(), refs->end());
   return memoised(key, "call", [&] {
@@ -134,7 +134,7 @@ OpPtr Body::extract(const Refs& operands, const Refs& results, Pass pass) const 
       if (op.communicates) outputs[0] = token_of(own);
       for (const hlo::Value& result : own) values.try_emplace(slot++, result);
       for (hlo::Check& check : builder.take_checks()) {
-        if (i >= pass.begin) checks.push_back(std::move(check));
+        if (i >= pass.first) checks.push_back(std::move(check));
       }
     });
     for (const auto& [holds, assertion] : checks)
@@ -207,11 +207,7 @@ std::vector<at::Tensor> run_op(const OpPtr& op, const std::vector<Operand>& oper
 }
 
 at::Tensor random_state(int draws, c10::Device device) {
-  static const OpPtr& join = graph::immortal<OpPtr>(
-      graph::make_op(std::vector(3, hlo::Type{hlo::kU32, {}}), [](hlo::Values words) {
-        for (hlo::Value& word : words) word = unsqueeze(word, 0);
-        return concatenate(words, 0);
-      }));
+  const OpPtr join = graph::join_op({hlo::kU32, {}}, 3);
   const Draws reserved(std::nullopt, device, draws);
   const auto recording = begin_op(device);
   graph::Tape& tape = recording.tape;

@@ -16,11 +16,8 @@ using Operand = std::variant<at::Tensor, graph::Scalar>;
 // What a Tracer has recorded. It holds no values.
 class Body {
  public:
-  // The ops from `begin` to `end`, which are its forward or its backward pass.
-  struct Pass {
-    size_t begin;
-    size_t end;
-  };
+  // The first op of its forward or its backward pass, and one past the last.
+  using Pass = std::pair<size_t, size_t>;
 
   explicit Body(graph::Step step);
 

@@ -22,9 +22,8 @@ constexpr uint64_t kMostDraws = INT32_MAX;
 
 }  // namespace
 
-Tracer::Tracer(c10::Device device, Tracer* outer)
+Tracer::Tracer(c10::Device device)
     : device_(device),
-      outer_(outer),
       first_node_(at::sequence_number::peek()),
       first_draw_(reserve_draws(std::nullopt, device.index(), 0)),
       generator_offset_(default_generator(device.index()).get_offset()) {}
@@ -46,7 +45,7 @@ Tracer::Traced Tracer::trace(c10::Device device, const std::function<void(Tracer
   std::map<Ref, graph::ValuePtr> captured;
   graph::Step step;
   {
-    Tracer tracer(device, innermost());
+    Tracer tracer(device);
     body(tracer);
     graph::Tape& tape = tracer.scratch_.tape;
     const Ref past_last = tape.input({});
@@ -95,7 +94,7 @@ graph::ValuePtr Tracer::placeholder(const hlo::Type& type) {
 
 void Tracer::note_use(const c10::Storage& storage, Cell& cell) {
   if (!known_.insert(storage.unsafeGetStorageImpl()).second) return;
-  if (outer_ != nullptr) outer_->note_use(storage, cell);
+  if (outer_ != nullptr) static_cast<Tracer*>(outer_)->note_use(storage, cell);
   Outside& outside = outside_.emplace_back(Outside{storage, cell, nullptr});
   if (!cell.value) return;
   hlo::Ints shape(cell.sizes.begin(), cell.sizes.end());

@@ -51,14 +51,13 @@ class Tracer : public hlo::Scoped<Tracer> {
     graph::ValuePtr placeholder;
   };
 
-  Tracer(c10::Device device, Tracer* outer);
+  explicit Tracer(c10::Device device);
   graph::ValuePtr placeholder(const hlo::Type& type);
   int draws_until(Draw draw) const;
   // Puts all back as it was. What is left of the body's tensors raises when it is used.
   graph::Step close();
 
   c10::Device device_;
-  Tracer* outer_;
   ScratchTape scratch_;
   uint64_t first_node_;
   Draw first_draw_;
