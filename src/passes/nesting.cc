@@ -17,7 +17,10 @@ constexpr int32_t kMain = -1;
 class Nester {
  public:
   explicit Nester(const Fragment& fragment)
-      : fragment_(fragment), graph_(fragment), is_constant_(fragment.id_count) {
+      : fragment_(fragment),
+        graph_(fragment),
+        rewriter_(fragment),
+        is_constant_(fragment.id_count) {
     std::vector<std::set<int32_t>> scopes(fragment.id_count);  // that each value depends on
     for (const Instruction& it : fragment.instructions) {
       const auto* marker = it.detail<Marker>();
@@ -42,12 +45,9 @@ class Nester {
   }
 
   Fragment finish() {
-    Builder builder;
-    values_.resize(fragment_.id_count);
-    for (const Value& old : parameters_of(fragment_)) values_[old.id] = builder.parameter(old.type);
     Values results;
     for (const int32_t id : fragment_.result_ids) results.push_back({id});
-    return builder.finish(write(kMain, {}, results));
+    return Builder::current().finish(write(kMain, {}, results));
   }
 
  private:
@@ -62,7 +62,7 @@ class Nester {
             Builder::current().copy(it, renamed(it.operands, constants), types_of(it.results));
         for (size_t i = 0; i < made.size(); ++i) constants[it.results[i].id] = made[i];
       }
-      x = is_constant_[x.id] ? constants[x.id] : values_[x.id];
+      x = is_constant_[x.id] ? constants[x.id] : rewriter_[x];
     }
     return values;
   }
@@ -71,8 +71,7 @@ class Nester {
     Constants constants;
     for (const Instruction* it : members_[scope]) {
       Builder::current().set_location(it->location);
-      const Values made = rewrite(*it, state, constants);
-      for (size_t i = 0; i < made.size(); ++i) values_[it->results[i].id] = made[i];
+      rewriter_.replace(*it, rewrite(*it, state, constants));
     }
     return renamed(results, constants);
   }
@@ -126,9 +125,9 @@ class Nester {
 
   const Fragment& fragment_;
   DefUse graph_;
+  Rewriter rewriter_;
   std::vector<bool> is_constant_;
   std::map<int32_t, std::vector<const Instruction*>> members_;  // by their innermost scope
-  Values values_;
 };
 
 }  // namespace
