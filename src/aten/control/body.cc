@@ -8,6 +8,7 @@
 
 #include "aten/control/tracer.h"
 #include "aten/dispatch/record.h"
+#include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "graph/cache.h"
 #include "graph/stacks/stack_ops.h"

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/function.h>
 
+#include "aten/tensor/bucket.h"
 #include "aten/tensor/dtype.h"
 #include "hlo/ops/ops.h"
 

@@ -5,6 +5,7 @@
 #include "aten/dispatch/decomposition.h"
 #include "aten/dispatch/hooks.h"
 #include "aten/tensor/access.h"
+#include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "aten/tensor/number.h"
 #include "graph/cache.h"
