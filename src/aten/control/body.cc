@@ -8,10 +8,11 @@
 
 #include "aten/control/tracer.h"
 #include "aten/dispatch/record.h"
+#include "aten/tensor/device.h"
 #include "aten/tensor/dtype.h"
 #include "graph/cache.h"
+#include "graph/stacks/stack_ops.h"
 #include "hlo/ops/collective.h"
-#include "hlo/ops/ops.h"
 
 namespace podling::aten {
 namespace {
@@ -62,7 +63,8 @@ Ref operand_for(graph::Tape& tape, const Operand& operand, const hlo::Type& type
 Body::Body(graph::Step step) : key_{kExtract, std::ssize(step.code), std::ssize(step.inputs)} {
   key_.insert(key_.end(), step.code.begin(), step.code.end());
   for (const graph::Step::Input& input : step.inputs) {
-    const auto& [dtype, shape] = input_types_.emplace_back(input.type());
+    const auto [dtype, shape] = input.type();
+    step_.inputs.push_back({std::make_shared<graph::Data>(input.type())});
     key_.insert(key_.end(), {static_cast<int64_t>(dtype), std::ssize(shape)});
     key_.insert(key_.end(), shape.begin(), shape.end());
   }
@@ -81,7 +83,7 @@ std::vector<bool> Body::needed(const Refs& results, Pass pass,
   std::ranges::for_each(results, need);
   for (size_t i = needed.size(); i-- > 0;) {
     const hlo::Fragment& op = step_.ops[i]->fragment;
-    if (i >= pass.begin && i < pass.end && (op.communicates || !op.checks.empty())) {
+    if (i >= pass.first && i < pass.second && (op.communicates || !op.checks.empty())) {
       needed[i] = true;
     }
     if (needed[i]) std::ranges::for_each(wiring.operands[i], need);
@@ -94,7 +96,7 @@ Refs Body::operands(const Refs& results, Pass pass, bool recompute) const {
   needed(results, pass, [&](Ref ref, size_t i) {
     if (ref >= 0) {
       const hlo::Fragment& op = step_.ops[i]->fragment;
-      if (i >= pass.begin || (!op.communicates && (recompute || is_cheap(op)))) return false;
+      if (i >= pass.first || (!op.communicates && (recompute || is_cheap(op)))) return false;
     }
     given.insert(ref);
     return true;
@@ -104,27 +106,24 @@ Refs Body::operands(const Refs& results, Pass pass, bool recompute) const {
 
 OpPtr Body::extract(const Refs& operands, const Refs& results, Pass pass) const {
   hlo::Ints key = key_;
-  key.insert(key.end(), {static_cast<int64_t>(pass.begin), static_cast<int64_t>(pass.end),
+  key.insert(key.end(), {static_cast<int64_t>(pass.first), static_cast<int64_t>(pass.second),
                          std::ssize(operands)});
   for (const Refs* refs : {&operands, &results}) key.insert(key.end(), refs->begin(), refs->end());
   return memoised(key, "call", [&] {
     const std::set given(operands.begin(), operands.end());
     const std::vector<bool> is_needed =
         needed(results, pass, [&](Ref ref, size_t) { return ref < 0 || given.contains(ref); });
-    std::vector<hlo::Type> slot_types;
     bool communicates = false;
-    step_.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref>, Ref) {
-      slot_types.insert(slot_types.end(), op.results.begin(), op.results.end());
-      communicates |= is_needed[i] && op.communicates;
-    });
+    for (size_t i = 0; i < step_.ops.size(); ++i) {
+      communicates |= is_needed[i] && step_.ops[i]->fragment.communicates;
+    }
 
     hlo::Builder builder;
     hlo::Values outputs;
     if (communicates) outputs.push_back(builder.parameter({hlo::kBool, {}}));
     std::map<Ref, hlo::Value> values;
-    for (const Ref ref : operands) {
-      values[ref] = builder.parameter(ref < 0 ? input_types_.at(~ref) : slot_types.at(ref));
-    }
+    const graph::Wiring wiring(step_);
+    for (const Ref ref : operands) values[ref] = builder.parameter(wiring.type(ref));
     std::vector<hlo::Check> checks;
     step_.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref> refs, Ref slot) {
       if (!is_needed[i]) return;
@@ -136,7 +135,7 @@ OpPtr Body::extract(const Refs& operands, const Refs& results, Pass pass) const 
       if (op.communicates) outputs[0] = token_of(own);
       for (const hlo::Value& result : own) values.try_emplace(slot++, result);
       for (hlo::Check& check : builder.take_checks()) {
-        if (i >= pass.begin) checks.push_back(std::move(check));
+        if (i >= pass.first) checks.push_back(std::move(check));
       }
     });
     for (const auto& [holds, assertion] : checks)
@@ -209,11 +208,7 @@ std::vector<at::Tensor> run_op(const OpPtr& op, const std::vector<Operand>& oper
 }
 
 at::Tensor random_state(int draws, c10::Device device) {
-  static const OpPtr& join = graph::immortal<OpPtr>(
-      graph::make_op(std::vector(3, hlo::Type{hlo::kU32, {}}), [](hlo::Values words) {
-        for (hlo::Value& word : words) word = unsqueeze(word, 0);
-        return concatenate(words, 0);
-      }));
+  const OpPtr join = graph::join_op({hlo::kU32, {}}, 3);
   const Draws reserved(std::nullopt, device, draws);
   const auto recording = begin_op(device);
   graph::Tape& tape = recording.tape;

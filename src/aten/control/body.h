@@ -16,11 +16,8 @@ using Operand = std::variant<at::Tensor, graph::Scalar>;
 // What a Tracer has recorded. It holds no values.
 class Body {
  public:
-  // The ops from `begin` to `end`, which are its forward or its backward pass.
-  struct Pass {
-    size_t begin;
-    size_t end;
-  };
+  // The first op of its forward or its backward pass, and one past the last.
+  using Pass = std::pair<size_t, size_t>;
 
   explicit Body(graph::Step step);
 
@@ -36,8 +33,7 @@ class Body {
   std::vector<bool> needed(const Refs& results, Pass pass,
                            const std::function<bool(graph::Ref, size_t op)>& is_given) const;
 
-  graph::Step step_;
-  std::vector<hlo::Type> input_types_;
+  graph::Step step_;  // its inputs have only their types
   hlo::Ints key_;
 };
 

@@ -27,12 +27,12 @@ void Step::append(const OpPtr& op, std::span<const Ref> operands, Origin origin)
 
 Step::Replayed Step::replay(const hlo::Values& input_values,
                             const std::function<void(size_t, Replayed&)>& after_op) const {
-  Replayed replayed;
+  Replayed replayed{input_values};
   hlo::Values& slots = replayed.slots;
   std::optional<hlo::Value>& token = replayed.token;
   for_each_op([&](size_t index, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
     hlo::Values operands;
-    for (const Ref ref : refs) operands.push_back(ref < 0 ? input_values[~ref] : slots[ref]);
+    for (const Ref ref : refs) operands.push_back(replayed[ref]);
     // Each collective waits for the one before, so that replicas whose programs differ in other
     // ways still run all of them, and in one order.
     if (op.communicates && token) wait_for_token(*token, operands);
@@ -50,12 +50,12 @@ Step::Replayed Step::replay(const hlo::Values& input_values,
 }
 
 Step Step::ancestors(std::vector<Output> wanted) const {
-  const auto [producer, operands, first_slot] = Wiring(*this);
+  const Wiring wiring(*this);
   std::vector<bool> needed(ops.size());
-  for (const Output& output : wanted) needed[producer.at(output.slot)] = true;
+  for (const Output& output : wanted) needed[wiring.producer.at(output.slot)] = true;
   for (size_t index = ops.size(); index-- > 0;) {
-    for (const Ref ref : operands[index]) {
-      if (needed[index] && ref >= 0) needed[producer[ref]] = true;
+    for (const Ref ref : wiring.operands[index]) {
+      if (needed[index] && ref >= 0) needed[wiring.producer[ref]] = true;
     }
   }
 
@@ -136,13 +136,19 @@ std::vector<std::vector<Step::Output>> Step::unconnected_outputs() const {
   return groups;
 }
 
-Wiring::Wiring(const Step& step) {
+Wiring::Wiring(const Step& step) : step(step) {
   step.for_each_op([&](size_t i, const hlo::Fragment& op, std::span<const Ref> refs, Ref first) {
     producer.resize(first + op.results.size(), i);
     operands.push_back(refs);
     first_slot.push_back(first);
   });
   first_slot.push_back(static_cast<Ref>(producer.size()));
+}
+
+hlo::Type Wiring::type(Ref ref) const {
+  if (ref < 0) return step.inputs.at(~ref).type();
+  const size_t op = producer.at(ref);
+  return step.ops[op]->fragment.results[ref - first_slot[op]];
 }
 
 }  // namespace podling::graph
