@@ -55,8 +55,6 @@ LOWER("argmin")(Value x, std::optional<Dim> dim) { return position_of_extremum(x
 
 LOWER("any")(Value x) { return max(convert(x, kBool), all_dims(x)); };
 LOWER("all")(Value x) { return min(convert(x, kBool), all_dims(x)); };
-LOWER("any.dim")(Value x, Dim dim) { return max(convert(x, kBool), {dim}); };
-LOWER("all.dim")(Value x, Dim dim) { return min(convert(x, kBool), {dim}); };
 
 // For these two an empty list means no dimension.
 Ints listed(const Dims& dims) {
@@ -64,8 +62,8 @@ Ints listed(const Dims& dims) {
   return list != nullptr && list->empty() ? Ints{} : Ints(dims);
 }
 
-LOWER("any.dims")(Value x, Dims dims) { return max(convert(x, kBool), listed(dims)); };
-LOWER("all.dims")(Value x, Dims dims) { return min(convert(x, kBool), listed(dims)); };
+LOWER("any.dim any.dims")(Value x, Dims dims) { return max(convert(x, kBool), listed(dims)); };
+LOWER("all.dim all.dims")(Value x, Dims dims) { return min(convert(x, kBool), listed(dims)); };
 
 LOWER("cumsum")(Value x, Dim dim) { return running_sum(summand(x), dim); };
 

@@ -143,23 +143,24 @@ Values adaptive_max_pool(Value x) {
 }
 
 // Each channel spaces its windows evenly, shifted by its own sample and rounded down.
-template <int64_t kCount>
-Values fractional_max_pool(Value x, Ints kernel, Ints sizes, Value samples) {
+LOWER("fractional_max_pool2d fractional_max_pool3d")
+(Value x, Ints kernel, Ints sizes, Value samples) {
   require(x.dtype() == kF32 || x.dtype() == kF64, "windows are placed in half precision");
   require_same_dtype({x, samples});
-  const Ints dims = last_dims(x, kCount);
+  const int64_t count = std::ssize(kernel);
+  const Ints dims = last_dims(x, count);
   const Ints planes = pick(x.shape(), range(dims[0]));
   require(samples.rank() == 3 && samples.size(1) == planes.back(), "expected a sample per channel");
   samples =
-      reshape(slice_in_dim(samples, 0, 0, dims[0] == 2 ? x.size(0) : 1), concat(planes, {kCount}));
+      reshape(slice_in_dim(samples, 0, 0, dims[0] == 2 ? x.size(0) : 1), concat(planes, {count}));
 
-  Values best = with_indices(x, kCount);
-  for (const int64_t i : range(kCount)) {
+  Values best = with_indices(x, count);
+  for (const int64_t i : range(count)) {
     const int64_t dim = dims[i];
     const int64_t room = x.size(dim) - kernel.at(i);
     require(kernel[i] > 0 && sizes.at(i) > 0 && sizes[i] - 1 <= room, "the windows do not fit");
     Ints shape = spliced(best[0].shape(), dim, {sizes[i] * kernel[i]});
-    const int64_t column = kCount == 2 ? 1 - i : i;
+    const int64_t column = count == 2 ? 1 - i : i;
     const Value sample =
         broadcast_in_dim(squeeze(slice_in_dim(samples, dims[0], column, column + 1), dims[0]),
                          shape, range(dims[0]));
@@ -175,7 +176,12 @@ Values fractional_max_pool(Value x, Ints kernel, Ints sizes, Value samples) {
     best = reduce(best, no_maximum(x), {dim + 1}, larger);
   }
   return best;
-}
+};
+
+LOWER("fractional_max_pool2d_backward fractional_max_pool3d_backward")
+(Wide grad, Value x, Ints kernel, Unused /*sizes*/, Value indices) {
+  return place(grad, indices, x.shape(), std::ssize(kernel), std::plus<>());
+};
 
 Value max_unpool(const Value& x, const Value& indices, const Ints& sizes) {
   require_float(x);
@@ -261,8 +267,6 @@ LOWER_AS(adaptive_max_pool<2>, "adaptive_max_pool2d", kLikeInput);
 LOWER_AS(adaptive_max_pool<3>, "adaptive_max_pool3d");
 LOWER_AS(gradient_at<2>, "adaptive_max_pool2d_backward");
 LOWER_AS(gradient_at<3>, "adaptive_max_pool3d_backward");
-LOWER_AS(fractional_max_pool<2>, "fractional_max_pool2d");
-LOWER_AS(fractional_max_pool<3>, "fractional_max_pool3d");
 LOWER_AS(avg_pool<2>, "avg_pool2d");
 LOWER_AS(avg_pool<3>, "avg_pool3d");
 LOWER_AS(avg_pool_backward<2>, "avg_pool2d_backward");
@@ -271,12 +275,6 @@ LOWER_AS(adaptive_avg_pool<2>, "_adaptive_avg_pool2d", kLikeInput);
 LOWER_AS(adaptive_avg_pool<3>, "_adaptive_avg_pool3d");
 LOWER_AS(adaptive_avg_pool_backward<2>, "_adaptive_avg_pool2d_backward");
 LOWER_AS(adaptive_avg_pool_backward<3>, "_adaptive_avg_pool3d_backward");
-
-LOWER("fractional_max_pool2d_backward fractional_max_pool3d_backward")
-(Wide grad, Value x, Ints kernel, Unused /*sizes*/, Value indices) {
-  return place(grad, indices, x.shape(), std::ssize(kernel), std::plus<>());
-};
-
 LOWER_AS(max_unpool, "max_unpool2d", kLikeInput);
 LOWER_AS(max_unpool, "max_unpool3d");
 
