@@ -64,6 +64,7 @@ struct Traits {
 inline constexpr Traits kWithoutMeta{.without_meta = true};
 inline constexpr Traits kContiguous{.layout = Traits::kContiguous};
 inline constexpr Traits kLikeInput{.layout = Traits::kChannelsLastIfFirst};
+inline constexpr Traits kLikeAnyInput{.layout = Traits::kChannelsLastIfAny};
 
 struct Lowering {
   enum Use : uint8_t { kStatic, kRunTime, kWritten };

@@ -93,9 +93,7 @@ struct Convolution {
 
 Value operand(const Wide& x) { return backend().product_operand(factor(x)); }
 
-constexpr Traits kTraits{.layout = Traits::kChannelsLastIfAny};
-
-LOWER("convolution _convolution", kTraits)
+LOWER("convolution _convolution", kLikeAnyInput)
 (Wide x, Wide weight, std::optional<Wide> bias, Ints stride, Ints padding, Ints dilation,
  bool transposed, Ints output_padding, int64_t groups) {
   require(x.narrow == weight.narrow && (!bias || bias->narrow == x.narrow), "the dtypes differ");
@@ -123,7 +121,7 @@ LOWER("convolution _convolution", kTraits)
   return y + broadcast_in_dim(operand(*bias), y.shape(), {1});
 };
 
-LOWER("convolution_backward", kTraits)
+LOWER("convolution_backward", kLikeAnyInput)
 (Wide dy, Wide x, Wide weight, Unused /*bias_sizes*/, Ints stride, Ints padding, Ints dilation,
  bool transposed, Unused /*output_padding*/, int64_t groups, Ints wanted) {
   const Convolution conv(weight, stride, padding, dilation, groups, transposed);

@@ -61,15 +61,14 @@ Value backward(Wide grad, Value x, Ints padding) {
   return dx;
 }
 
-constexpr Traits kLikeAny{.layout = Traits::kChannelsLastIfAny};
-
 LOWER_AS(forward<kReflect>, "reflection_pad1d reflection_pad2d reflection_pad3d", kLikeInput);
 LOWER_AS(forward<kReplicate>, "replication_pad1d replication_pad2d replication_pad3d", kLikeInput);
 LOWER_AS(backward<kReflect>,
-         "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward", kLikeAny);
+         "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward",
+         kLikeAnyInput);
 LOWER_AS(backward<kReplicate>,
          "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward",
-         kLikeAny);
+         kLikeAnyInput);
 
 }  // namespace
 }  // namespace podling::ops
