@@ -10,14 +10,14 @@ namespace podling::ops {
 namespace {
 
 Combine reduction(const std::string& name) {
-  if (name == "sum") return [](const Value& a, const Value& b) { return a + b; };
-  if (name == "mul") return [](const Value& a, const Value& b) { return a * b; };
-  if (name == "and") return [](const Value& a, const Value& b) { return a & b; };
-  if (name == "or") return [](const Value& a, const Value& b) { return a | b; };
-  if (name == "xor") return [](const Value& a, const Value& b) { return a ^ b; };
-  if (name == "min") return [](const Value& a, const Value& b) { return minimum(a, b); };
+  if (name == "sum") return std::plus<>();
+  if (name == "mul") return std::multiplies<>();
+  if (name == "and") return std::bit_and<>();
+  if (name == "or") return std::bit_or<>();
+  if (name == "xor") return std::bit_xor<>();
+  if (name == "min") return minimum;
   require(name == "max", "the reduction must be sum, mul, and, or, xor, min or max");
-  return [](const Value& a, const Value& b) { return maximum(a, b); };
+  return maximum;
 }
 
 // XLA's collectives reduce only by sum, product, min and max. Others are gathered and folded.
@@ -91,7 +91,7 @@ LOWER("broadcast", kWithoutMeta)(Values xs, Ints roots, std::vector<Ints> member
   return together(xs, [&](Values sent) {
     for (Value& x : sent)
       x = is_float(x.dtype()) ? select(is_root, x, -0.0) : select(is_root, x, 0);
-    return all_reduce(sent, groups, reduction("sum"));
+    return all_reduce(sent, groups, std::plus<>());
   });
 };
 

@@ -39,7 +39,7 @@ LOWER("embedding_renorm_", {.without_meta = true, .constant_if = is_special_orde
   require_float(weight);
   require(weight.rank() == 2, "the weight must be a matrix");
   const Value index = wrapped(ids, weight.size(0));
-  const Value rows = convert(gather(weight, {0}, {index}), math_dtype(weight.dtype()));
+  const Value rows = widened(gather(weight, {0}, {index}));
   const Value norm =
       convert(convert(vector_norm(rows, p, {rows.rank() - 1}), weight.dtype()), rows.dtype());
   const Value limit = max_norm.as(rows.dtype());
@@ -91,7 +91,7 @@ LOWER("_embedding_bag _embedding_bag_forward_only", kPaddingIndex)
           "expected a matrix and two vectors");
   assert_offsets(offsets, ids.numel(), includes_end);
   checked(ids, weight.size(0), DeviceAssert::kRuntimeError);
-  Value rows = convert(gather(weight, {0}, {ids}), math_dtype(weight.dtype()));
+  Value rows = widened(gather(weight, {0}, {ids}));
   if (id_weights) {
     require(
         mode == kSum && id_weights->narrow == weight.dtype() && id_weights->shape() == ids.shape(),

@@ -1,7 +1,7 @@
 // Random choices among positions.
 #include <bit>
 
-#include "ops/core/lowering.h"
+#include "ops/indexing/indices.h"
 #include "ops/random/threefry.h"
 
 namespace podling::ops {
@@ -31,11 +31,10 @@ Value first_to_arrive(const Value& weights, int64_t count) {
 Value with_replacement(const Value& weights, int64_t count) {
   const int64_t last = weights.rank() - 1;
   const int64_t categories = weights.size(last);
-  const Value zero = scalar(0, weights.dtype());
-  const Value sums = scan(weights, zero, last, std::plus<>());
+  const Value sums = running_sum(weights, last);
   // Sums rounded in different orders could fall, or rise at a weight of 0, which must never be
   // drawn.
-  const Value totals = scan(select(weights > 0, sums, 0), zero, last, maximum);
+  const Value totals = scan(select(weights > 0, sums, 0), scalar(0, sums.dtype()), last, maximum);
   const Ints shape = spliced(weights.shape(), last, {count});
   const Value target = random_uniform(shape, weights.dtype()) *
                        slice_in_dim(totals, last, categories - 1, categories);
