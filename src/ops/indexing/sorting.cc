@@ -18,10 +18,6 @@ namespace {
 
 void require_numbers(const Value& x) { require(x.dtype() != kBool, "expected numbers"); }
 
-Values sliced(const Values& pair, int64_t dim, int64_t start, int64_t limit) {
-  return {slice_in_dim(pair[0], dim, start, limit), slice_in_dim(pair[1], dim, start, limit)};
-}
-
 Values picked(const Values& pair, int64_t dim, const Value& rank) {
   require(pair[0].size(dim) > 0, "the dimension is empty");
   return {gather_along(pair[0], dim, rank), gather_along(pair[1], dim, rank)};
@@ -36,7 +32,8 @@ LOWER("topk", kContiguous)(Value x, int64_t k, Dim dim, bool largest) {
   require(k > 0 || !result_type().shape.empty(), "a 0-d result cannot be empty");
   // Backends have a fast selection for float32, which is what sampling and routing use.
   if (math_dtype(x.dtype()) != kF32 || x.numel() == 0 || k == 0) {
-    return sliced(sorted_with_positions(x, dim, largest), dim, 0, k);
+    const Values sorted = sorted_with_positions(x, dim, largest);
+    return Values{slice_in_dim(sorted[0], dim, 0, k), slice_in_dim(sorted[1], dim, 0, k)};
   }
   const int64_t last = x.rank() - 1;
   const Value wide = convert(move_dim(x, dim, last), kF32);

@@ -152,9 +152,9 @@ Value as_rows(const Value& x) {
 }
 
 // The gradient of the scores, from that of each row's loss.
-Value unreduced_rows(const Value& grad, const Value& slopes, int64_t reduction) {
+Value unreduced_rows(const Value& grad, const Value& slopes, int64_t reduction, const Wide& x) {
   const Value each = slopes * reshape(grad, {grad.numel(), 1});
-  return reduction == kMean ? each / slopes.size(0) : each;
+  return convert(reshape(reduction == kMean ? each / slopes.size(0) : each, x.shape()), x.narrow);
 }
 
 struct Margins {
@@ -191,7 +191,7 @@ LOWER("multi_margin_loss_backward")
   const Value slopes =
       m.weights * (power < 2 ? convert(m.violation > 0, x.dtype()) : 2 * m.violation);
   const Value both = select(m.labels.chosen, -sum(slopes, {1}, kKeepDim), slopes);
-  return convert(reshape(unreduced_rows(grad, both, reduction), x.shape()), x.narrow);
+  return unreduced_rows(grad, both, reduction, x);
 };
 
 // A sample's labels are those before its first -1.
@@ -225,8 +225,7 @@ LOWER("multilabel_margin_loss_forward")(Wide x, Value target, int64_t reduction)
 LOWER("multilabel_margin_loss_backward")(Wide grad, Wide x, Value target, int64_t reduction) {
   const LabelSets sets(x, target);
   const Value slopes = select(sets.violation > 0, sets.weights, 0);
-  const Value both = sum(slopes, {1}) - sum(slopes, {2});
-  return convert(reshape(unreduced_rows(grad, both, reduction), x.shape()), x.narrow);
+  return unreduced_rows(grad, sum(slopes, {1}) - sum(slopes, {2}), reduction, x);
 };
 
 }  // namespace

@@ -33,14 +33,13 @@ Value tail_quantile(const Value& p) {
 }
 
 // XLA's rounds x^2, which near 1 costs digits. A Newton step on erfc brings them back.
-Value erfinv(const Value& x) {
+POINTWISE("erfinv")(Value x) {
   const Value y = erf_inv(x);
   const Value size = abs(y);
   const Value step = (erfc(size) - (1 - abs(x))) * exp(y * y) / (2 * inv_sqrtpi);
   return select((size > 1) & is_finite(y), copy_sign(size + step, y), y);
-}
+};
 
-POINTWISE("erfinv")(Value x) { return erfinv(x); };
 POINTWISE("special_erfcx")(Value x) { return erfcx(x); };
 
 POINTWISE("special_log_ndtr")(Value x) {
