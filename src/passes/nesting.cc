@@ -97,7 +97,7 @@ class Nester {
       };
     };
     if (marker->kind == Marker::kBranch) {
-      return builder.emit("stablehlo.if", renamed({it.operands[2]}, constants), types, {},
+      return builder.emit({"stablehlo.if"}, renamed({it.operands[2]}, constants), types,
                           {{{}, body(0, first)}, {{}, body(1, second)}});
     }
     const auto goes_on = [&](const Values& now) {

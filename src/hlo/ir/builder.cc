@@ -56,7 +56,7 @@ void Builder::add_region(const Region& region, Instruction& holder, Operation& o
   }
   const size_t first = instructions_.size();
   ++region_depth_;
-  emit(region.terminator, region.body(parameters), {});
+  emit({region.terminator}, region.body(parameters), {});
   --region_depth_;
 
   std::string& text = holder.regions;
@@ -103,11 +103,6 @@ Values Builder::emit(Operation operation, const Values& operands, const std::vec
   for (const Region& region : regions) add_region(region, instruction, operation);
   instruction.operation = std::make_shared<const Operation>(std::move(operation));
   return append(std::move(instruction), results);
-}
-
-Values Builder::emit(std::string_view op, const Values& operands, const std::vector<Type>& results,
-                     std::string_view attributes, const std::vector<Region>& regions) {
-  return emit(Operation{std::string(op), std::string(attributes)}, operands, results, regions);
 }
 
 Values Builder::copy(const Instruction& original, Values operands,
@@ -209,10 +204,6 @@ Fragment Builder::finish(const Values& results, std::vector<size_t>* used) const
     fragment.checks.push_back({rename(check.holds), check.assertion});
   }
   return fragment;
-}
-
-Value emit(std::string_view op, const Values& operands, Type result, std::string_view attributes) {
-  return Builder::current().emit(op, operands, {std::move(result)}, attributes)[0];
 }
 
 Value emit(Operation operation, const Values& operands, Type result) {

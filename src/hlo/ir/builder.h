@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <optional>
-#include <string_view>
 #include <unordered_map>
 
 #include "hlo/ir/fragment.h"
@@ -14,7 +13,7 @@ namespace podling::hlo {
 struct Region {
   std::vector<Type> parameters;
   std::function<Values(const Values&)> body;
-  std::string_view terminator = "stablehlo.return";
+  const char* terminator = "stablehlo.return";
 };
 
 // Writes StableHLO. The functions of ops.h use the innermost Builder alive on their thread.
@@ -25,8 +24,6 @@ class Builder : public Scoped<Builder> {
   Value parameter(Type type);
   Values emit(Operation operation, const Values& operands, const std::vector<Type>& results,
               const std::vector<Region>& regions = {});
-  Values emit(std::string_view op, const Values& operands, const std::vector<Type>& results,
-              std::string_view attributes = {}, const std::vector<Region>& regions = {});
   // An instruction of another builder's, on these operands and with results of these types.
   Values copy(const Instruction& original, Values operands, const std::vector<Type>& results);
   Values paste(const Fragment& fragment, const Values& operands);
@@ -63,8 +60,6 @@ class Builder : public Scoped<Builder> {
 };
 
 // An op with one result.
-Value emit(std::string_view op, const Values& operands, Type result,
-           std::string_view attributes = {});
 Value emit(Operation operation, const Values& operands, Type result);
 
 // What `body` writes, given parameters of these types.

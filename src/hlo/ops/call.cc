@@ -38,7 +38,7 @@ Values custom_call(const CustomCall& call, const Values& operands,
         format(", operand_layouts = [{}], result_layouts = [{}]",
                print_layouts(types_of(operands), {}), print_layouts(results, *call.result_layouts));
   }
-  return Builder::current().emit("stablehlo.custom_call", operands, results, attributes);
+  return Builder::current().emit({"stablehlo.custom_call", attributes}, operands, results);
 }
 
 Values call(const FunctionPtr& function, const Values& operands) {

@@ -7,7 +7,7 @@
 namespace podling::hlo {
 namespace {
 
-constexpr std::string_view kReplicaId = "stablehlo.replica_id";
+constexpr const char* kReplicaId = "stablehlo.replica_id";
 
 // Short rows are filled with -1.
 std::string table(std::string_view name, std::vector<Ints> rows) {
@@ -122,7 +122,7 @@ Value collective_permute(const Value& x, const std::vector<Ints>& pairs) {
   return shaped(emit(permute, {sent}, sent.type), x.shape());
 }
 
-Value replica_id() { return emit(kReplicaId, {}, {kU32, {}}); }
+Value replica_id() { return emit({kReplicaId}, {}, {kU32, {}}); }
 
 std::optional<Values> copy_among(const Instruction& instruction, const Values& operands,
                                  const Ints& replicas) {

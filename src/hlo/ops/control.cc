@@ -13,7 +13,7 @@ Values while_loop(const Values& initial, const std::function<Value(const Values&
     require(std::ranges::equal(next, types, {}, &Value::type), "a loop changes its state's types");
     return next;
   };
-  return Builder::current().emit("stablehlo.while", initial, types, {},
+  return Builder::current().emit({"stablehlo.while"}, initial, types,
                                  {{types, test}, {types, advance}});
 }
 
@@ -33,7 +33,7 @@ Values counted_loop(const Operand& count, Values state,
 }
 
 Values optimization_barrier(const Values& xs) {
-  return Builder::current().emit("stablehlo.optimization_barrier", xs, types_of(xs));
+  return Builder::current().emit({"stablehlo.optimization_barrier"}, xs, types_of(xs));
 }
 
 void assert_all(const Value& condition, DeviceAssert assertion) {

@@ -93,7 +93,7 @@ Value bitcast(const Value& x, DType dtype) {
             to / from);
     shape.pop_back();
   }
-  return emit("stablehlo.bitcast_convert", {x}, {dtype, shape});
+  return emit({"stablehlo.bitcast_convert"}, {x}, {dtype, shape});
 }
 
 #define PODLING_BINARY(function, op, ...)              \

@@ -124,17 +124,17 @@ Values sort(const Values& xs, int64_t dim,
     for (size_t i = 0; i < pairs.size(); ++i) (i % 2 == 0 ? left : right).push_back(pairs[i]);
     return Values{before(left, right)};
   };
-  return Builder::current().emit("stablehlo.sort", xs, types_of(xs),
-                                 format("dimension = {} : i64, is_stable = true", dim),
-                                 {comparator});
+  return Builder::current().emit(
+      {"stablehlo.sort", format("dimension = {} : i64, is_stable = true", dim)}, xs, types_of(xs),
+      {comparator});
 }
 
 Value top_k(const Value& x, int64_t k) {
   require(x.rank() > 0 && k >= 0 && k <= x.size(-1), "cannot take the top {} of {}", k,
           to_string(x.shape()));
   const Ints shape = spliced(x.shape(), x.rank() - 1, {k});
-  return Builder::current().emit("chlo.top_k", {x}, {{x.dtype(), shape}, {kI32, shape}},
-                                 format("k = {} : i64", k))[1];
+  return Builder::current().emit({"chlo.top_k", format("k = {} : i64", k)}, {x},
+                                 {{x.dtype(), shape}, {kI32, shape}})[1];
 }
 
 }  // namespace podling::hlo

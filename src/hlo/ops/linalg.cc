@@ -39,17 +39,18 @@ Value inverse_real_fft(const Value& x, int64_t length) {
 Value cholesky(const Value& a) {
   require(is_inexact(a.dtype()) && a.rank() >= 2 && a.size(-1) == a.size(-2), "cannot factor {}",
           to_string(a.type));
-  return emit("stablehlo.cholesky", {a}, a.type, "lower = true");
+  return emit({"stablehlo.cholesky", "lower = true"}, {a}, a.type);
 }
 
 Value triangular_solve(const Value& a, const Value& b, Triangle triangle) {
   require(is_inexact(b.dtype()) && b.rank() >= 2 &&
               a.type == Type{b.dtype(), spliced(b.shape(), b.rank() - 1, {b.size(-2)})},
           "cannot solve {} for {}", to_string(a.type), to_string(b.type));
-  return emit("stablehlo.triangular_solve", {a, b}, b.type,
-              format("left_side = true, lower = {}, unit_diagonal = {}, "
-                     "transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
-                     !triangle.upper, triangle.unit_diagonal));
+  const std::string attributes = format(
+      "left_side = true, lower = {}, unit_diagonal = {}, "
+      "transpose_a = #stablehlo<transpose NO_TRANSPOSE>",
+      !triangle.upper, triangle.unit_diagonal);
+  return emit({"stablehlo.triangular_solve", attributes}, {a, b}, b.type);
 }
 
 }  // namespace podling::hlo

@@ -18,9 +18,10 @@ Value request_placement(const Value& x, Memory memory) {
 }
 
 Value place(const Value& x, Memory memory) {
-  return emit("stablehlo.custom_call", {x}, x.type,
-              "call_target_name = \"annotate_device_placement\", has_side_effect = true, " +
-                  attribute("_xla_buffer_placement", memory));
+  return emit({"stablehlo.custom_call",
+               "call_target_name = \"annotate_device_placement\", has_side_effect = true, " +
+                   attribute("_xla_buffer_placement", memory)},
+              {x}, x.type);
 }
 
 }  // namespace podling::hlo

@@ -203,13 +203,13 @@ Value concatenate(const Values& parts, int64_t dim) {
     total += part.size(dim);
   }
   type.shape[dim] = total;
-  return emit("stablehlo.concatenate", parts, type, format("dimension = {} : i64", dim));
+  return emit({"stablehlo.concatenate", format("dimension = {} : i64", dim)}, parts, type);
 }
 
 Value reverse(const Value& x, const Ints& dims) {
   for (const int64_t dim : dims) require_dim(x, dim);
   if (dims.empty()) return x;
-  return emit("stablehlo.reverse", {x}, x.type, "dimensions = " + array_attribute(dims));
+  return emit({"stablehlo.reverse", "dimensions = " + array_attribute(dims)}, {x}, x.type);
 }
 
 }  // namespace podling::hlo
