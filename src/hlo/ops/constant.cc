@@ -6,20 +6,19 @@
 namespace podling::hlo {
 namespace {
 
-Value constant(const Type& type, std::span<const std::byte> bytes, std::any detail) {
+std::string hexadecimal(std::span<const std::byte> bytes) {
   constexpr std::string_view kDigits = "0123456789ABCDEF";
   std::string hex;
   for (const std::byte byte : bytes) {
     hex += kDigits[std::to_integer<size_t>(byte) / 16];
     hex += kDigits[std::to_integer<size_t>(byte) % 16];
   }
-  const std::string elements = hex.empty() ? "" : "\"0x" + hex + "\"";
-  return emit({"stablehlo.constant",
-               format("value = dense<{}> : {}", elements, to_string(type)),
-               Form::kConstant,
-               {},
-               std::move(detail)},
-              {}, type);
+  return hex.empty() ? "" : "\"0x" + hex + "\"";
+}
+
+Value constant(const Type& type, std::string_view elements, std::any detail = {}) {
+  const std::string value = format("value = dense<{}> : {}", elements, to_string(type));
+  return emit({"stablehlo.constant", value, Form::kConstant, {}, std::move(detail)}, {}, type);
 }
 
 template <typename T>
@@ -42,13 +41,8 @@ Value integers(const Ints& values, DType dtype, const Ints& shape) {
     bytes.insert(bytes.end(), low.begin(), low.end());
   }
   if (!shape.empty()) return literal({dtype, shape}, bytes);
-  if (dtype != kBool) return constant({dtype, {}}, bytes, values[0]);
-  return emit({"stablehlo.constant",
-               format("value = dense<{}> : tensor<i1>", values[0] != 0),
-               Form::kConstant,
-               {},
-               int64_t{values[0] != 0 ? 1 : 0}},
-              {}, {kBool, {}});
+  if (dtype != kBool) return constant({dtype, {}}, hexadecimal(bytes), values[0]);
+  return constant({kBool, {}}, values[0] != 0 ? "true" : "false", int64_t{values[0] != 0 ? 1 : 0});
 }
 
 Value extreme(DType dtype, bool high) {
@@ -80,7 +74,7 @@ Value literal(const Type& type, std::span<const std::byte> bytes) {
           type.bytes());
   // MLIR versions disagree on how hexadecimal booleans are packed.
   if (type.dtype == kBool) return convert(literal({kU8, type.shape}, bytes), kBool);
-  return constant(type, bytes, {});
+  return constant(type, hexadecimal(bytes));
 }
 
 Value literal(const Ints& values, DType dtype) {

@@ -67,8 +67,7 @@ Value convert(const Value& x, DType dtype) {
   // This dtype has no infinity. PyTorch gives its largest number, where XLA gives NaN.
   if (dtype == kF8E4M3) {
     const Value wide = is_float(x.dtype()) && byte_size(x.dtype()) > 1 ? x : convert(x, kF32);
-    return elementwise("stablehlo.convert", {minimum(maximum(wide, -448), 448)}, dtype,
-                       Primitive::kConvert);
+    return elementwise("stablehlo.convert", {clamp(wide, -448, 448)}, dtype, Primitive::kConvert);
   }
   Value result = elementwise("stablehlo.convert", {x}, dtype, Primitive::kConvert);
   if (dtype == kF32 && (x.dtype() == kBF16 || x.dtype() == kF16)) {

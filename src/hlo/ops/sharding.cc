@@ -6,6 +6,7 @@
 #include <set>
 
 #include "hlo/ir/text.h"
+#include "hlo/ops/uneven.h"
 
 namespace podling::hlo {
 namespace {
@@ -66,13 +67,6 @@ Sharding replicated(const Sharding& like) {
   return {like.mesh, std::vector<Ints>(like.axes.size())};
 }
 
-// The whole of which each partition holds `part`.
-Type scaled(Type part, const Sharding& sharding) {
-  const Ints counts = sharding.tile_counts();
-  for (size_t dim = 0; dim < counts.size(); ++dim) part.shape.at(dim) *= counts[dim];
-  return part;
-}
-
 Values manual(Operation operation, const Values& operands, const std::vector<Sharding>& in,
               const std::vector<Sharding>& out, const std::function<Values(const Values&)>& body) {
   std::vector<Type> types = types_of(operands);
@@ -87,8 +81,11 @@ Values manual(Operation operation, const Values& operands, const std::vector<Sha
       format("in_shardings = {}, out_shardings = {}, manual_axes = #sdy<manual_axes{{{}}}>",
              print_all(in), print_all(out), print_axes(range(std::ssize(out.at(0).mesh.shape))));
   std::vector<Type> results;
-  results.reserve(out.size());
-  for (size_t i = 0; i < out.size(); ++i) results.push_back(scaled(local.results.at(i), out[i]));
+  for (const Sharding& sharding : out) {
+    Ints& shape = results.emplace_back(local.results.at(results.size())).shape;
+    const Ints counts = sharding.tile_counts();
+    for (size_t dim = 0; dim < counts.size(); ++dim) shape.at(dim) *= counts[dim];
+  }
   const auto paste = [&](const Values& parts) { return Builder::current().paste(local, parts); };
   return Builder::current().emit(std::move(operation), operands, results,
                                  {{types, paste, "sdy.return"}});
@@ -200,8 +197,7 @@ Values manual_computation(const Values& operands, const std::vector<Sharding>& i
 }
 
 Value to_local(const Value& x, const Sharding& sharding) {
-  require(std::ssize(sharding.axes) == x.rank() &&
-              scaled({x.dtype(), shard_shape(&sharding, x.shape())}, sharding) == x.type,
+  require(std::ssize(sharding.axes) == x.rank() && is_even(&sharding, x.shape()),
           "the mesh does not divide the shape {} evenly", to_string(x.shape()));
   return manual({.form = Form::kToLocal, .detail = intern(sharding)}, {x}, {sharding},
                 {replicated(sharding)}, std::identity())[0];
