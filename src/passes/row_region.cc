@@ -57,8 +57,10 @@ class Finder {
   bool is_wide(const Value& x) const { return x.numel() >= product_.results[0].numel(); }
   bool has_all_rows(const Value& x) const { return row_count(region_.rows_of(x)) == count_; }
 
-  // For each factor of the rule, the row dimension that it is. False if the values disagree.
-  bool row_factors(const Instruction& it, const Rule& rule, std::map<int64_t, int64_t>& found) {
+  // For each factor of the rule, the row dimension that it is. Nothing if the values disagree.
+  std::optional<std::map<int64_t, int64_t>> row_factors(const Instruction& it,
+                                                        const Rule& rule) const {
+    std::map<int64_t, int64_t> found;
     const auto add = [&](const Value& x, const Ints& factors) {
       const Ints rows = region_.rows_of(x);
       for (size_t dim = 0; dim < rows.size(); ++dim) {
@@ -68,11 +70,11 @@ class Finder {
       }
       return true;
     };
-    if (rule.results.empty() || !add(it.results[0], rule.results[0])) return false;
+    if (rule.results.empty() || !add(it.results[0], rule.results[0])) return std::nullopt;
     for (size_t i = 0; i < it.operands.size(); ++i) {
-      if (!add(it.operands[i], rule.operands[i])) return false;
+      if (!add(it.operands[i], rule.operands[i])) return std::nullopt;
     }
-    return std::ssize(found) <= count_;
+    return std::ssize(found) <= count_ ? std::optional(std::move(found)) : std::nullopt;
   }
 
   static Ints rows_for(const Ints& factors, const std::map<int64_t, int64_t>& found) {
@@ -98,13 +100,11 @@ class Finder {
       if (!follows) continue;
       for (const Value& result : it->results) follows_[result.id] = true;
       const Rule rule = is_rowwise ? resizable_rule(*it) : Rule();
-      std::map<int64_t, int64_t> found;
-      const int64_t kept =
-          row_factors(*it, rule, found) ? row_count(rows_for(rule.results[0], found)) : -1;
+      const auto found = row_factors(*it, rule);
+      const Ints rows = found ? rows_for(rule.results[0], *found) : Ints();
+      const int64_t kept = found ? row_count(rows) : -1;
       if (kept == count_) {
-        for (const Value& result : it->results) {
-          region_.rows[result.id] = rows_for(rule.results[0], found);
-        }
+        for (const Value& result : it->results) region_.rows[result.id] = rows;
       }
       if (!reads_wide) continue;
       const bool adds_rows = kept == 0 && (it->form() == Form::kSum || it->form() == Form::kDot);
@@ -119,11 +119,11 @@ class Finder {
     for (const Instruction& it : main_.instructions | std::views::reverse) {
       if (!members_.contains(&it)) continue;
       const Rule rule = resizable_rule(it);
-      std::map<int64_t, int64_t> found;
-      if (!row_factors(it, rule, found)) return false;
+      const auto found = row_factors(it, rule);
+      if (!found) return false;
       for (size_t i = 0; i < it.operands.size(); ++i) {
         const Value& x = it.operands[i];
-        const Ints rows = rows_for(rule.operands[i], found);
+        const Ints rows = rows_for(rule.operands[i], *found);
         if (!is_read_.insert(x.id).second && region_.rows_of(x) != rows) return false;
         if (row_count(rows) > 0) region_.rows[x.id] = rows;
         const Instruction* source = graph_.definition[x.id];
@@ -131,9 +131,7 @@ class Finder {
         // A weight then enters once, however it is transposed.
         const bool is_cheap = row_count(rows) > 0 ? is_wide(x) && source->form() != Form::kDot
                                                   : source->form() == Form::kTranspose;
-        std::map<int64_t, int64_t> ignored;
-        if (follows_[x.id] ||
-            (is_cheap && row_factors(*source, resizable_rule(*source), ignored))) {
+        if (follows_[x.id] || (is_cheap && row_factors(*source, resizable_rule(*source)))) {
           members_.insert(source);
         }
       }

@@ -66,9 +66,7 @@ class Hazards {
     const auto* window = it.detail<SliceStarts>();
     if (window != nullptr && !window->starts.empty()) return window->starts[dim];
     const Instruction* constant = graph_.definition[it.operands[first_start + dim].id];
-    const auto* number = constant != nullptr && constant->form() == Form::kConstant
-                             ? constant->detail<int64_t>()
-                             : nullptr;
+    const auto* number = constant != nullptr ? constant->detail<int64_t>() : nullptr;
     return number != nullptr ? std::optional(*number) : std::nullopt;
   }
 

@@ -8,12 +8,7 @@ namespace podling::passes {
 Fragment among(const Fragment& program, const Ints& replicas) {
   Rewriter rewriter(program);
   for (const Instruction& it : program.instructions) {
-    const Values operands = rewriter.begin(it);
-    if (const std::optional<Values> results = copy_among(it, operands, replicas)) {
-      rewriter.replace(it, *results);
-    } else {
-      rewriter.keep(it, operands);
-    }
+    rewriter.replace(it, copy_among(it, rewriter.begin(it), replicas));
   }
   return rewriter.finish();
 }

@@ -124,15 +124,16 @@ Value collective_permute(const Value& x, const std::vector<Ints>& pairs) {
 
 Value replica_id() { return emit({kReplicaId}, {}, {kU32, {}}); }
 
-std::optional<Values> copy_among(const Instruction& instruction, const Values& operands,
-                                 const Ints& replicas) {
+Values copy_among(const Instruction& instruction, const Values& operands, const Ints& replicas) {
   const Operation& operation = *instruction.operation;
   if (operation.name == kReplicaId) {
     const Value is_own = literal(range(std::ssize(replicas)), kU32) == replica_id();
     return Values{max(select(is_own, literal(replicas, kU32), 0), {0})};
   }
   const auto* all = instruction.detail<Groups>();
-  if (all == nullptr || !all->are_independent) return std::nullopt;
+  if (all == nullptr || !all->are_independent) {
+    return Builder::current().copy(instruction, operands, types_of(instruction.results));
+  }
   Groups groups;
   for (Ints group : all->members) {
     if (!std::ranges::binary_search(replicas, group[0])) continue;

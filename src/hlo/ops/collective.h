@@ -27,9 +27,8 @@ Value collective_permute(const Value& x, const std::vector<Ints>& pairs);
 Value replica_id();
 
 // The instruction's results in a program that only these replicas run, and that numbers them anew.
-// They are whole groups. Nothing if it does not depend on their numbers.
-std::optional<Values> copy_among(const Instruction& instruction, const Values& operands,
-                                 const Ints& replicas);
+// They are whole groups. Most instructions do not depend on that, and are copied as they are.
+Values copy_among(const Instruction& instruction, const Values& operands, const Ints& replicas);
 
 // A boolean scalar that is true, but that the compiler cannot have before these results of an op.
 Value token_of(std::span<Value> results);
