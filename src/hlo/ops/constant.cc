@@ -17,8 +17,9 @@ std::string hexadecimal(std::span<const std::byte> bytes) {
 }
 
 Value constant(const Type& type, std::string_view elements, std::any detail = {}) {
-  const std::string value = format("value = dense<{}> : {}", elements, to_string(type));
-  return emit({"stablehlo.constant", value, Form::kConstant, {}, std::move(detail)}, {}, type);
+  std::string text = format("value = dense<{}> : {}", elements, to_string(type));
+  return emit({"stablehlo.constant", std::move(text), Form::kConstant, {}, std::move(detail)}, {},
+              type);
 }
 
 template <typename T>
