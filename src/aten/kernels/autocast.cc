@@ -2,6 +2,8 @@
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
+#include <set>
+
 #include "aten/dispatch/dispatcher.h"
 
 namespace podling::aten {
@@ -62,83 +64,26 @@ void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   run_with(kPolicy, op, *stack);
 }
 
-// What the CPU widens and CUDA does not. cross_entropy_loss is widened in its parts.
-constexpr std::array kFloat32OnCpu =
-    std::to_array<const char*>({"_lu_with_info",
-                                "adaptive_avg_pool3d",
-                                "adaptive_max_pool3d",
-                                "avg_pool3d",
-                                "cholesky_inverse",
-                                "cholesky_solve",
-                                "ctc_loss.IntList",
-                                "ctc_loss.Tensor",
-                                "fake_quantize_per_tensor_affine",
-                                "fft_fft",
-                                "fft_fft2",
-                                "fft_fftn",
-                                "fft_hfft",
-                                "fft_ifft",
-                                "fft_ifft2",
-                                "fft_ifftn",
-                                "fft_ihfft",
-                                "fft_irfft",
-                                "fft_irfft2",
-                                "fft_irfftn",
-                                "fft_rfft",
-                                "fft_rfft2",
-                                "fft_rfftn",
-                                "fractional_max_pool2d",
-                                "fractional_max_pool3d",
-                                "geqrf",
-                                "grid_sampler_2d",
-                                "grid_sampler_3d",
-                                "inverse",
-                                "linalg_cholesky",
-                                "linalg_cholesky_ex",
-                                "linalg_cond",
-                                "linalg_cond.p_str",
-                                "linalg_eig",
-                                "linalg_eigh",
-                                "linalg_eigvals",
-                                "linalg_eigvalsh",
-                                "linalg_householder_product",
-                                "linalg_inv",
-                                "linalg_inv_ex",
-                                "linalg_lstsq",
-                                "linalg_matrix_rank",
-                                "linalg_matrix_rank.atol_rtol_float",
-                                "linalg_matrix_rank.atol_rtol_tensor",
-                                "linalg_matrix_rank.tol_tensor",
-                                "linalg_qr",
-                                "linalg_solve",
-                                "linalg_svd",
-                                "linalg_svdvals",
-                                "linalg_tensorinv",
-                                "linalg_tensorsolve",
-                                "lu_solve",
-                                "max_pool3d",
-                                "max_unpool2d",
-                                "max_unpool3d",
-                                "multilabel_margin_loss_forward",
-                                "nanquantile",
-                                "nanquantile.scalar",
-                                "orgqr",
-                                "ormqr",
-                                "pinverse",
-                                "polar",
-                                "quantile",
-                                "quantile.scalar",
-                                "reflection_pad1d",
-                                "reflection_pad2d",
-                                "replication_pad1d",
-                                "replication_pad2d",
-                                "replication_pad3d",
-                                "stft",
-                                "stft.center",
-                                "svd",
-                                "trace",
-                                "triangular_solve",
-                                "view_as_complex"});
+// What the CPU widens and CUDA does not. No header has the CPU's lists, and the dispatcher tells
+// only which ops are on them, so this takes all that have no rule yet, but for the exceptions.
+void widen_as_cpu(torch::Library& library) {
+  const std::set<std::string> exceptions = {
+      // The CPU narrows these.
+      "aten::_addmm_activation", "aten::_native_multi_head_attention", "aten::conv1d",
+      "aten::conv2d", "aten::conv3d", "aten::mkldnn_rnn_layer",
+      // It promotes these.
+      "aten::cat", "aten::index_copy", "aten::stack",
+      // One is widened in its parts, and the other is the CPU's own.
+      "aten::cross_entropy_loss", "aten::_grid_sampler_2d_cpu_fallback"};
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& op :
+       dispatcher.getRegistrationsForDispatchKey(c10::DispatchKey::AutocastCPU)) {
+    if (op.getNamespace() == "aten" && !exceptions.contains(op.name) &&
+        !dispatcher.findOp(op)->hasKernelForDispatchKey(c10::DispatchKey::AutocastXLA)) {
+      impl_boxed<kernel<kFloat32>>(library, {c10::toString(op).c_str()});
+    }
+  }
+}
 
 TORCH_LIBRARY_IMPL(_, AutocastXLA, library) {
   library.fallback(torch::CppFunction::makeFallthrough());
@@ -147,14 +92,14 @@ TORCH_LIBRARY_IMPL(_, AutocastXLA, library) {
 TORCH_LIBRARY_IMPL(aten, AutocastXLA, library) {
 #define PODLING_NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
   impl_boxed<kernel<kLowerPrecision>>(library, {AT_FORALL_LOWER_PRECISION_FP(PODLING_NAME)});
-  impl_boxed<kernel<kFloat32>>(library, {AT_FORALL_FP32(PODLING_NAME) "binary_cross_entropy"});
+  impl_boxed<kernel<kFloat32>>(library, {AT_FORALL_FP32(PODLING_NAME)});
   impl_boxed<kernel<kFloat32Result>>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(PODLING_NAME)});
   impl_boxed<kernel<kWidest>>(library, {AT_FORALL_PROMOTE(PODLING_NAME)});
 #undef PODLING_NAME
-  impl_boxed<kernel<kFloat32>>(library, kFloat32OnCpu);
   impl_boxed<kernel<kFloat32>>(library, {"norm.Scalar", "norm.ScalarOpt_dim"});
   impl_boxed<kernel<kWidest>>(library, {"index_copy"});
   impl_boxed<grouped_product>(library, {"_grouped_mm"});
+  widen_as_cpu(library);
 }
 
 TORCH_LIBRARY_IMPL(torchvision, AutocastXLA, library) {
