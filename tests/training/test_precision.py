@@ -31,6 +31,19 @@ def test_autocast_narrows_products_and_widens_losses(dtype):
     assert all(line.split("->")[-2].count(f"x{narrow}>") == 2 for line in products)
 
 
+@pytest.mark.parametrize("name", ["linalg_cholesky", "linalg_matrix_sqrth", "trace"])
+@pytest.mark.filterwarnings("ignore:.*ran on the CPU")
+def test_autocast_widens_what_the_cpu_does(name):
+    if not hasattr(torch.ops.aten, name):
+        pytest.skip("this torch lacks the op")
+    op, x = getattr(torch.ops.aten, name), 4 * torch.eye(3, dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        expected = op(x)
+    with torch.autocast("xla"):
+        result = op(x.to("xla"))
+    torch.testing.assert_close(result.cpu(), expected)
+
+
 def test_amp_autocast_takes_a_device_and_defaults_to_bfloat16():
     x = torch.ones(2, 2).to("xla")
     with amp.autocast(torch_xla.device()):
