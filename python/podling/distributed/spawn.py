@@ -51,6 +51,26 @@ def _is_importable(fn: Function) -> bool:
     return has_script and "<" not in getattr(fn, "__qualname__", "")
 
 
+def run_in_threads(run: Callable[[int], T], names: Sequence[str]) -> list[T]:
+    """`run(i)` on a thread for each name. An error is raised at once, as the others may hang."""
+    results: list[Any] = [None] * len(names)
+    outcomes: queue.Queue[BaseException | None] = queue.Queue()
+
+    def report(i: int) -> None:
+        try:
+            results[i] = run(i)
+            outcomes.put(None)
+        except BaseException as error:
+            outcomes.put(error)
+
+    for i, name in enumerate(names):
+        threading.Thread(target=report, args=(i,), name=name, daemon=True).start()
+    for _ in names:
+        if error := outcomes.get():
+            raise error
+    return results
+
+
 def _run_replica(device: int, fn: Function, args: Sequence[Any]) -> None:
     _engine.exchange_device(device)
     default_seed.seed_replica()
@@ -69,23 +89,13 @@ def _run_replicas(fn: Function, args: Sequence[Any]) -> None:
     if count == 1:
         return _run_replica(0, fn, args)
     termination.catch()
-    thread_generators.install()
-    generators = thread_generators.clones(count)
-    outcomes: queue.Queue[BaseException | None] = queue.Queue()
+    generators = thread_generators.install(count)
 
     def run(device: int) -> None:
-        try:
-            thread_generators.own.generator = generators[device]
-            _run_replica(device, fn, args)
-            outcomes.put(None)
-        except BaseException as error:
-            outcomes.put(error)
+        thread_generators.own.generator = generators[device]
+        _run_replica(device, fn, args)
 
-    for device in range(count):
-        threading.Thread(target=run, args=(device,), name=f"xla:{device}", daemon=True).start()
-    for _ in range(count):
-        if error := outcomes.get():
-            raise error
+    run_in_threads(run, [f"xla:{device}" for device in range(count)])
 
 
 def _check_start(start_method: str) -> None:

@@ -20,14 +20,11 @@ own = _Own()
 installers: list[Callable[[], object]] = []
 
 
-def install() -> None:
+def install(count: int) -> list[torch.Generator]:
+    """Returns one for each replica, which goes on from where the process stands, as a fork would.
+    Call it before any runs, because one that seeds itself seeds the shared generator too."""
     for installer in installers:
         installer()
-
-
-def clones(count: int) -> list[torch.Generator]:
-    """Each replica goes on from where the process stands, as a fork would. They are taken before
-    any replica runs, because one that seeds itself seeds the shared generator too."""
     return [_shared.clone_state() for _ in range(count)]
 
 

@@ -1,8 +1,6 @@
 """Replicas as threads of this process, for one epoch at a time."""
 
 import copy
-import queue
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +9,7 @@ from torch import nn
 
 from podling import _engine
 from podling.data.device_loader import ParallelLoader
+from podling.distributed.spawn import run_in_threads
 from podling.job import job
 from podling.runtime import default_seed, devices, steps
 
@@ -83,28 +82,19 @@ class DataParallel:
         if self._is_native:
             return [loop(0, enumerate(loader))]
         count, mode = len(self.devices), _engine.mode()
-        outcomes: queue.Queue[BaseException | None] = queue.Queue()
-        results: list[Any] = [None] * count
 
-        def run(i: int, device: str) -> None:
-            try:
-                _engine.exchange_device(devices.index_of(device))
-                default_seed.seed_replica()
-                results[i] = loop(i, dealer.per_device_loader(device))
-                steps.sync(wait=True)
-                outcomes.put(None)
-            except BaseException as error:
-                outcomes.put(error)
+        def run(i: int) -> Any:
+            _engine.exchange_device(devices.index_of(self.devices[i]))
+            default_seed.seed_replica()
+            result = loop(i, dealer.per_device_loader(self.devices[i]))
+            steps.sync(wait=True)
+            return result
 
         steps.sync(wait=True)
         dealer = ParallelLoader(_WholeRounds(loader, count), self.devices, **self._options)
         _engine.set_mode(_engine.Mode.REPLICAS if count > 1 else mode)
         try:
-            for i, device in enumerate(self.devices):
-                threading.Thread(target=run, args=(i, device), name=device, daemon=True).start()
-            for _ in range(count):
-                if error := outcomes.get():
-                    raise error
+            results = run_in_threads(run, self.devices)
         finally:
             dealer.close()
         _engine.set_mode(mode)
