@@ -12,7 +12,7 @@ from podling.distributed import batches, shards
 from podling.distributed.collectives import Groups
 from podling.distributed.unsharding import Call, Exchange, ShardedParameter
 from podling.runtime.devices import is_xla
-from podling.spmd.fsdp import wrap_children
+from podling.spmd.fsdp import Wrapper, wrap_children
 
 _NAME = "XlaFullyShardedDataParallel"
 _DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
@@ -24,29 +24,12 @@ def original_name(name: str) -> str:
     return name.replace("_fsdp_wrapped_module.", "").replace("_fpw_module.", "")
 
 
-class _Wrapper(nn.Module):
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("__") or not vars(self).get("_modules"):
-                raise
-            return getattr(next(self.children()), name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.module[key]
-
-
-class XlaFlattenParamsWrapper(_Wrapper):
+class XlaFlattenParamsWrapper(Wrapper):
     """Programs count on this level, in `model.module.module` and in the parameters' names."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self._fpw_module = module
-
-    @property
-    def module(self) -> nn.Module:
-        return self._fpw_module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._fpw_module(*args, **kwargs)
@@ -98,7 +81,7 @@ def _placeholder(tensor: Any) -> Any:
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
-class XlaFullyShardedDataParallel(_Wrapper):
+class XlaFullyShardedDataParallel(Wrapper):
     """Holds this replica's shard of each parameter of `module`, and gathers those outside the
     nested wrappers for each call. The backward pass leaves the shard of the mean gradient."""
 
@@ -212,10 +195,6 @@ class XlaFullyShardedDataParallel(_Wrapper):
 
     def _wrappers(self) -> list["XlaFullyShardedDataParallel"]:
         return [it for it in self.modules() if isinstance(it, XlaFullyShardedDataParallel)]
-
-    @property
-    def module(self) -> XlaFlattenParamsWrapper:
-        return self._fsdp_wrapped_module
 
     @property
     def sharded_params(self) -> list[nn.Parameter]:

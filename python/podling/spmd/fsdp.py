@@ -33,7 +33,26 @@ def _shard_batch(mesh: Mesh, axes: tuple[str, ...], _module: Any, _args: Any, ou
         sharding.mark_sharding(first, mesh, (axes, *[None] * (first.dim() - 1)))
 
 
-class SpmdFullyShardedDataParallel(nn.Module):
+class Wrapper(nn.Module):
+    """Wraps its first child, whose attributes and items it passes on."""
+
+    @property
+    def module(self) -> Any:
+        return next(self.children())
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("__") or not vars(self).get("_modules"):
+                raise
+            return getattr(self.module, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]
+
+
+class SpmdFullyShardedDataParallel(Wrapper):
     """Splits each parameter, and the first dimension of the output, over the mesh axis "fsdp".
     A parameter that is already marked keeps its sharding."""
 
@@ -55,8 +74,8 @@ class SpmdFullyShardedDataParallel(nn.Module):
                 f"SpmdFullyShardedDataParallel: expected a mesh with the axes {data_axes}, as an "
                 f"argument or from set_global_mesh, but got {mesh}."
             )
+        self._orig_module = module = module.to("xla")
         self._mesh, self._data_axes, self._shard_output = mesh, data_axes, shard_output
-        module = module.to("xla")
         if auto_wrap_policy is not None:
             wrap = auto_wrapper_callable or SpmdFullyShardedDataParallel
             options: dict[str, Any] = {"mesh": mesh, "shard_output": shard_output}
@@ -69,11 +88,6 @@ class SpmdFullyShardedDataParallel(nn.Module):
             if _engine.sharding_of(param) is None:
                 spec = _parameter_spec(param.shape, mesh.shape()[_AXIS], param in tables)
                 sharding.mark_sharding(param, mesh, spec)
-        self._orig_module = module
-
-    @property
-    def module(self) -> nn.Module:
-        return self._orig_module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self._orig_module(*args, **kwargs)
@@ -82,15 +96,6 @@ class SpmdFullyShardedDataParallel(nn.Module):
         else:
             _shard_batch(self._mesh, self._data_axes, self._orig_module, args, output)
         return output
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            return getattr(super().__getattr__("_orig_module"), name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._orig_module[key]  # type: ignore[index]
 
 
 def dissolve(module: nn.Module) -> nn.Module:
