@@ -259,16 +259,14 @@ class XlaFullyShardedDataParallel(Wrapper):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """Also takes a whole state dict, with the original names, and keeps this replica's part."""
-        cutters = {param: it for it in self._wrappers() for param in it.sharded_params}
-        for name, own in self.state_dict(keep_vars=True).items() if self._is_root else ():
-            if (key := prefix + original_name(name)) in state_dict:
-                value = state_dict.pop(key)
-                fits = (
-                    torch.is_tensor(own)
-                    and own in cutters
-                    and value.shape == vars(own)["_orig_size"]
-                )
-                state_dict[prefix + name] = cutters[own]._cut(value.detach()) if fits else value
+        if self._is_root:
+            cutters = {id(param): it for it in self._wrappers() for param in it.sharded_params}
+            for name, own in self.state_dict(keep_vars=True).items():
+                if (key := prefix + original_name(name)) in state_dict:
+                    value = state_dict.pop(key)
+                    if id(own) in cutters and value.shape == own._orig_size:
+                        value = cutters[id(own)]._cut(value.detach())
+                    state_dict[prefix + name] = value
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
