@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,8 +28,6 @@ _GRPO_METHODS = (
     "_generate_single_turn",
     "_get_per_token_logps_and_entropies",
 )
-
-_is_completion = ContextVar[torch.Tensor | None]("is_completion", default=None)
 
 
 class _ReadingAccelerator:
@@ -164,7 +161,7 @@ def _score(
             trainer, model, input_ids, attention_mask, logits_to_keep, *rest, **options
         )
         # Unlike the padding's, a prompt's log-probabilities could overflow before they are masked.
-        mask = _is_completion.get()
+        mask = getattr(trainer.accelerator, "is_completion", None)
         return logps if mask is None else logps.masked_fill(~mask, 0), *others
     inputs = {"input_ids": input_ids, "attention_mask": attention_mask}
     inputs = _pad(trainer, inputs)[0] or inputs
@@ -198,9 +195,6 @@ def _compute_grpo_loss(original: Callable[..., Any], trainer: Any, model: Any, i
     for name, tokens in (("ids", whole["input_ids"]), ("mask", whole["attention_mask"])):
         host[f"prompt_{name}"], host[f"completion_{name}"] = tokens[:, :1], tokens[:, 1:]
     padded = {name: it.contiguous().to(trainer.args.device) for name, it in host.items()}
-    token = _is_completion.set(padded["tool_mask"] != 0)
-    try:
-        with _using(trainer, _ReadingAccelerator):
-            return original(trainer, model, padded)
-    finally:
-        _is_completion.reset(token)
+    with _using(trainer, _ReadingAccelerator):
+        trainer.accelerator.is_completion = padded["tool_mask"] != 0  # for _score
+        return original(trainer, model, padded)
