@@ -19,10 +19,6 @@ _NAME = "ZeroRedundancyOptimizer"
 Scheme = Sequence[Mapping[str, Any]] | None
 
 
-def _options(group: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params"}
-
-
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Any]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
@@ -121,7 +117,7 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
     @staticmethod
     def _share_options(source: torch.optim.Optimizer, target: torch.optim.Optimizer) -> None:
         for given, group in zip(source.param_groups, target.param_groups, strict=True):
-            group.update(_options(given))
+            group.update(given, params=group["params"])
 
     def _pairs(self) -> list[tuple[Any, Any]]:
         """Each parameter with its shard."""

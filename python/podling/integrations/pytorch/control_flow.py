@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -32,12 +32,7 @@ def _while_loop(
     written = [int(it) for it in options.get("mutated_arg_indices", "").split(",") if it]
     if not carry or not all(map(is_xla, carry)) or any(it < len(carry) for it in written):
         return NotImplemented
-    test, step = (functools.partial(_with, it, more) for it in (condition, body))
-    return tuple(while_loop(test, step, list(carry)))
-
-
-def _with(function: Callable[..., Any], more: Sequence[Any], *arguments: Any) -> Any:
-    return function(*arguments, *more)
+    return tuple(while_loop(lambda *x: condition(*x, *more), lambda *x: body(*x, *more), [*carry]))
 
 
 def _scan(
