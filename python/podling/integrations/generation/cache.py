@@ -97,7 +97,8 @@ class BucketedCache(cache_utils.Cache):
 
     def __init__(self, dynamic: Any, pads: bool) -> None:
         super().__init__([BucketedLayer(it) if _grows(it) else it for it in dynamic.layers])
-        self._dynamic, self._has_prompt = dynamic, False
+        self._dynamic = dynamic
+        self.prompt_device: torch.device | None = None  # once the prompt has run
         # A recurrent state would take in the padding.
         self.pads = pads and not any(self.is_linear)
         self.source_length: int | None = None
@@ -105,18 +106,15 @@ class BucketedCache(cache_utils.Cache):
     @property
     def is_compileable(self) -> bool:
         """If so, the loop makes the mask on the host. A prompt's is better made on the device."""
-        return self._has_prompt
+        return self.prompt_device is not None
 
     def reserve(self, prompt_length: int, capacities: list[int]) -> None:
         for layer in self.layers:
             if isinstance(layer, BucketedLayer):
                 layer.reserve(prompt_length, capacities)
 
-    def end_prompt(self, device: torch.device) -> None:
-        self._has_prompt, self._device = True, device
-
     def reorder_cache(self, beam_idx: Any) -> None:
-        super().reorder_cache(beam_idx.to(self._device))  # one upload for all layers
+        super().reorder_cache(beam_idx.to(self.prompt_device))  # one upload for all layers
 
     def as_dynamic(self) -> Any:
         self._dynamic.layers = [

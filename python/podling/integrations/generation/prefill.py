@@ -69,7 +69,7 @@ def _prefill(
             outputs.logits = outputs.logits.index_select(1, last)
     else:
         outputs = model(**inputs, return_dict=True)
-    cache.end_prompt(model.device)
+    cache.prompt_device = model.device
     return outputs
 
 
