@@ -32,13 +32,12 @@ def _has_known_encoder(model: Any) -> bool:
 
 
 def _tokens(features: dict[str, Any]) -> dict[str, Any]:
-    tokens = {name: it for name, it in features.items() if name not in _NOT_FOR_THE_MODEL}
-    return tokens | {"use_cache": False}
+    return {name: it for name, it in features.items() if name not in _NOT_FOR_THE_MODEL}
 
 
 def _pad(model: Any, features: dict[str, Any], longest: padding.Lengths = ()) -> dict[str, Any]:
-    padded = padding.pad(model[0].model, _tokens(features), longest) or {}
-    return features | {name: it for name, it in padded.items() if name != "use_cache"}
+    padded = padding.pad(model[0].model, _tokens(features), longest, may_cache=False)
+    return features | (padded or {})
 
 
 @patch(f"{_ENCODER}.model", "SentenceTransformer._inference")

@@ -183,14 +183,16 @@ def _sees_padding(config: Any, mask: torch.Tensor | None) -> bool:
     return bool(is_masked[:, 0].any() or (window and is_masked.sum(1).max() >= window))
 
 
-def pad(model: Any, inputs: Mapping[str, Any], longest: Lengths = ()) -> dict[str, Any] | None:
+def pad(
+    model: Any, inputs: Mapping[str, Any], longest: Lengths = (), may_cache: bool = True
+) -> dict[str, Any] | None:
     """The inputs in the buckets of their lengths, or of the `longest`. None if they need no
     padding, or if it might change a result."""
     core = _without_adapters(model)
     if (lengths := lengths_of(model, inputs)) is None:
         return None
     config, ids, fields = core.config, inputs["input_ids"], _fields(core) or {}
-    keeps_cache = bool(_setting(config, inputs, "use_cache"))
+    keeps_cache = may_cache and bool(_setting(config, inputs, "use_cache"))
     pairs = zip(lengths, longest or lengths, strict=True)
     sizes = tuple(_size(config, keeps_cache, *pair) for pair in pairs)
     masks = inputs.get("attention_mask"), inputs.get("decoder_attention_mask")

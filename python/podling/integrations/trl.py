@@ -75,7 +75,6 @@ def _may_pad(trainer: Any) -> bool:
 
 def _pad(trainer: Any, inputs: Mapping[str, Any]) -> tuple[dict[str, Any] | None, Lengths | None]:
     """A batch for the model and its reference, and its lengths before. Every replica calls it."""
-    inputs = {**inputs, "use_cache": False}
     lengths = padding.lengths_of(trainer.model, inputs)
     seen = trainers.lengths_of_replicas(lengths)
     # Unless it is told otherwise, TRL pads a batch to its longest row.
@@ -83,13 +82,11 @@ def _pad(trainer: Any, inputs: Mapping[str, Any]) -> tuple[dict[str, Any] | None
     if (may_be_fixed and not trainers.have_varied(trainer, seen)) or not lengths:
         return None, None
     longest, reference = trainers.longest_of(seen), getattr(trainer, "ref_model", None)
-    padded = padding.pad(trainer.model, inputs, longest)
+    padded = padding.pad(trainer.model, inputs, longest, may_cache=False)
     if padded and reference is not None:
-        other = padding.pad(reference, inputs, longest)
+        other = padding.pad(reference, inputs, longest, may_cache=False)
         if not other or other["input_ids"].shape != padded["input_ids"].shape:
             return None, None
-    if padded:
-        del padded["use_cache"]
     return padded, lengths
 
 
