@@ -12,7 +12,7 @@ from podling.distributed import batches, shards
 from podling.distributed.collectives import Groups
 from podling.distributed.unsharding import Call, Exchange, ShardedParameter
 from podling.runtime.devices import is_xla
-from podling.spmd.fsdp import wrap_children
+from podling.spmd.fsdp import Wrapper, wrap_children
 
 _NAME = "XlaFullyShardedDataParallel"
 _DTYPES = (None, torch.float32, torch.float16, torch.bfloat16)
@@ -24,29 +24,12 @@ def original_name(name: str) -> str:
     return name.replace("_fsdp_wrapped_module.", "").replace("_fpw_module.", "")
 
 
-class _Wrapper(nn.Module):
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("__") or not vars(self).get("_modules"):
-                raise
-            return getattr(next(self.children()), name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.module[key]
-
-
-class XlaFlattenParamsWrapper(_Wrapper):
+class XlaFlattenParamsWrapper(Wrapper):
     """Programs count on this level, in `model.module.module` and in the parameters' names."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self._fpw_module = module
-
-    @property
-    def module(self) -> nn.Module:
-        return self._fpw_module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._fpw_module(*args, **kwargs)
@@ -98,7 +81,7 @@ def _placeholder(tensor: Any) -> Any:
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
 
 
-class XlaFullyShardedDataParallel(_Wrapper):
+class XlaFullyShardedDataParallel(Wrapper):
     """Holds this replica's shard of each parameter of `module`, and gathers those outside the
     nested wrappers for each call. The backward pass leaves the shard of the mean gradient."""
 
@@ -214,10 +197,6 @@ class XlaFullyShardedDataParallel(_Wrapper):
         return [it for it in self.modules() if isinstance(it, XlaFullyShardedDataParallel)]
 
     @property
-    def module(self) -> XlaFlattenParamsWrapper:
-        return self._fsdp_wrapped_module
-
-    @property
     def sharded_params(self) -> list[nn.Parameter]:
         return [it.shard for it in self._sharded]
 
@@ -280,16 +259,14 @@ class XlaFullyShardedDataParallel(_Wrapper):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
         """Also takes a whole state dict, with the original names, and keeps this replica's part."""
-        cutters = {param: it for it in self._wrappers() for param in it.sharded_params}
-        for name, own in self.state_dict(keep_vars=True).items() if self._is_root else ():
-            if (key := prefix + original_name(name)) in state_dict:
-                value = state_dict.pop(key)
-                fits = (
-                    torch.is_tensor(own)
-                    and own in cutters
-                    and value.shape == vars(own)["_orig_size"]
-                )
-                state_dict[prefix + name] = cutters[own]._cut(value.detach()) if fits else value
+        if self._is_root:
+            cutters = {id(param): it for it in self._wrappers() for param in it.sharded_params}
+            for name, own in self.state_dict(keep_vars=True).items():
+                if (key := prefix + original_name(name)) in state_dict:
+                    value = state_dict.pop(key)
+                    if id(own) in cutters and value.shape == own._orig_size:
+                        value = cutters[id(own)]._cut(value.detach())
+                    state_dict[prefix + name] = value
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
