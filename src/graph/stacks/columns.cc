@@ -5,7 +5,6 @@
 #include <set>
 
 #include "graph/stacks/stack_ops.h"
-#include "hlo/ir/batching.h"
 
 namespace podling::graph {
 namespace {

@@ -4,7 +4,6 @@
 
 #include "graph/cache.h"
 #include "graph/stacks/stack_ops.h"
-#include "hlo/ir/batching.h"
 #include "hlo/ir/module.h"
 #include "hlo/ops/ops.h"
 

@@ -5,7 +5,6 @@
 
 #include "graph/stacks/columns.h"
 #include "graph/stacks/stack_ops.h"
-#include "hlo/ir/batching.h"
 
 namespace podling::graph {
 namespace {

@@ -1,8 +1,8 @@
 #include "graph/stacks/stack_ops.h"
 
 #include "graph/cache.h"
-#include "hlo/ir/batching.h"
 #include "hlo/ops/ops.h"
+#include "passes/batching.h"
 
 namespace podling::graph {
 namespace {
@@ -78,7 +78,7 @@ OpPtr batched_op(const Op& op, const std::vector<bool>& is_stack, int64_t count)
       return constraint(stacked(op.fragment.results[0], count), of_stack(op.sharding));
     }
     if (op.slide || op.fragment.results.empty()) return nullptr;
-    std::optional<hlo::Fragment> fragment = batched(op.fragment, is_stack, count);
+    std::optional<hlo::Fragment> fragment = passes::batched(op.fragment, is_stack, count);
     return fragment ? intern(std::move(*fragment), op.name) : nullptr;
   });
 }

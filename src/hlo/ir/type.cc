@@ -86,6 +86,11 @@ Ints spliced(Ints list, int64_t position, const Ints& items) {
   return list;
 }
 
+Type stacked(Type type, int64_t count) {
+  type.shape.insert(type.shape.begin(), count);
+  return type;
+}
+
 Ints broadcast_shapes(const Ints& a, const Ints& b) {
   if (a.size() < b.size()) return broadcast_shapes(b, a);
   Ints result = a;

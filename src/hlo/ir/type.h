@@ -73,6 +73,8 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
+// That of `count` such arrays, along a new first dimension.
+Type stacked(Type type, int64_t count);
 // "tensor<2x3xf32>".
 std::string to_string(const Type& type);
 

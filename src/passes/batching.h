@@ -3,14 +3,11 @@
 
 #include "hlo/ir/builder.h"
 
-namespace podling::hlo {
-
-// That of `count` such arrays, along a new first dimension.
-Type stacked(Type type, int64_t count);
+namespace podling::passes {
 
 // The fragment for stacks of `count` rows in place of the chosen parameters. Its results are all
 // stacks. Nothing if it has effects, or does more to a row than pointwise work and reductions.
-std::optional<Fragment> batched(const Fragment& fragment, const std::vector<bool>& is_stack,
-                                int64_t count);
+std::optional<hlo::Fragment> batched(const hlo::Fragment& fragment,
+                                     const std::vector<bool>& is_stack, int64_t count);
 
-}  // namespace podling::hlo
+}  // namespace podling::passes

@@ -1,8 +1,11 @@
-#include "hlo/ir/batching.h"
+#include "passes/batching.h"
 
 #include "hlo/ops/ops.h"
 
-namespace podling::hlo {
+namespace podling::passes {
+
+using namespace hlo;
+
 namespace {
 
 Ints after_first(Ints dims) {
@@ -60,11 +63,6 @@ Values batch(const Instruction& it, Values operands, int64_t count) {
 
 }  // namespace
 
-Type stacked(Type type, int64_t count) {
-  type.shape.insert(type.shape.begin(), count);
-  return type;
-}
-
 std::optional<Fragment> batched(const Fragment& fragment, const std::vector<bool>& is_stack,
                                 int64_t count) {
   if (!fragment.checks.empty() || fragment.communicates || !fragment.callees.empty()) {
@@ -92,4 +90,4 @@ std::optional<Fragment> batched(const Fragment& fragment, const std::vector<bool
   return builder.finish(results);
 }
 
-}  // namespace podling::hlo
+}  // namespace podling::passes
