@@ -7,7 +7,6 @@ import sys
 import tempfile
 import unicodedata
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -26,14 +25,6 @@ BLOCK = 128
 PIECE = re.compile(r".{1,100000}\S{0,1000}", re.DOTALL)
 
 LossOf = Callable[[torch.Tensor], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Result:
-    loss_before: float
-    loss_after: float
-    tokens_per_second: float
-    compiles: int | None
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -147,7 +138,8 @@ def train(
     return reporting.run_steps(step, batches) * args.length
 
 
-def main(argv: Sequence[str] | None = None) -> Result:
+def main(argv: Sequence[str] | None = None) -> tuple[float, float]:
+    """Returns the held-out loss before and after."""
     args = parse_arguments(argv)
     # The tokenizer would warn that the text is longer than a row may be.
     transformers.logging.set_verbosity_error()
@@ -175,16 +167,15 @@ def main(argv: Sequence[str] | None = None) -> Result:
     before = held_out_loss(model, loss_of, held_out)
     speed = train(model, loss_of, training, args)
     after = held_out_loss(model, loss_of, held_out)
-    result = Result(before, after, speed, reporting.compile_count(args.device))
     print(f"held-out loss:     {before:.4f} before, {after:.4f} after")
-    print(f"tokens per second: {result.tokens_per_second:,.1f}")
-    print(f"compiles:          {result.compiles}")
+    print(f"tokens per second: {speed:,.1f}")
+    print(f"compiles:          {reporting.compile_count(args.device)}")
     if not math.isfinite(after):
         sys.exit("error: the loss is not finite, so nothing was saved; give a smaller --lr")
     model.cpu().save_pretrained(args.output)
     tokenizer.save_pretrained(args.output)
     print(f"model:             {args.output}")
-    return result
+    return before, after
 
 
 if __name__ == "__main__":

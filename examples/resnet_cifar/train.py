@@ -6,7 +6,6 @@ Podling needs only `import torch_xla`, which common/cli.py has, and `.to(device)
 import argparse
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -18,13 +17,6 @@ from common.images import Samples, load_images
 from common.models import resnet20
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class Result:
-    accuracy: float
-    images_per_second: float
-    compiles: int | None
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -82,7 +74,7 @@ def train(model: nn.Module, data: Samples, normalize: Transform, args: argparse.
     return reporting.run_steps(step, batches)
 
 
-def main(argv: Sequence[str] | None = None) -> Result:
+def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
     with cli.exit_on_bad_input():
         data = load_images(args.data, args.image_size, args.download_to)
@@ -102,11 +94,9 @@ def main(argv: Sequence[str] | None = None) -> Result:
         data.held_out.labels,
         args.batch_size,
     )
-    result = Result(accuracy, speed, reporting.compile_count(args.device))
-    print(f"held-out accuracy: {result.accuracy:.1%}")
-    print(f"images per second: {result.images_per_second:,.0f}")
-    print(f"compiles:          {result.compiles}")
-    return result
+    print(f"held-out accuracy: {accuracy:.1%}")
+    print(f"images per second: {speed:,.0f}")
+    print(f"compiles:          {reporting.compile_count(args.device)}")
 
 
 if __name__ == "__main__":

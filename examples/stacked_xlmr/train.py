@@ -4,7 +4,6 @@ import argparse
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -18,14 +17,6 @@ from torch_xla.experimental.spmd_fully_sharded_data_parallel import SpmdFullySha
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import cli, reporting, sampling, texts
 from stacked_xlmr.model import StackedEncoders
-
-
-@dataclass(frozen=True)
-class Result:
-    accuracy: float
-    majority_accuracy: float
-    texts_per_second: float
-    compiles: int | None
 
 
 def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -111,7 +102,7 @@ def train(
     return reporting.run_steps(step, batches)
 
 
-def main(argv: Sequence[str] | None = None) -> Result:
+def main(argv: Sequence[str] | None = None) -> None:
     args = parse_arguments(argv)
     # It would list the checkpoint's language-model head, which is left out on purpose.
     transformers.logging.set_verbosity_error()
@@ -147,21 +138,16 @@ def main(argv: Sequence[str] | None = None) -> Result:
     speed = train(model, lambda batch: logits_of(training[batch]), data.labels[training], args)
     model.eval()
     labels = data.labels[held_out]
-    result = Result(
-        accuracy=sampling.accuracy(lambda b: logits_of(held_out[b]), labels, args.batch_size),
-        majority_accuracy=int(labels.bincount().max()) / len(labels),
-        texts_per_second=speed,
-        compiles=reporting.compile_count(args.device),
-    )
+    accuracy = sampling.accuracy(lambda batch: logits_of(held_out[batch]), labels, args.batch_size)
+    compiles = reporting.compile_count(args.device)
     weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
     torch.save({"state_dict": weights, "classes": data.classes}, args.output)
 
-    print(f"held-out accuracy: {result.accuracy:.1%}")
-    print(f"majority class:    {result.majority_accuracy:.1%}")
-    print(f"texts per second:  {result.texts_per_second:,.1f}")
-    print(f"compiles:          {result.compiles}")
+    print(f"held-out accuracy: {accuracy:.1%}")
+    print(f"majority class:    {int(labels.bincount().max()) / len(labels):.1%}")
+    print(f"texts per second:  {speed:,.1f}")
+    print(f"compiles:          {compiles}")
     print(f"weights:           {args.output}")
-    return result
 
 
 if __name__ == "__main__":

@@ -45,26 +45,27 @@ def run(llama, tmp_path):
     return lambda *more: finetune_lm.main([*flags, "--lr=0.02", "--steps=12", *more])
 
 
-def test_it_learns_what_pytorch_does_at_one_program_a_step(run, tmp_path):
-    expected = run("--device=cpu")
+def test_it_learns_what_pytorch_does_at_one_program_a_step(run, tmp_path, capsys):
+    _, expected = run("--device=cpu")
     metrics.clear_all()
     with no_fallback():
-        result = run()
-    assert result.loss_after < 0.7 * result.loss_before
-    assert result.loss_after == pytest.approx(expected.loss_after, rel=1e-4)
+        before, after = run()
+    assert after < 0.7 * before
+    assert after == pytest.approx(expected, rel=1e-4)
     # One program evaluates, and the first step also makes the optimizer's state.
-    assert (metrics.metric_data("ExecuteTime")[0], result.compiles) == (1 + 12 + 1, 3)
+    assert metrics.metric_data("ExecuteTime")[0] == 1 + 12 + 1
+    assert "compiles:          3\n" in capsys.readouterr().out
 
-    again = run("--device=cpu", f"--model={tmp_path / 'out'}", "--steps=1")
-    assert again.loss_before == pytest.approx(result.loss_after, rel=1e-5)
+    again, _ = run("--device=cpu", f"--model={tmp_path / 'out'}", "--steps=1")
+    assert again == pytest.approx(after, rel=1e-5)
 
 
 def test_an_accelerator_gets_bfloat16(run, monkeypatch, capsys):
-    wide = run("--device=cpu", "--steps=1")
+    wide, _ = run("--device=cpu", "--steps=1")
     monkeypatch.setattr(finetune_lm, "is_accelerator", lambda device: True)
-    narrow = run("--device=cpu", "--steps=1")
+    narrow, _ = run("--device=cpu", "--steps=1")
     assert "on cpu in bfloat16" in capsys.readouterr().out
-    assert 0 < abs(narrow.loss_before - wide.loss_before) < 0.01
+    assert 0 < abs(narrow - wide) < 0.01
 
 
 @pytest.mark.parametrize(

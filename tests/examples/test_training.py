@@ -39,11 +39,13 @@ def tiny_xlmr(tmp_path):
     return folder
 
 
-def test_resnet_learns_the_direction_of_stripes(stripes):
+def test_resnet_learns_the_direction_of_stripes(stripes, capsys):
     flags = f"--data={stripes}", "--image-size=8", "--batch-size=8", "--epochs=8", "--lr=0.03"
-    result = resnet_cifar.main(flags)
-    assert result.accuracy == 1.0
-    assert 1 <= result.compiles <= 4  # at most three programs to train and one to evaluate
+    resnet_cifar.main(flags)
+    printed = capsys.readouterr().out
+    assert "held-out accuracy: 100.0%" in printed
+    # At most three programs to train and one to evaluate.
+    assert re.search(r"compiles: +[1-4]\n", printed), printed
     assert metrics.executed_fallback_ops() == []
 
 
@@ -55,9 +57,11 @@ def xlmr_flags(tmp_path, tiny_xlmr):
     return [*paths, "--max-length=6", "--epochs=10", "--lr=3e-3", "--head-lr=3e-2"]
 
 
-def test_stacked_encoders_learn_verdicts_and_load_on_the_cpu(tmp_path, tiny_xlmr, xlmr_flags):
-    result = stacked_xlmr.main(xlmr_flags)
-    assert (result.accuracy, result.majority_accuracy) == (1.0, 0.5)
+def test_stacked_encoders_learn_verdicts_and_load_on_the_cpu(
+    tmp_path, tiny_xlmr, xlmr_flags, capsys
+):
+    stacked_xlmr.main(xlmr_flags)
+    assert "held-out accuracy: 100.0%\nmajority class:    50.0%\n" in capsys.readouterr().out
     assert metrics.executed_fallback_ops() == []
 
     saved = torch.load(tmp_path / "weights.pt", weights_only=True)
