@@ -95,7 +95,7 @@ def checked_module(function: StableHLOFunc) -> Any:
 def link(function: StableHLOFunc) -> int:
     """A handle for `torch.ops.podling.call`."""
     module = checked_module(function)  # a bundle need not come from `load`
-    from podling.compile.jax import exporting, linking
+    from podling.compile.jax import linking
 
     # A file must not choose native code of this process to run.
     if calls := sorted(linking.custom_calls(module) - _BUILT_IN_CALLS):
@@ -103,5 +103,4 @@ def link(function: StableHLOFunc) -> int:
             f"The export has the custom calls {calls}, which Podling does not serve. "
             "Run it in a runtime that does."
         )
-    results = linking.result_types(module)
-    return exporting.Function(*linking.private_functions(module), results).define()
+    return linking.function_of(module).define()

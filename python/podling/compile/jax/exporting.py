@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -11,33 +10,14 @@ from jax._src import config
 from jax._src.interpreters import mlir
 from jax._src.pallas import pallas_call
 
-from podling import _engine
 from podling.compile.jax import linking
+from podling.compile.jax.linking import Function
 from podling.compile.jax.targets import Target
 from podling.job import topology
 from podling.runtime import ranks
 
 # Calls of LAPACK and of CUDA's libraries, whose handlers only jaxlib's own runtime has.
 _JAXLIB_CALLS = ("lapack_", "blas_", "cu")
-
-
-@dataclass(frozen=True)
-class Function:
-    name: str
-    text: str
-    results: list[tuple[str, list[int]]]
-
-    def define(self, origin: str = "") -> int:
-        """A handle for `torch.ops.podling.call`. Equal functions get the same, however often they
-        are traced, so that a step with a new lambda is still the same program."""
-        key = self.name, origin
-        if key not in _handles:
-            handle = _engine.define_function(self.name, self.text, self.results, origin)
-            _handles.setdefault(key, handle)
-        return _handles[key]
-
-
-_handles: dict[tuple[str, str], int] = {}
 
 
 def _interpret(context: Any, *operands: Any, interpret: Any, **parameters: Any) -> Any:
@@ -88,5 +68,4 @@ def export(function: Callable[..., Any], operands: Sequence[Any], target: Target
         module = _module(jitted, operands, target.platform, target)
         if any(name.startswith(_JAXLIB_CALLS) for name in linking.custom_calls(module)):
             module = _module(jitted, operands, "tpu", target)  # whose rules need no library
-    results = linking.result_types(module)
-    return Function(*linking.private_functions(module), results)
+    return linking.function_of(module)

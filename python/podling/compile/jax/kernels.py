@@ -8,7 +8,7 @@ from podling.compile.jax import importing, targets
 from podling.compile.jax.targets import Target
 
 if TYPE_CHECKING:
-    from podling.compile.jax.exporting import Function
+    from podling.compile.jax.linking import Function
 
 Type = tuple[str, Sequence[int]]
 Options = Mapping[str, Any]  # numbers, with 0 or 1 for a flag

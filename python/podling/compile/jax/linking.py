@@ -2,12 +2,34 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from jaxlib.mlir import ir
 
+from podling import _engine
+
 # They describe the arguments and results of a whole program.
 _OF_A_PROGRAM = ("arg_attrs", "res_attrs")
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    text: str
+    results: list[tuple[str, list[int]]]
+
+    def define(self, origin: str = "") -> int:
+        """A handle for `torch.ops.podling.call`. Equal functions get the same, however often they
+        are traced, so that a step with a new lambda is still the same program."""
+        key = self.name, origin
+        if key not in _handles:
+            handle = _engine.define_function(self.name, self.text, self.results, origin)
+            _handles.setdefault(key, handle)
+        return _handles[key]
+
+
+_handles: dict[tuple[str, str], int] = {}
 
 
 def operations(parent: Any) -> Iterator[Any]:
@@ -24,11 +46,6 @@ def custom_calls(module: ir.Module) -> set[str]:
         for op in operations(module.operation)
         if op.name == "stablehlo.custom_call"
     }
-
-
-def result_types(module: ir.Module) -> list[tuple[str, list[int]]]:
-    main: Any = ir.SymbolTable(module.operation)["main"]
-    return [(str(it.element_type), list(it.shape)) for it in main.type.results]
 
 
 def _rename(module: ir.Module, functions: list[Any], prefix: str) -> None:
@@ -61,3 +78,9 @@ def private_functions(module: ir.Module) -> tuple[str, str]:
         name = f"jax_{hashlib.sha256(_text(functions).encode()).hexdigest()[:16]}"
         _rename(module, functions, name)
         return name, _text(functions)
+
+
+def function_of(module: ir.Module) -> Function:
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    results = [(str(it.element_type), list(it.shape)) for it in main.type.results]
+    return Function(*private_functions(module), results)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from jax._src import config
 
-from podling.compile.jax import exporting, targets
+from podling.compile.jax import exporting, linking, targets
 from podling.job import stacks
 from podling.runtime.devices import require_xla
 
@@ -61,7 +61,7 @@ class Signature:
         args, kwargs = self.tree.unflatten(leaves)
         return self.function(*args, **kwargs)
 
-    def export(self, function: Callable[..., Any], types: Sequence[Any]) -> exporting.Function:
+    def export(self, function: Callable[..., Any], types: Sequence[Any]) -> linking.Function:
         with jax.enable_x64(self.x64):
             return exporting.export(function, types, self.target)
 
@@ -185,7 +185,7 @@ def _pallas_calls(jaxpr: Any) -> Any:
                 yield from _pallas_calls(inner)
 
 
-def first_kernel(signature: Signature) -> exporting.Function:
+def first_kernel(signature: Signature) -> linking.Function:
     """The function's first `pallas_call` alone, without what prepares its operands."""
     with exporting.tracing_for(signature.target), jax.enable_x64(signature.x64):
         jaxpr = jax.make_jaxpr(signature.apply)(*signature.types()).jaxpr
