@@ -9,15 +9,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
 from podling.compile.jax.linking import operations
-
-# The interpreter writes each mark as a custom call, with its arguments as JSON.
-_TARGET = "xla.mark_tensor.default"
+from podling.export.interpreter import MARK
 
 
 def _mark(op: Any) -> dict[str, Any] | None:
-    is_mark = (
-        op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == _TARGET
-    )
+    is_mark = op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == MARK
     return json.loads(op.attributes["backend_config"].value) if is_mark else None
 
 

@@ -16,6 +16,9 @@ from podling.export import locations, padding
 
 aten = torch.ops.aten
 
+# Each mark of a composite becomes a custom call of this name, with its arguments as JSON.
+MARK = "xla.mark_tensor.default"
+
 # A number that depends on the data is a 0-d tensor here, on which Python's operators work.
 _OF_NUMBERS: dict[Any, Callable[..., torch.Tensor]] = {
     torch.sym_float: torch.Tensor.float,
@@ -153,7 +156,7 @@ class Interpreter(torch.fx.Interpreter):
             return x if x.dtype == torch.bool else x.to(torch.promote_types(x.dtype, wide))
         if op is torch.ops.higher_order.cond:
             return self._choose(*args)
-        if getattr(op, "namespace", None) in self._custom or str(op) == "xla.mark_tensor.default":
+        if getattr(op, "namespace", None) in self._custom or str(op) == MARK:
             return _custom_call(op, *args, **kwargs)
         if op is aten.as_strided.default:
             _require_same_layout(args[0], node.all_input_nodes[0].meta["val"])
