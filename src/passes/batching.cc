@@ -1,11 +1,9 @@
 #include "passes/batching.h"
 
 #include "hlo/ops/ops.h"
+#include "passes/rewriter.h"
 
 namespace podling::passes {
-
-using namespace hlo;
-
 namespace {
 
 Ints after_first(Ints dims) {
