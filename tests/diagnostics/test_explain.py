@@ -41,7 +41,6 @@ def explained(fault, rows=None):
 @pytest.mark.parametrize(
     ("fault", "kind", "what"),
     [
-        ("length", "recompile", r"input \d+, dimension 0: 2 -> 1, dimension 1: 10 -> 11"),
         ("item", "read", "in the middle of a step, 7 times"),
         ("fallback", "fallback", "aten::histogram ran on the CPU, 7 times"),
         ("branch", "recompile", "tanh now runs"),
@@ -55,6 +54,17 @@ def test_a_fault_comes_first(fault, kind, what):
     assert (finding.kind, Path(finding.line).name) == (kind, line_of(fault)), explanation
     assert re.search(what, finding.what)
     assert f"1. {finding.line}" in str(explanation)
+
+
+@pytest.mark.long
+def test_a_varying_length_comes_first(tmp_path):
+    # In a process of its own, which learns to split this job's steps, and would split the others'.
+    run = Launcher(tmp_path)("explain", "--json", "--", sys.executable, SCRIPT, "length")
+    facts = json.loads(run.stdout)
+    (finding,) = facts["findings"]
+    assert (finding["kind"], Path(finding["line"]).name) == ("recompile", line_of("length"))
+    # Lengths 8 to 10 run in parts, so the last whole step had 7.
+    assert re.search(r"input \d+, dimension 0: 2 -> 1, dimension 1: 7 -> 11", finding["what"])
 
 
 @pytest.mark.parametrize("fault", [None, pytest.param("padded", marks=pytest.mark.long)])
