@@ -14,8 +14,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  # With relative paths, a clone elsewhere, such as pip's, finds this one's objects.
-  # ccache takes no precompiled header without that sloppiness.
+  # With relative paths, a clone elsewhere, such as pip's, finds this one's objects, except those
+  # with a precompiled header. ccache takes no such header without that sloppiness.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${CMAKE_SOURCE_DIR}/src
       "CCACHE_SLOPPINESS=pch_defines,time_macros" ${CCACHE})
 endif()

@@ -10,7 +10,7 @@ from podling_host.launcher.options import Options
 from support import launches
 from support.bare_host import HOST, bare_host, offer_python, other_python
 from support.launches import Launcher, texts_of
-from support.packages import PYTHON
+from support.packages import PYTHON, make_wheel
 
 pytestmark = pytest.mark.long
 
@@ -64,9 +64,11 @@ def test_the_real_wheel_trains_on_a_host_with_another_python(dist, tmp_path, mon
     subprocess.run(["rm", "-rf", index, home], check=True)  # 9 GB, which pytest would keep
 
 
-def test_the_real_wheel_resolves_against_the_real_index(dist, capsys):
+def test_the_real_wheel_resolves_against_the_real_index(dist, tmp_path, capsys):
     (engine,) = wheels.find(Options(["true"], setup=True, wheels=[dist])).engines
-    resolving.check(engine, "cuda", ["torchvision"], 35, None)
+    # Not every index serves libtpu.
+    stand_in = f"libtpu @ {make_wheel(tmp_path, 'libtpu', '0.0.42').as_uri()}"
+    resolving.check(engine, [stand_in, "torchvision"], 35, None)
     assert capsys.readouterr().err == ""
     with pytest.raises(RuntimeError, match=r"torchvision==0\.24\.0"):
-        resolving.check(engine, "cuda", ["torchvision==0.24.0"], 35, None)
+        resolving.check(engine, [stand_in, "torchvision==0.24.0"], 35, None)
