@@ -141,11 +141,3 @@ def test_parent_and_child_both_read_after_a_fork(bucket):
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
     assert urls.read(f"{bucket.url}/file") == DATA
-
-
-def test_a_private_file_is_private_while_it_is_replaced(tmp_path):
-    (path := tmp_path / "secret").touch(0o600)
-    with urls.atomic_write(path) as file:
-        file.write(b"new")
-        assert {it.stat().st_mode & 0o777 for it in tmp_path.iterdir()} == {0o600}
-    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", 0o600)

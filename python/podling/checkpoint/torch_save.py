@@ -3,7 +3,6 @@
 import os
 import tempfile
 from contextvars import ContextVar
-from pathlib import Path
 from typing import IO, Any
 
 import torch
@@ -11,6 +10,7 @@ import torch
 from podling import _engine
 from podling.job import job
 from podling.runtime import ranks
+from podling_host.base import atomic
 from podling_host.storage import urls
 
 # PyTorch's own devices have priorities below 30, and no two may be equal.
@@ -80,15 +80,6 @@ def _save_to_url(data: Any, url: str) -> None:
         urls.upload(f"/proc/self/fd/{file.fileno()}", url)
 
 
-def _save_to_path(data: Any, path: Path) -> None:
-    if path.exists() and not path.is_file():
-        with path.open("wb") as file:  # a pipe or a device, which must not be replaced
-            return write(data, file)
-    urls.remove_partial_files(path.parent)
-    with urls.atomic_write(path) as file:
-        write(data, file)
-
-
 def save(data: Any, file_or_path: str | os.PathLike[str] | IO[bytes]) -> None:
     """Write `data` with its xla tensors as CPU tensors. A failure leaves an older file whole."""
     _engine.flush()
@@ -99,7 +90,8 @@ def save(data: Any, file_or_path: str | os.PathLike[str] | IO[bytes]) -> None:
     url = urls.normalize(file_or_path)
     if not urls.is_local(url):
         return _save_to_url(data, url)
-    _save_to_path(data, Path(url if "://" in str(file_or_path) else file_or_path).resolve())
+    with atomic.write_through(url if "://" in str(file_or_path) else file_or_path) as file:
+        write(data, file)
 
 
 def stand_by(data: Any) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 from podling.diagnostics import recompiles, saved_programs
 from podling.diagnostics.observer import Observer
 from podling.job import job, shutdown
+from podling_host.base import atomic
 from podling_host.base.environment import flag, variable, whole_number
 from podling_host.explain.explanation import Explanation
-from podling_host.storage import urls
 
 _observer: Observer | None = None
 
@@ -60,7 +60,7 @@ def start_if_asked() -> None:
             return
         exported = observer.export()
         if folder:
-            with urls.atomic_write(Path(folder, f"{os.getpid()}.json")) as file:
+            with atomic.write(Path(folder, f"{os.getpid()}.json")) as file:
                 file.write(json.dumps(exported).encode())
         if log:
             log.log_runs()

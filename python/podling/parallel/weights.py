@@ -17,7 +17,7 @@ from podling.parallel import unfilled
 from podling.parallel.conversions import conversions
 from podling.runtime import ranks
 from podling.runtime.devices import is_xla
-from podling_host.storage import urls
+from podling_host.base import atomic
 
 _INDEX = "model.safetensors.index.json"
 _FILE_BYTES = 1 << 30
@@ -171,6 +171,6 @@ def save_weights(model: nn.Module, folder: str | os.PathLike[str]) -> None:
                 config.save_pretrained(path)
         size = sum(it.nbytes for tensors in files for it in tensors.values())
         index = {"metadata": {"total_size": size}, "weight_map": places}
-        with urls.atomic_write(path / _INDEX) as file:
+        with atomic.write(path / _INDEX) as file:
             file.write(json.dumps(index, indent=2).encode())
     exchange.rendezvous("save_weights")

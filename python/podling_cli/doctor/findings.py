@@ -10,9 +10,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
+from podling_host.base import atomic
 from podling_host.base.environment import VARIABLES, variable
 from podling_host.base.errors import CommandError
-from podling_host.storage import urls
 
 _PACKAGES = (
     *("podling", "torch_xla", "torch", "numpy"),
@@ -58,7 +58,7 @@ def _save(report: dict[str, Any], path: Path) -> None:
     }
     whole = report | {"system": platform.platform(), "variables": settings}
     try:
-        with urls.atomic_write(path) as file:
+        with atomic.write_through(path) as file:
             file.write(json.dumps(whole, indent=2).encode())
     except OSError as error:
         raise CommandError(f"cannot write the report to {path}: {error.strerror}.") from None

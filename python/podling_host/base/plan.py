@@ -5,7 +5,8 @@ import json
 import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
+
+from podling_host.base import atomic
 
 FORMAT = 1
 # From the outermost, whose devices are the farthest apart.
@@ -77,7 +78,8 @@ class Plan:
         return json.dumps({"format": FORMAT, **given})
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.to_json() + "\n")
+        with atomic.write_through(path) as file:
+            file.write(f"{self.to_json()}\n".encode())
 
     @classmethod
     def from_json(cls, text: str | bytes, source: str) -> "Plan":

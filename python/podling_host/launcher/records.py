@@ -10,10 +10,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from podling_host.base import atomic
 from podling_host.base.environment import variable
 from podling_host.base.errors import CommandError
 from podling_host.launcher.cluster import Cluster, Host, say
-from podling_host.storage import urls
 
 
 def state_folder(name: str) -> Path:
@@ -56,7 +56,7 @@ class Record:
         return json.loads((self.folder / "job.json").read_text()).get(key)
 
     def _write(self, name: str, data: bytes) -> None:
-        with urls.atomic_write(self.folder / name) as file:
+        with atomic.write(self.folder / name) as file:
             file.write(data)
 
     def update(self, cluster: Cluster | None = None, **facts: Any) -> None:

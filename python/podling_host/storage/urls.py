@@ -8,11 +8,10 @@ import re
 import shutil
 import sys
 import time
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import IO, Any, TypeVar
 
-from podling_host.base import pids
+from podling_host.base import atomic
 from podling_host.storage import gcs
 
 T = TypeVar("T")
@@ -36,8 +35,6 @@ _NETWORK_ERRORS = (
     ("requests", "ConnectionError"),
 )
 _BLOCK = 16 << 20
-_PARTIAL = re.compile(rf"\..*\.({pids.PATTERN})_[0-9a-f]{{8}}\.partial", re.DOTALL)
-_ABANDONED_SECONDS = 3600
 
 
 def protocol(url: Url) -> str:
@@ -161,40 +158,8 @@ def download(url: Url, to: Url, size: int | None = None) -> None:
 
 
 def remove_partial_files(folder: Url) -> None:
-    """Those that killed processes have left. In a bucket they leave none."""
-    if not is_local(folder):
-        return
-    with contextlib.suppress(OSError), os.scandir(normalize(folder)) as entries:
-        for entry in entries:
-            if found := _PARTIAL.fullmatch(entry.name):
-                with contextlib.suppress(OSError):
-                    is_written = pids.is_running(found[1])
-                    if is_written is None:
-                        is_written = time.time() - entry.stat().st_mtime < _ABANDONED_SECONDS
-                    if not is_written:
-                        os.remove(entry)
-
-
-@contextlib.contextmanager
-def atomic_write(path: Url) -> Iterator[IO[bytes]]:
-    """A local file that appears whole or not at all. Until then the old one stays, whose mode the
-    new one gets. `remove_partial_files` clears what a kill leaves."""
-    folder, name = os.path.split(path)
-    partial = os.path.join(folder, f".{name[:40]}.{pids.own()}_{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with open(partial, "wb") as file:
-            with contextlib.suppress(OSError):  # there is none, or the disk has no modes
-                shutil.copymode(path, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            os.remove(partial)
-        if isinstance(error, OSError) and error.errno and error.filename in (None, partial):
-            error.filename = os.fspath(path)
-        raise
+    if is_local(folder):  # in a bucket, killed processes leave none
+        atomic.remove_partial_files(normalize(folder))
 
 
 def write_with(url: Url, fill: Callable[[IO[bytes]], object]) -> None:
@@ -204,7 +169,7 @@ def write_with(url: Url, fill: Callable[[IO[bytes]], object]) -> None:
     def store(fs: Any, path: str) -> None:
         if is_local(normalize(url)):
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            with atomic_write(path) as file:
+            with atomic.write(path) as file:
                 fill(file)
             return
         if protocol(normalize(url)) not in _GCS:  # where this would create a missing bucket

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
+from podling_host.base import atomic
 from podling_host.base.errors import CommandError
 from podling_host.launcher.records import state_folder
-from podling_host.storage import urls
 
 LABEL = "podling-owner"
 
@@ -61,7 +61,7 @@ class OwnerToken:
 
     def _write(self, path: Path, text: str) -> None:
         try:
-            with urls.atomic_write(path) as file:
+            with atomic.write(path) as file:
                 file.write(text.encode())
         except OSError as error:
             raise self._unwritable(error) from None
